@@ -1,0 +1,24 @@
+"""The exceptions that cross module boundaries."""
+
+
+class InputError(Exception):
+    """A model, data file or option cannot be used. The message names the cause and the next step."""
+
+
+class Unsupported(Exception):
+    """An operator has no implementation for these attributes or types."""
+
+
+class NodeError(Exception):
+    """A node refused the values that it was given, such as an index out of range."""
+
+    def __init__(self, node: str, op: str, reason: str) -> None:
+        super().__init__(node, op, reason)
+        self.node, self.op, self.reason = node, op, reason
+
+    def __str__(self) -> str:
+        return f"{self.node} ({self.op}) raised: {self.reason}"
+
+
+class Cancelled(Exception):
+    """Raised from a progress callback to stop the work that called it."""

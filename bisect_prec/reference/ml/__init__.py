@@ -1,0 +1,1 @@
+"""Float64 operators of the ai.onnx.ml domain. Importing the package registers them."""

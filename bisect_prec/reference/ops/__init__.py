@@ -1,0 +1,1 @@
+"""Float64 operators by family. Importing the package registers the standard ones."""

@@ -1,0 +1,86 @@
+"""The table of float64 operators, and the contract that each one follows.
+
+An operator is a plain function. Inputs are positional, with None for an omitted optional one, and
+attributes are keyword-only, named and defaulted as in the ONNX specification. It returns one value,
+or a tuple with one value per output, and never writes to its inputs.
+
+Float tensors arrive as float64 and leave as float64. Other tensors keep their numpy dtype (object for
+strings). A sequence is a list, a map is a dict, and an empty optional is None.
+
+A function may also ask for these keywords:
+
+    outputs    how many outputs the node has
+    opset      the model's version of the operator's domain
+    rng        a generator that gives the same draw in every run of this node
+    cache      a dict that lives as long as the node, for work that depends on attributes alone
+    rounding   False if the node's quantised output is only dequantised again, so that the rounding
+               and the saturation are skipped and the output is float64, in units of the grid
+
+A node with an attribute that its function does not name is unchecked, as is one whose function raises
+Unsupported. Any other exception means that the input values are invalid.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ML = "ai.onnx.ml"
+MICROSOFT = "com.microsoft"
+
+
+@dataclass(frozen=True)
+class Operator:
+    function: Callable[..., Any]
+    since: int
+    widen: bool
+    moves: bool
+
+    @cached_property
+    def keywords(self) -> frozenset[str] | None:
+        """The keywords that the function takes, or None if it takes any attribute."""
+        parameters = inspect.signature(self.function).parameters.values()
+        if any(p.kind is p.VAR_KEYWORD for p in parameters):
+            return None
+        return frozenset(p.name for p in parameters if p.kind is not p.VAR_POSITIONAL)
+
+    def asks_for(self, keyword: str) -> bool:
+        return keyword in self._parameters
+
+    @cached_property
+    def _parameters(self) -> frozenset[str]:
+        parameters = inspect.signature(self.function).parameters.values()
+        return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+
+
+OPERATORS: dict[tuple[str, str], list[Operator]] = {}
+
+
+def operator(
+    *names: str, domain: str = "", since: int = 1, widen: bool = True, moves: bool = False
+) -> Callable[[Function], Function]:
+    """Register a function for opsets from `since` until the next function of the same name.
+
+    With `widen=False`, float inputs keep whatever dtype they have. `moves` implies that, and marks an
+    operator whose float outputs are only elements of its first input (or that reads only its shape).
+    Moving commutes with rounding, so a Gather never converts its whole table.
+    """
+
+    def register(function: Function) -> Function:
+        for name in names:
+            versions = [v for v in OPERATORS.get((domain, name), []) if v.since != since]
+            versions.append(Operator(function, since, widen and not moves, moves))
+            OPERATORS[domain, name] = sorted(versions, key=lambda version: -version.since)
+        return function
+
+    return register
+
+
+def find_operator(domain: str, name: str, opset: int) -> Operator | None:
+    return next((v for v in OPERATORS.get((domain, name), []) if v.since <= opset), None)
