@@ -1,0 +1,54 @@
+"""Matrix products and determinants."""
+
+import math
+
+import numpy as np
+
+from bisect_prec.reference.registry import Array, operator
+
+
+def _for_blas(x: Array) -> Array:
+    """A matrix or stack that BLAS accepts. On other strides numpy may fall back on a plain loop."""
+    if x.ndim < 2 or (x.itemsize in x.strides[-2:] and min(x.strides[-2:]) > 0):
+        return x
+    return np.ascontiguousarray(x)
+
+
+@operator("MatMul")
+def matmul(a: Array, b: Array) -> Array:
+    if a.ndim > 2 and b.ndim == 2:
+        # One large product reads the weights once, where numpy would read them for each sample.
+        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+        return matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
+    return _for_blas(a) @ _for_blas(b)
+
+
+@operator("Gemm")
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Array:
+    result = matmul(a.T if transA else a, b.T if transB else b)
+    if alpha != 1:
+        result = alpha * result
+    # As in BLAS, beta = 0 means that C is not read, even if it holds NaN.
+    if c is not None and beta != 0:
+        result = result + np.broadcast_to(c if beta == 1 else beta * c, result.shape)
+    return result.astype(a.dtype, copy=False)
+
+
+@operator("Einsum")
+def einsum(*operands: Array, equation: str) -> Array:
+    result = np.einsum(equation.replace(" ", ""), *operands, optimize=len(operands) > 1)
+    return np.asarray(result, operands[0].dtype)
+
+
+@operator("Det")
+def det(x: Array) -> Array:
+    return np.linalg.det(x)
