@@ -50,13 +50,12 @@ class Operator:
             return None
         return frozenset(p.name for p in parameters if p.kind is not p.VAR_POSITIONAL)
 
-    def asks_for(self, keyword: str) -> bool:
-        return keyword in self._parameters
-
     @cached_property
-    def _parameters(self) -> frozenset[str]:
+    def context(self) -> frozenset[str]:
+        """The keywords that the function asks of the engine."""
         parameters = inspect.signature(self.function).parameters.values()
-        return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        named = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+        return frozenset({"outputs", "opset", "rng", "cache", "rounding"} & named)
 
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}

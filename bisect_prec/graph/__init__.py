@@ -1,0 +1,1 @@
+"""Models as graphs: loading, order, evaluation and rewriting. Knows no operator's arithmetic."""

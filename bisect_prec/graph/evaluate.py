@@ -1,0 +1,159 @@
+"""The one evaluation loop. A rule says which engine runs each node, so that the reference, the subject,
+a probe and a what-if are all the same code."""
+
+from collections import ChainMap, deque
+from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..errors import Cancelled, InputError, NodeError
+from .control import CONTROL_FLOW, BodyCall, too_many_trips
+from .limits import LimitError, check_elements, expected_elements
+from .model import Graph, Model, Node, Value, Values
+
+Iteration = tuple[int, ...]
+"""The iteration of each loop around a node, outermost first."""
+
+
+class Engine(Protocol):
+    def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]: ...
+
+
+Rule = Callable[[Node], Engine]
+
+
+class Step(NamedTuple):
+    """One execution of one node."""
+
+    key: tuple[float, ...]
+    """Increases along a run, and is equal in two runs for the same node in the same iteration."""
+    node: Node
+    iteration: Iteration
+    inputs: list[Value]
+    outputs: list[Value]
+    path: tuple[str, int] | None = None
+    """For control flow: the body that ran, and how many times."""
+
+
+@dataclass
+class Run:
+    """A model part of the way through. `values` holds the live tensors only."""
+
+    model: Model
+    values: Values
+    position: int = 0
+    """How many nodes of the main graph have run."""
+    usual_trips: Mapping[Node, int] = field(default_factory=dict)
+    """The reference's trip counts. A loop that runs far longer has lost its exit to rounding."""
+    _iterations: int = 0
+
+    def copy(self) -> "Run":
+        return Run(self.model, dict(self.values), self.position, self.usual_trips)
+
+    def steps(self, rule: Rule, stop: int | None = None) -> Iterator[Step]:
+        graph = self.model.graph
+        while self.position < (len(graph.nodes) if stop is None else stop):
+            yield from self._node(graph, self.position, self.values, rule, (), ())
+            self.position += 1
+
+    def advance(self, rule: Rule, stop: int | None = None) -> "Run":
+        deque(self.steps(rule, stop), maxlen=0)
+        return self
+
+    def finish(self, rule: Rule) -> Values:
+        return self.advance(rule).outputs
+
+    @property
+    def outputs(self) -> Values:
+        return {name: self._read(name, self.values) for name in self.model.graph.outputs}
+
+    def _read(self, name: str, values: Mapping[str, Value]) -> Value:
+        if name in values:
+            return values[name]
+        return self.model.weights[name].read() if name else None
+
+    def _node(
+        self,
+        graph: Graph,
+        position: int,
+        values: MutableMapping[str, Value],
+        rule: Rule,
+        key: tuple[float, ...],
+        iteration: Iteration,
+    ) -> Iterator[Step]:
+        node = graph.nodes[position]
+        key = (*key, node.index)
+        inputs = [self._read(name, values) for name in node.inputs]
+        path = None
+        try:
+            if node.bodies:
+                outputs, path = yield from self._control(node, inputs, values, rule, key, iteration)
+                key = (*key, np.inf)
+            else:
+                size = expected_elements(node.op, inputs, node.attributes)
+                check_elements(size, self.model.limits, f"The output of {node.name}")
+                with np.errstate(all="ignore"):
+                    outputs = rule(node).run(node, inputs, iteration)
+            values.update((name, outputs[slot]) for slot, name in enumerate(node.outputs) if name)
+        except (InputError, NodeError, Cancelled):
+            raise
+        except MemoryError as error:
+            raise LimitError(f"Out of memory at {node.name}. Try a smaller input or --batch-size.") from error
+        except Exception as error:
+            raise NodeError(node.name, node.op, str(error) or type(error).__name__) from error
+        for name in graph.dead_after[position]:
+            values.pop(name, None)
+        yield Step(key, node, iteration, inputs, outputs, path)
+
+    def _control(
+        self,
+        node: Node,
+        inputs: list[Value],
+        outer: MutableMapping[str, Value],
+        rule: Rule,
+        key: tuple[float, ...],
+        iteration: Iteration,
+    ) -> Generator[Step, None, tuple[list[Value], tuple[str, int]]]:
+        if node.op not in CONTROL_FLOW:
+            raise InputError(f"Node {node.name} is a {node.op}, whose subgraphs cannot be looked into.")
+        driver = CONTROL_FLOW[node.op](node, inputs, self.model)
+        results: list[Value] | None = None
+        call, trips = BodyCall("", []), 0
+        while True:
+            try:
+                call = driver.send(results)  # type: ignore[arg-type]
+            except StopIteration as finished:
+                return finished.value, (call.body, trips)
+            self._count_trip(node, trips)
+            body = node.bodies[call.body]
+            values = ChainMap(dict(zip(body.inputs, call.inputs, strict=True)), outer)
+            inner = iteration if node.op == "If" else (*iteration, trips)
+            for position in range(len(body.nodes)):
+                yield from self._node(body, position, values, rule, (*key, trips), inner)
+            results = [self._read(name, values) for name in body.outputs]
+            trips += 1
+
+    def _count_trip(self, node: Node, trips: int) -> None:
+        usual = self.usual_trips.get(node)
+        if usual is not None and trips > 10 * usual + 1000:
+            raise NodeError(
+                node.name, node.op, f"still running after {trips:,} trips; float64 takes {usual:,}"
+            )
+        self._iterations += node.op != "If"
+        if self._iterations > self.model.limits.max_iterations:
+            raise too_many_trips(node, self.model)
+
+
+def in_step(first: Iterator[Step], second: Iterator[Step]) -> Iterator[tuple[Step | None, Step | None]]:
+    """Pair the steps of two runs. Where they take different branches or trip counts, one side is None."""
+    a, b = next(first, None), next(second, None)
+    while a or b:
+        take_a = a is not None and (b is None or a.key <= b.key)
+        take_b = b is not None and (a is None or b.key <= a.key)
+        yield (a if take_a else None), (b if take_b else None)
+        if take_a:
+            a = next(first, None)
+        if take_b:
+            b = next(second, None)

@@ -1,0 +1,79 @@
+"""A file or a proto to a Model, or a message that says what is wrong with it."""
+
+import os
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from ..errors import InputError
+from .build import GraphBuilder
+from .limits import Limits
+from .model import Model
+from .roles import mark_roles
+from .types import infer_types
+from .weights import WeightReader
+
+ModelSource = str | os.PathLike[str] | onnx.ModelProto
+
+# What a damaged but parseable file raises while its parts are read.
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, onnx.checker.ValidationError)
+
+
+def load_model(source: ModelSource, limits: Limits | None = None) -> Model:
+    limits = limits or Limits()
+    if isinstance(source, onnx.ModelProto):
+        path, proto = None, source
+    else:
+        path = Path(source)
+        proto = _parse(path)
+    label = path or "The model"
+    if not proto.graph.output or not proto.opset_import:
+        raise InputError(f"{label} has no graph outputs or no opset. It is cut short, or is not ONNX.")
+    try:
+        return _build(proto, path, limits)
+    except _DAMAGE as error:
+        raise InputError(f"{label} is damaged ({error}). Export or download it again.") from error
+
+
+def _build(proto: onnx.ModelProto, path: Path | None, limits: Limits) -> Model:
+    builder = GraphBuilder(proto, WeightReader(path, limits), limits)
+    header = onnx.ModelProto(ir_version=proto.ir_version, metadata_props=proto.metadata_props)
+    model = Model(builder.graph, builder.weights, builder.opsets, builder.declared, header, limits, path)
+    # Protobuf hands back bytes where a string field is not UTF-8.
+    names = (*model.declared, *model.weights, *model.producer, *model.by_name, *model.opsets)
+    if not all(isinstance(name, str) for name in (*names, *(node.op for node in model.nodes))):
+        raise ValueError("a name is not UTF-8")
+    model.overridable = tuple(value.name for value in proto.graph.input if value.name in model.weights)
+    model.types = infer_types(model)
+    mark_roles(model)
+    return model
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read the model {path}: {error.strerror}. Check the path.") from error
+    if problem := _other_format(content[:64], path):
+        raise InputError(f"{path} {problem}")
+    try:
+        return onnx.ModelProto.FromString(content)
+    except DecodeError as error:
+        raise InputError(
+            f"{path} cannot be parsed: it is cut short, or is not an ONNX model. Export or download it again."
+        ) from error
+
+
+def _other_format(start: bytes, path: Path) -> str | None:
+    if not start:
+        return "is empty. Export or download the model again."
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the model. Run `git lfs pull`."
+    if start[4:8] == b"ORTM":
+        return "is in onnxruntime's .ort format. Pass the .onnx file that it was made from."
+    if start.startswith(b"\x93NUMPY") or (start.startswith(b"PK") and path.suffix == ".npz"):
+        return "is a data file, not a model. The model comes first: bisect-prec MODEL DATA."
+    if start.startswith((b"PK", b"\x80")):
+        return "is a zip file or a pickle, such as a PyTorch checkpoint. Export the model to ONNX first."
+    return None

@@ -1,0 +1,112 @@
+"""Stored tensors to weights, with external data read lazily and only from the model's folder."""
+
+import math
+import mmap
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import NodeProto, SparseTensorProto, TensorProto
+
+from ..errors import InputError
+from ..numerics.formats import Array
+from .limits import Limits, check_elements
+from .model import Weight
+
+# Types that ONNX packs several to a byte, by their width in bits.
+_PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
+
+
+class WeightReader:
+    def __init__(self, model_path: Path | None, limits: Limits) -> None:
+        self._model_path = model_path
+        self._limits = limits
+        self._files: dict[str, Path] = {}
+
+    def dense(self, tensor: TensorProto) -> Weight:
+        if any(dim < 0 for dim in tensor.dims):
+            raise ValueError(f"weight {tensor.name} has a negative dimension")
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return self._external(tensor)
+        return Weight.of(onnx.numpy_helper.to_array(tensor))
+
+    def sparse(self, tensor: SparseTensorProto) -> Weight:
+        shape = tuple(tensor.dims)
+        check_elements(math.prod(shape), self._limits, f"The sparse weight {tensor.values.name}")
+        values, indices = self.dense(tensor.values).read(), self.dense(tensor.indices).read()
+        dense = np.zeros(shape, values.dtype)
+        if indices.ndim == 1:
+            dense.reshape(-1)[indices] = values
+        else:
+            dense[tuple(indices.T)] = values
+        return Weight.of(dense)
+
+    def constant(self, node: NodeProto) -> Weight:
+        (attribute,) = node.attribute
+        value = onnx.helper.get_attribute_value(attribute)
+        if attribute.name == "value":
+            return self.dense(value)
+        if attribute.name == "sparse_value":
+            return self.sparse(value)
+        if "string" in attribute.name:
+            return Weight.of(np.array(np.char.decode(value, "utf-8"), dtype=object))
+        return Weight.of(np.array(value, np.float32 if "float" in attribute.name else np.int64))
+
+    def _external(self, tensor: TensorProto) -> Weight:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        if location not in self._files:
+            self._files[location] = self._locate(location, tensor.name)
+        file, offset = self._files[location], int(entries.get("offset", 0))
+        elem_type, shape = tensor.data_type, tuple(tensor.dims)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(elem_type)
+        bits = _PACKED_BITS.get(TensorProto.DataType.Name(elem_type), 8 * dtype.itemsize)
+        length = (math.prod(shape) * bits + 7) // 8
+        if dtype.hasobject or offset < 0:
+            raise ValueError(f"weight {tensor.name} has an impossible external data entry")
+        if int(entries.get("length", length)) < length or offset + length > file.stat().st_size:
+            raise InputError(
+                f"The external data file {location} is too short: weight {tensor.name} needs {length:,} "
+                f"bytes at offset {offset:,}. Copy or download it again."
+            )
+
+        def read() -> Array:
+            data = _map(file, offset, length)
+            if bits < 8:
+                packed = TensorProto(data_type=elem_type, dims=shape, raw_data=data.tobytes())
+                return onnx.numpy_helper.to_array(packed)
+            return np.require(data.view(dtype), requirements="A").reshape(shape)
+
+        return Weight(elem_type, shape, read, file)
+
+    def _locate(self, location: str, weight: str) -> Path:
+        if self._model_path is None:
+            raise InputError(
+                f"Weight {weight} is stored in {location}, and a model in memory has no folder to find it "
+                "in. Pass the model's path instead."
+            )
+        path = self._model_path.absolute()
+        file = (path.parent / location).resolve()
+        # In the Hugging Face cache the model and its data are links to files side by side in blobs/.
+        inside = file.is_relative_to(path.parent.resolve()) or file.parent == path.resolve().parent
+        if not inside or os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == "..":
+            raise InputError(
+                f"Weight {weight} is stored in {location}, outside the model's folder, which is not read. "
+                "Save the model with its data beside it."
+            )
+        if not file.is_file():
+            raise InputError(
+                f"The external data file {location} is missing. Put it beside {self._model_path.name}."
+            )
+        return file
+
+
+def _map(file: Path, offset: int, length: int) -> Array:
+    """Bytes of a file. Their pages leave resident memory when the last view of them is dropped."""
+    if length < 1 << 16:
+        return np.fromfile(file, np.uint8, length, offset=offset)
+    skipped = offset % mmap.ALLOCATIONGRANULARITY
+    with file.open("rb") as stream:
+        pages = mmap.mmap(stream.fileno(), skipped + length, access=mmap.ACCESS_READ, offset=offset - skipped)
+    return np.frombuffer(pages, np.uint8, length, skipped)

@@ -1,0 +1,1 @@
+"""Number formats, tolerances and error statistics. Knows nothing of graphs."""

@@ -1,0 +1,131 @@
+"""Floating-point formats, and correct rounding to them.
+
+Rounded values are carried in float32 (or float64 for formats wider than that), so that one set of
+kernels serves every format.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol
+
+import ml_dtypes
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+# Elements per block in multi-pass loops: the temporaries of one block stay in the L2 cache.
+BLOCK = 1 << 15
+
+_FLOAT_DTYPES = frozenset(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
+
+
+def is_float(value: object) -> bool:
+    """Whether this is a tensor of 16-bit or wider floats. Narrower ones are codes, as integers are."""
+    return isinstance(value, np.ndarray) and value.dtype in _FLOAT_DTYPES
+
+
+def widen(value: Any) -> Any:
+    """Floats as float64, exactly, in sequences too. Other values are returned as they are."""
+    if isinstance(value, np.ndarray):
+        is_narrow = value.dtype in _FLOAT_DTYPES or (value.itemsize == 1 and "float" in value.dtype.name)
+        return value.astype(np.float64, copy=False) if is_narrow else value
+    return [widen(item) for item in value] if isinstance(value, list) else value
+
+
+class Rounder(Protocol):
+    """A set of representable numbers: a float format or an integer grid."""
+
+    @property
+    def name(self) -> str: ...
+
+    def round(self, values: Array) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    fraction_bits: int
+    min_exponent: int
+    largest: float
+    rtol: float
+    """The default relative tolerance. docs/tolerances.md gives the measurements behind it."""
+    saturates: bool = False
+
+    @property
+    def unit_roundoff(self) -> float:
+        """The largest relative error of one correct rounding."""
+        return 2.0 ** -(self.fraction_bits + 1)
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0**self.min_exponent
+
+    @property
+    def smallest_subnormal(self) -> float:
+        return 2.0 ** (self.min_exponent - self.fraction_bits)
+
+    @cached_property
+    def _max_exponent(self) -> int:
+        return int(np.frexp(self.largest)[1]) - 1
+
+    def spacing(self, values: Any) -> Array:
+        """The size of one ULP at each value."""
+        magnitude = np.clip(np.abs(values, dtype=np.float64), self.smallest_normal, self.largest)
+        return np.ldexp(1.0, np.frexp(magnitude)[1] - 1 - self.fraction_bits)
+
+    def without_overflow(self) -> "Format":
+        return replace(self, largest=2.0**900, saturates=False)
+
+    def without_underflow(self) -> "Format":
+        return replace(self, min_exponent=-900)
+
+    def round(self, values: Array) -> Array:
+        """Round once, to nearest even, straight from the values' own type."""
+        if self is FLOAT64 or self is FLOAT32:
+            return values.astype(np.float64 if self is FLOAT64 else np.float32, copy=False)
+        fits_float32 = self._max_exponent <= 127 and self.min_exponent >= -126
+        narrow = fits_float32 and self._max_exponent < 100 and is_float(values) and values.itemsize <= 4
+        flat = np.ravel(values)
+        rounded = np.empty(flat.size, np.float32 if fits_float32 else np.float64)
+        with np.errstate(all="ignore"):
+            for start in range(0, flat.size, BLOCK):
+                block = flat[start : start + BLOCK].astype(np.float32 if narrow else np.float64, copy=False)
+                rounded[start : start + BLOCK] = self._round_block(block)
+        return rounded.reshape(values.shape)
+
+    def _round_block(self, block: Array) -> Array:
+        # Adding 1.5 * 2^(e + p - m) to a number with exponent e, in a type with p fraction bits, leaves
+        # it m fraction bits, rounded by the hardware. Clamping e from below gives the subnormals.
+        single = block.dtype == np.float32
+        bits, exponent_mask = (np.uint32, 0x7F80 << 16) if single else (np.uint64, 0x7FF0 << 48)
+        shifter = (block.view(bits) & bits(exponent_mask)).view(block.dtype)
+        top = shifter.max()
+        np.clip(shifter, self.smallest_normal, 2.0 ** (self._max_exponent + 1), out=shifter)
+        shifter *= 1.5 * 2.0 ** ((23 if single else 52) - self.fraction_bits)
+        rounded = block + shifter
+        rounded -= shifter
+        if top >= 2.0**self._max_exponent:
+            rounded[np.abs(rounded) > self.largest] = self.largest if self.saturates else np.inf
+        return np.copysign(rounded, block, out=rounded)
+
+
+FLOAT64 = Format("float64", 52, -1022, float(np.finfo(np.float64).max), rtol=1e-9)
+FLOAT32 = Format("float32", 23, -126, float(np.finfo(np.float32).max), rtol=5e-4)
+TF32 = Format("tf32", 10, -126, (2 - 2.0**-10) * 2.0**127, rtol=0.02)
+FLOAT16 = Format("float16", 10, -14, 65504.0, rtol=0.02)
+BFLOAT16 = Format("bfloat16", 7, -126, (2 - 2.0**-7) * 2.0**127, rtol=0.15)
+
+FORMATS = {
+    fmt.name: fmt
+    for fmt in (
+        FLOAT64,
+        FLOAT32,
+        TF32,
+        FLOAT16,
+        BFLOAT16,
+        Format("float8e4m3fn", 3, -6, 448.0, rtol=0.25, saturates=True),
+        Format("float8e4m3fnuz", 3, -7, 240.0, rtol=0.25, saturates=True),
+        Format("float8e5m2", 2, -14, 57344.0, rtol=0.4, saturates=True),
+        Format("float8e5m2fnuz", 2, -15, 57344.0, rtol=0.4, saturates=True),
+    )
+}

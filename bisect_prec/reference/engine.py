@@ -1,0 +1,108 @@
+"""The engine that runs a node in float64."""
+
+import importlib
+import zlib
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, Unsupported
+from ..graph.evaluate import Iteration
+from ..graph.model import Node, Value
+from ..graph.types import FORMAT_OF_TYPE
+from ..numerics.formats import FLOAT32, widen
+from ..runtime.kernels import Kernels
+from ..runtime.precision import AsStored
+from ..runtime.rounded import RoundedKernels
+from .registry import MICROSOFT, ML, Operator, find_operator
+
+_PACKAGES = {"": "ops", ML: "ml", MICROSOFT: "microsoft"}
+
+
+class Reference:
+    def __init__(self, kernels: Kernels, seed: int = 0) -> None:
+        self.model = kernels.model
+        self.unchecked: dict[str, str] = {}
+        """The nodes that ran in float32 for want of a float64 implementation, and why."""
+        self._seed = seed
+        self._as_stored = RoundedKernels(kernels, AsStored(self.model))
+        self._in_float32 = RoundedKernels(kernels, AsStored(self.model, double_as=FLOAT32))
+        self._caches: dict[Node, dict[str, Any]] = defaultdict(dict)
+        self._widened: tuple[Node | None, dict[str, Value]] = None, {}
+        for domain in {"", *self.model.opsets} & _PACKAGES.keys():
+            importlib.import_module(f".{_PACKAGES[domain]}", __package__)
+
+    def operator(self, node: Node) -> Operator | None:
+        return find_operator(node.domain, node.op, node.opset)
+
+    def touches_floats(self, node: Node) -> bool:
+        types = self.model.types
+        return any(types[name] in FORMAT_OF_TYPE for name in (*node.inputs, *node.outputs) if name)
+
+    def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
+        if node.is_size and self.touches_floats(node):
+            try:
+                return self._as_stored.run(node, inputs, iteration)
+            except Unsupported:
+                return self._as_stored.write_all(node, self.compute(node, inputs, iteration))
+        try:
+            return self.compute(node, inputs, iteration, node.rounds_in_reference)
+        except Unsupported as missing:
+            return self._fall_back(node, inputs, iteration, str(missing))
+
+    def compute(
+        self, node: Node, inputs: list[Value], iteration: Iteration, rounding: bool = True
+    ) -> list[Value]:
+        """The node's float64 function, or Unsupported."""
+        operator = self.operator(node)
+        if operator is None:
+            raise Unsupported(f"there is no float64 {node.op}")
+        keywords = node.attributes
+        if operator.keywords is not None and not operator.keywords.issuperset(keywords):
+            unknown = min(keywords.keys() - operator.keywords)
+            raise Unsupported(f"the float64 {node.op} does not know the attribute {unknown}")
+        if operator.context:
+            context = {key: self._context(key, node, iteration, rounding) for key in operator.context}
+            keywords = keywords | context
+        if operator.widen:
+            inputs = [self._widen(node, name, value) for name, value in zip(node.inputs, inputs, strict=True)]
+        while inputs and not node.inputs[len(inputs) - 1]:
+            inputs = inputs[:-1]
+        result = operator.function(*inputs, **keywords)
+        results = result if isinstance(result, tuple) else (result,)
+        outputs = [np.asarray(value) if np.isscalar(value) else value for value in results]
+        return [outputs[slot] if name else None for slot, name in enumerate(node.outputs)]
+
+    def _context(self, key: str, node: Node, iteration: Iteration, rounding: bool) -> Any:
+        if key == "rng":
+            return np.random.default_rng([self._seed, zlib.crc32(node.name.encode()), *iteration])
+        if key == "cache":
+            return self._caches[node]
+        return {"outputs": len(node.outputs), "opset": node.opset, "rounding": rounding}[key]
+
+    def _widen(self, node: Node, name: str, value: Value) -> Value:
+        """The trace runs each node twice in a row, so the last node's weights are kept wide."""
+        if self._widened[0] is not node:
+            self._widened = node, {}
+        if name not in self.model.weights or value.dtype == np.float64:
+            return widen(value)
+        kept = self._widened[1]
+        if name not in kept or kept[name][0] is not value:
+            kept[name] = value, widen(value)
+        return kept[name][1]
+
+    def _fall_back(self, node: Node, inputs: list[Value], iteration: Iteration, why: str) -> list[Value]:
+        if self.touches_floats(node):
+            self.unchecked[node.name] = why
+        try:
+            return self._as_stored.run(node, inputs, iteration)
+        except Unsupported:
+            pass
+        try:
+            return self._in_float32.run(node, inputs, iteration)
+        except Unsupported as error:
+            raise InputError(
+                f"Node {node.name} cannot run: {why}, and onnxruntime says: {error}. For a custom operator, "
+                "pass its library with --custom-ops or a float64 function with --plugin."
+            ) from error

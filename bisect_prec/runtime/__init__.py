@@ -1,0 +1,1 @@
+"""onnxruntime, one node or one graph at a time."""
