@@ -33,6 +33,11 @@ def working_dtype(element_type: int) -> np.dtype[Any]:
     return helper.tensor_dtype_to_np_dtype(element_type)
 
 
+def at(*parts: Any) -> Any:
+    """An index made of slices, arrays and an ellipsis. Type checkers reject the same tuple written out."""
+    return parts
+
+
 def along(values: Array, axis: int, rank: int) -> Array:
     """Shape a vector so that it broadcasts along one axis of a tensor of this rank."""
     shape = [1] * rank

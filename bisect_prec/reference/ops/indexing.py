@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from bisect_prec.reference.ops.common import at
 from bisect_prec.reference.registry import Array, operator
 
 SCATTER_REDUCTIONS: dict[str, np.ufunc] = {
@@ -17,13 +18,13 @@ SCATTER_REDUCTIONS: dict[str, np.ufunc] = {
 def gather(data: Array, indices: Array, *, axis: int = 0) -> Array:
     # Unlike np.take, indexing never copies a whole table that is unaligned or not contiguous.
     leading = (slice(None),) * normalize_axis_index(axis, data.ndim)
-    return data[(*leading, indices, ...)]
+    return data[at(*leading, indices, ...)]
 
 
 def _element_index(data: Array, indices: Array, axis: int) -> tuple[Array, ...]:
     if indices.ndim != data.ndim:
         raise ValueError(f"indices of rank {indices.ndim} for data of rank {data.ndim}")
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[axis] = indices
     return tuple(index)
 
@@ -42,7 +43,7 @@ def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
 def _scatter(data: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
     result = data.copy()
     if reduction == "none":
-        result[(*index, ...)] = updates
+        result[at(*index, ...)] = updates
     else:
         SCATTER_REDUCTIONS[reduction].at(result, index, updates)
     return result

@@ -8,7 +8,7 @@ import math
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from bisect_prec.reference.ops.common import Ints, ints
+from bisect_prec.reference.ops.common import Ints, at, ints
 from bisect_prec.reference.registry import Array, operator
 
 
@@ -113,7 +113,7 @@ def slice_tensor(
         axis = normalize_axis_index(axis, x.ndim)
         # Going backward from before the first element, ONNX starts at that element and Python is empty.
         index[axis] = slice(max(start, -x.shape[axis]), end, step)
-    return x[(*index, ...)]
+    return x[at(*index, ...)]
 
 
 @operator("Pad")

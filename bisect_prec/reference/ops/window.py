@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from bisect_prec.reference.ops.common import at
 from bisect_prec.reference.registry import Array
 
 
@@ -76,16 +77,16 @@ def padded(x: Array, axes: Sequence[Axis], fill: float = 0) -> Array:
         return x
     lengths = [max(axis.reach, axis.before + axis.size) for axis in axes]
     result = np.full((*x.shape[: -len(axes)], *lengths), fill, x.dtype)
-    result[(..., *(slice(axis.before, axis.before + axis.size) for axis in axes))] = x
+    result[at(..., *(slice(axis.before, axis.before + axis.size) for axis in axes))] = x
     return result
 
 
 def windows(x: Array, axes: Sequence[Axis], fill: float = 0) -> Array:
     """Every window of x, as a view of shape [..., *counts, *kernel]."""
     spans = tuple(axis.span for axis in axes)
-    view = sliding_window_view(padded(x, axes, fill), spans, tuple(range(-len(axes), 0)))  # type: ignore[call-overload]
+    view = sliding_window_view(padded(x, axes, fill), spans, tuple(range(-len(axes), 0)))
     starts = (slice(0, axis.count * axis.stride, axis.stride) for axis in axes)
-    return view[(..., *starts, *(slice(None, None, axis.dilation) for axis in axes))]
+    return view[at(..., *starts, *(slice(None, None, axis.dilation) for axis in axes))]
 
 
 def taps(x: Array, axes: Sequence[Axis], fill: float = 0) -> Iterator[Array]:
@@ -103,5 +104,5 @@ def overlap_add(contributions: Iterator[Array], leading: Sequence[int], axes: Se
     for tap, values in zip(np.ndindex(*(axis.kernel for axis in axes)), contributions, strict=True):
         starts = [lead + t * axis.dilation for lead, t, axis in zip(leads, tap, axes, strict=True)]
         places = (slice(s, s + a.count * a.stride, a.stride) for s, a in zip(starts, axes, strict=True))
-        total[(..., *places)] += values
-    return total[(..., *(slice(max(a.before, 0), max(a.before, 0) + a.size) for a in axes))]
+        total[at(..., *places)] += values
+    return total[at(..., *(slice(max(a.before, 0), max(a.before, 0) + a.size) for a in axes))]
