@@ -1,1 +1,15 @@
-"""Float64 operators of the com.microsoft domain. Importing the package registers them."""
+"""Float64 operators of the com.microsoft domain. Importing the package registers them.
+
+Where the schemas are silent, these follow onnxruntime's CPU kernels.
+"""
+
+from bisect_prec.reference.microsoft import (  # noqa: F401
+    attention,
+    blockwise,
+    fused,
+    group_query,
+    linalg,
+    norms,
+    qlinear,
+    rotary,
+)

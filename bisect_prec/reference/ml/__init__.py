@@ -4,6 +4,4 @@ The specification leaves much of this domain open, binary classifiers above all.
 models for onnxruntime, so its choices are followed wherever they are not a matter of precision.
 """
 
-from bisect_prec.reference.ml import features, labels, linear, svm, trees
-
-__all__ = ["features", "labels", "linear", "svm", "trees"]
+from bisect_prec.reference.ml import features, labels, linear, svm, trees  # noqa: F401

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bisect_prec.errors import Unsupported
+from bisect_prec.reference.ops.activations import sigmoid, softmax
 from bisect_prec.reference.registry import Array
 
 
@@ -19,11 +20,6 @@ def label_array(integers: Sequence[int], strings: Sequence[str]) -> Array:
     return np.array(strings, object) if strings else np.array(integers, np.int64)
 
 
-def logistic(x: Array) -> Array:
-    small = np.exp(-np.abs(x))
-    return np.where(x < 0, small, 1.0) / (1 + small)
-
-
 def transform_scores(scores: Array, transform: str) -> Array:
     """Apply `post_transform` to rows of scores. As in onnxruntime, only PROBIT acts on a lone column."""
     if transform == "PROBIT":
@@ -33,13 +29,13 @@ def transform_scores(scores: Array, transform: str) -> Array:
     if transform == "NONE" or scores.shape[1] == 1:
         return scores
     if transform == "LOGISTIC":
-        return logistic(scores)
-    if transform not in ("SOFTMAX", "SOFTMAX_ZERO"):
+        return sigmoid(scores)
+    if transform == "SOFTMAX":
+        return softmax(scores)
+    if transform != "SOFTMAX_ZERO":
         raise Unsupported(f"post_transform {transform}")
     largest = scores.max(axis=1, keepdims=True)
     weights = np.exp(scores - largest)
-    if transform == "SOFTMAX":
-        return weights / weights.sum(axis=1, keepdims=True)
     # A score within 1e-7 of zero stands for itself, not for its exponential, and is left out of the sum.
     counted = np.abs(scores) > np.float32(1e-7)
     total = weights.sum(axis=1, keepdims=True, where=counted)
@@ -51,5 +47,5 @@ def two_class_scores(score: Array, transform: str, *, is_probability: bool) -> A
     if transform == "PROBIT":
         raise Unsupported("PROBIT on one score for two classes, where onnxruntime leaves a column unset")
     if transform == "LOGISTIC":
-        return logistic(np.stack([-score, score], axis=1))
+        return sigmoid(np.stack([-score, score], axis=1))
     return np.stack([1 - score if is_probability else -score, score], axis=1)

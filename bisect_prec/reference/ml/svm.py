@@ -5,13 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from bisect_prec.errors import Unsupported
-from bisect_prec.reference.ml.scores import (
-    as_rows,
-    label_array,
-    logistic,
-    transform_scores,
-    two_class_scores,
-)
+from bisect_prec.reference.ml.scores import as_rows, label_array, transform_scores, two_class_scores
+from bisect_prec.reference.ops.activations import sigmoid
 from bisect_prec.reference.registry import ML, Array, operator
 
 SMALLEST_PAIR_PROBABILITY = 1e-7
@@ -95,7 +90,7 @@ def svm_classifier(
     np.add.at(votes, (np.arange(len(rows))[:, None], np.where(decisions > 0, first, second)), 1)
     predicted = labels[votes.argmax(axis=1)]
     if prob_a:
-        wins = logistic(-(decisions * prob_a + prob_b))
+        wins = sigmoid(-(decisions * prob_a + prob_b))
         wins = np.clip(wins, SMALLEST_PAIR_PROBABILITY, 1 - SMALLEST_PAIR_PROBABILITY)
         pairwise = np.zeros((len(rows), classes, classes))
         pairwise[:, first, second], pairwise[:, second, first] = wins, 1 - wins

@@ -1,0 +1,114 @@
+"""GroupQueryAttention: several query heads to each key head, over a cache with a length per sequence."""
+
+import math
+
+import numpy as np
+
+from bisect_prec.errors import Unsupported
+from bisect_prec.reference.microsoft.attention import merge_heads, split_heads
+from bisect_prec.reference.microsoft.rotary import rotate
+from bisect_prec.reference.registry import MICROSOFT, Array, operator
+
+
+def _append_to_cache(past: Array | None, new: Array, starts: Array, total: int) -> Array:
+    """Each sequence's cached tokens, then its new ones, then zeros up to the buffer's length."""
+    batch, heads, tokens, width = new.shape
+    present = np.zeros((batch, heads, total if past is None else max(total, past.shape[2]), width))
+    for sequence, start in enumerate(starts):
+        if past is not None:
+            present[sequence, :, :start] = past[sequence, :, :start]
+        present[sequence, :, start : start + tokens] = new[sequence]
+    return present
+
+
+def _softmax_with_sink(scores: Array, sink: Array | float) -> Array:
+    """exp(score) / (exp(sink) + sum of exp(score)). A sink of -inf gives the plain softmax."""
+    largest = np.maximum(scores.max(axis=-1, keepdims=True), sink)
+    weights = np.exp(scores - largest)
+    return weights / (weights.sum(axis=-1, keepdims=True) + np.exp(sink - largest))
+
+
+# Not widened, so that only the rotary caches' rows in use are converted.
+@operator("GroupQueryAttention", domain=MICROSOFT, widen=False)
+def group_query_attention(
+    query: Array,
+    key: Array | None,
+    value: Array | None,
+    past_key: Array | None,
+    past_value: Array | None,
+    seqlens_k: Array,
+    total_sequence_length: Array,
+    cos_cache: Array | None = None,
+    sin_cache: Array | None = None,
+    position_ids: Array | None = None,
+    attention_bias: Array | None = None,
+    head_sink: Array | None = None,
+    *later_inputs: Array | None,
+    outputs: int,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    local_window_size: int = -1,
+    qk_norm_epsilon: float = 0.0,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = -1,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+) -> tuple[Array, ...]:
+    if k_quant_type != "NONE" or v_quant_type != "NONE" or sliding_window_cache:
+        raise Unsupported("a quantised or window-sized cache")
+    if any(tensor is not None for tensor in later_inputs):
+        raise Unsupported("cache scales, query and key norms, or query_seqlens")
+    if qk_output or outputs > 3:
+        raise Unsupported("the scores as an output")
+    if key is None or value is None:
+        packed = split_heads(query, num_heads + 2 * kv_num_heads)
+        query, key, value = np.split(packed, [num_heads, num_heads + kv_num_heads], axis=1)
+    else:
+        query = split_heads(query, num_heads)
+        key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    batch, _, tokens, width = query.shape
+    if key.shape[2] != tokens:
+        raise Unsupported("a different number of new keys than of queries")
+
+    # A first prompt starts at 0 and may be padded on the right. Later tokens end at their sequence's end.
+    total, lengths = total_sequence_length.item(), seqlens_k.reshape(batch).astype(np.int64) + 1
+    is_prompt = tokens == total
+    starts = np.zeros_like(lengths) if is_prompt else lengths - tokens
+    if (starts < 0).any() or (lengths < 1).any() or (lengths > total).any():
+        raise ValueError(f"seqlens_k does not fit {tokens} new tokens of {total} in all")
+    positions = starts[:, None] + np.arange(tokens)
+    if do_rotary:
+        if cos_cache is None or sin_cache is None:
+            raise ValueError("do_rotary needs cos_cache and sin_cache")
+        angles = positions if position_ids is None else position_ids
+        if is_prompt and position_ids is not None:
+            angles = positions + position_ids.flat[0]
+        query, key = (rotate(x, angles, cos_cache, sin_cache, rotary_interleaved) for x in (query, key))
+    present_key = _append_to_cache(past_key, key, starts, total)
+    present_value = _append_to_cache(past_value, value, starts, total)
+
+    # Heads that share a key head are stacked along the token axis, so no key is copied.
+    grouped = query.astype(np.float64).reshape(batch, kv_num_heads, -1, width)
+    scores = (grouped @ present_key[:, :, :total].swapaxes(2, 3)).reshape(batch, num_heads, tokens, total)
+    scores *= scale or 1 / math.sqrt(width)
+    if softcap > 0:
+        scores = softcap * np.tanh(scores / softcap)
+    if attention_bias is not None:
+        scores += attention_bias[..., :total].astype(np.float64)
+
+    ends = np.minimum(positions + 1, lengths[:, None]) if causal else lengths[:, None]
+    age = ends[:, None, :, None] - 1 - np.arange(total)
+    visible = (age >= 0) & (age < (local_window_size if local_window_size >= 0 else total))
+    sink: Array | float = 0.0 if smooth_softmax == 1 else -np.inf
+    if head_sink is not None:
+        sink = head_sink.astype(np.float64)[:, None, None]
+    weights = _softmax_with_sink(np.where(visible, scores, -np.inf), sink)
+    y = weights.reshape(batch, kv_num_heads, -1, total) @ present_value[:, :, :total]
+    return (merge_heads(y.reshape(batch, num_heads, tokens, -1)), present_key, present_value)[:outputs]
