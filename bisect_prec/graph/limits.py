@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
+from ..settings import Settings
 
 
 @dataclass(frozen=True)
 class Limits:
-    max_elements: int = 1_000_000_000
-    """In one computed tensor, or in one data file."""
-    max_iterations: int = 100_000
-    """Of all loop bodies together, in one run of the model."""
-    max_depth: int = 24
-    """Of subgraphs and function calls inside one another."""
+    max_elements: int = Settings.max_elements
+    max_iterations: int = Settings.max_iterations
+    max_depth: int = Settings.max_depth
 
 
 class LimitError(InputError):

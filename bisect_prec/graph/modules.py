@@ -1,0 +1,45 @@
+"""Where each node sits in the model's source: its module path, and the line that it was exported from."""
+
+import re
+from typing import NamedTuple
+
+from .model import Node
+
+_FRAME = re.compile(
+    r'File "(?P<file>[^"\n]+)", line (?P<line>\d+), in [^\n]*\n?(?P<code>(?!\s*File ")[^\n]*)'
+)
+_QUOTED = re.compile(r"'([^']*)'")
+# Module names from a file are cut to this depth, so that trees of them stay shallow.
+_MAX_DEPTH = 24
+
+
+class Origin(NamedTuple):
+    module: tuple[str, ...]
+    source: str | None
+    code: str | None
+
+
+def origin_of(node: Node) -> Origin:
+    metadata = {entry.key: str(entry.value) for entry in node.proto.metadata_props}
+    module = _torch_module(metadata.get("pkg.torch.onnx.name_scopes", ""))
+    if module is None:
+        module = tuple(part for part in node.name.split("/")[:-1] if part)
+    return Origin(module[:_MAX_DEPTH], *_source_line(metadata.get("pkg.torch.onnx.stack_trace", "")))
+
+
+def _torch_module(scopes: str) -> tuple[str, ...] | None:
+    """From "['', 'blocks.0', 'blocks.0.fc', 'linear']", whose last item is the operation, to (blocks.0, fc)."""
+    if not scopes:
+        return None
+    names = [name for name in _QUOTED.findall(scopes)[:-1] if name]
+    return tuple(name.removeprefix(f"{outer}.") for outer, name in zip(["", *names], names, strict=False))
+
+
+def _source_line(stack: str) -> tuple[str | None, str | None]:
+    """The innermost frame that is not torch's own."""
+    frames = [(m["file"].replace("\\", "/"), m["line"], m["code"].strip()) for m in _FRAME.finditer(stack)]
+    own = [frame for frame in frames if "/torch/" not in frame[0]] or frames
+    if not own:
+        return None, None
+    file, line, code = own[-1]
+    return f"{file.rsplit('/', 1)[-1]}:{line}", code[:200] or None

@@ -1,0 +1,57 @@
+"""How far an element may be from its reference, and the typical size that the default rests on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .formats import Array, Format
+
+SAMPLE = 2048
+# Golden-ratio steps fall evenly on the rows and columns of any shape, where a fixed stride would not.
+_SPREAD = np.sort(np.arange(SAMPLE) * (5**0.5 - 1) / 2 % 1)
+_NEVER_HUGE = 32.0
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """|got - ref| <= atol + rtol * |ref|. Without an atol, it is rtol times the tensor's typical size."""
+
+    format: Format
+    rtol: float
+    atol: float | None = None
+
+    def atol_for(self, size: float) -> float:
+        # The subnormal step lets a correctly rounded tiny value pass.
+        return self.rtol * size + self.format.smallest_subnormal if self.atol is None else self.atol
+
+
+def sample_positions(count: int) -> Array | slice:
+    return slice(None) if count <= SAMPLE else (_SPREAD * count).astype(np.intp)
+
+
+def typical_size(reference: Array) -> float:
+    """The median of the non-zero magnitudes, leaving out mask constants and huge columns."""
+    flat = reference.reshape(-1)
+    magnitudes = _usable(flat[sample_positions(flat.size)])
+    if magnitudes.size < 64 and flat.size > SAMPLE:
+        magnitudes = _usable(flat)
+    if not magnitudes.size:
+        return 1.0
+    magnitudes.sort()
+    median = float(magnitudes[(magnitudes.size - 1) // 2])
+    if median <= _NEVER_HUGE:
+        return median
+    # Values of one scale thin out evenly towards zero: the r-th smallest of n is near scale * r / n.
+    # Far more small ones than that are a group of their own. The margin shrinks as r makes it surer.
+    rank = np.arange(1, magnitudes.size + 1)
+    scales = magnitudes * (magnitudes.size / rank) * 4 * 1000 ** (1 / rank)
+    ordinary = np.searchsorted(magnitudes, max(scales.min(), _NEVER_HUGE), side="right")
+    # Never below 1: a group that small may be noise around zero.
+    return max(float(magnitudes[(ordinary - 1) // 2]), 1.0)
+
+
+def _usable(values: Array) -> Array:
+    magnitudes = (
+        np.abs(values, dtype=np.float64) if values.dtype.kind == "f" else np.abs(values.astype(float))
+    )
+    return magnitudes[(magnitudes > 0) & (magnitudes < 1e30)]

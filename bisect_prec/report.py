@@ -1,0 +1,278 @@
+"""What an analysis found, as frozen dataclasses with a JSON form. docs/report.md describes the fields."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from .errors import InputError
+from .files import write_atomically
+from .jsonform import from_json, to_json
+
+FORMAT = 1
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+Cause = Literal[
+    "overflow",
+    "underflow",
+    "quantization",
+    "kernel",
+    "discontinuity",
+    "cancellation",
+    "absorption",
+    "representation",
+    "amplification",
+    "accumulation",
+]
+
+
+@dataclass(frozen=True)
+class Element:
+    """One element in both runs. Integers and strings are given as text."""
+
+    index: tuple[int, ...]
+    got: float | str
+    reference: float | str
+    ulps: float | None = None
+
+
+@dataclass(frozen=True)
+class MetricResult:
+    name: str
+    value: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class OutputResult:
+    name: str
+    shape: tuple[int, ...]
+    ratio: float
+    """The error over the tolerance. Above 1 is a failure."""
+    outside: float
+    """The share of elements outside the tolerance."""
+    l2: float
+    rtol: float
+    atol: float
+    worst: Element | None = None
+    metrics: tuple[MetricResult, ...] = ()
+    subject_shape: tuple[int, ...] | None = None
+    """Set if it differs from the reference's."""
+    passing: str | None = None
+    """Flags with which this output would pass."""
+    too_tight: str | None = None
+    """Set if the tolerance is finer than the format's own spacing."""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How a tensor fits its integer grid."""
+
+    tensor: str
+    step: float
+    low: float
+    high: float
+    """The ends of the grid, which are the calibrator's thresholds."""
+    true_low: float
+    true_high: float
+    clipped: float
+    """The share of elements beyond the ends."""
+    clipping_loss: float
+    """The share of the squared error that they cause. The step size causes the rest."""
+    sqnr: float
+
+
+@dataclass(frozen=True)
+class NodeResult:
+    """A node and its worst output. For a node in a loop, errors are the worst of all iterations."""
+
+    name: str
+    op: str
+    module: tuple[str, ...] = ()
+    source: str | None = None
+    """file:line of the code that the node was exported from."""
+    code: str | None = None
+    parent: str | None = None
+    """The If, Loop or Scan whose body holds the node."""
+    producers: tuple[str, ...] = ()
+    attributes: dict[str, str] = field(default_factory=dict)
+    input_shapes: tuple[tuple[int, ...], ...] = ()
+    tensor: str | None = None
+    shape: tuple[int, ...] | None = None
+    format: str | None = None
+    total: float | None = None
+    local: float | None = None
+    inherited: float | None = None
+    gain: float | None = None
+    ratio: float | None = None
+    """The total error over the tolerance. Above 1 is a crossing."""
+    l2: float | None = None
+    low: float | None = None
+    high: float | None = None
+    """The range of the reference's finite values."""
+    overflows: bool = False
+    """The subject makes an infinity here from finite inputs, and float64 does not."""
+    ulps: tuple[int, ...] = ()
+    """A histogram over numerics.error.ULP_EDGES, from a sample if the tensor is large."""
+    worst: tuple[Element, ...] = ()
+    iteration: tuple[int, ...] = ()
+    quantization: Quantization | None = None
+    unchecked: str | None = None
+    """Why the node has no float64 reference."""
+
+    @property
+    def crosses(self) -> bool:
+        return self.ratio is not None and self.ratio > 1
+
+
+@dataclass(frozen=True)
+class Crossing:
+    node: str
+    detail: str
+    iteration: tuple[int, ...] = ()
+    heals_at: str | None = None
+
+
+@dataclass(frozen=True)
+class Culprit:
+    node: str
+    cause: Cause
+    evidence: str
+    remedy: str
+    magnifier: str | None = None
+    """The later node that turns this one's error into the failure."""
+    iteration: tuple[int, ...] = ()
+    first_straw: str | None = None
+    """The node at which the outputs first fail, if that is a far smaller failure than this one."""
+    fused_into: str | None = None
+    cured_by_disabling: str | None = None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The graph up to and including `node` as the subject, and the rest in float64."""
+
+    node: str
+    index: int
+    verdict: Literal["pass", "fail", "skipped"]
+    ratio: float | None
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Effect:
+    """The outputs' relative L2 error when only this node, or this module, runs as the subject."""
+
+    node: str
+    effect: float
+    nodes: int = 1
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    """Failing rows that have the same culprit."""
+
+    node: str
+    rows: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Another implementation against onnxruntime and float64, at its first tensor that differs."""
+
+    source: str
+    compared: int
+    node: str | None = None
+    layer: str | None = None
+    explanation: Literal["rounding", "logic", "unknown"] | None = None
+    detail: str | None = None
+    it_vs_float64: float | None = None
+    onnxruntime_vs_float64: float | None = None
+    it_vs_onnxruntime: float | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file that the analysis read, with enough to tell later whether it has changed."""
+
+    path: str
+    size: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class Setup:
+    subject: str = ""
+    """What was tested, in words."""
+    format: str = "float32"
+    """The subject's narrowest float format, which sets the default tolerance."""
+    rtol: float = 0.0
+    atol: float | None = None
+    model: str | None = None
+    data: tuple[str, ...] | None = None
+    """The arguments as typed: empty for generated inputs, and None for arrays in memory."""
+    folder: str | None = None
+    """The working directory that those paths are relative to."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Those that differ from the defaults."""
+    sources: tuple[Source, ...] = ()
+    version: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    format: int = FORMAT
+    verdict: Verdict
+    first_crossing: Crossing | None = None
+    culprit: Culprit | None = None
+    outputs: tuple[OutputResult, ...] = ()
+    raised: str | None = None
+    """The subject's error, if it could not finish where float64 did."""
+    undefined: str | None = None
+    """Where the NaN in a reference output comes from."""
+    rows: int | None = None
+    failing_rows: tuple[int, ...] | None = None
+    row_groups: tuple[RowGroup, ...] = ()
+    comparison: Comparison | None = None
+    notes: tuple[str, ...] = ()
+    probes: tuple[Probe, ...] = ()
+    ranking: tuple[Effect, ...] | None = None
+    module_ranking: tuple[Effect, ...] | None = None
+    nodes: tuple[NodeResult, ...] = ()
+    setup: Setup = field(default_factory=Setup)
+
+    @property
+    def exit_code(self) -> int:
+        return ("pass", "fail", "inconclusive").index(self.verdict)
+
+    @cached_property
+    def by_name(self) -> dict[str, NodeResult]:
+        return {node.name: node for node in self.nodes}
+
+    def to_json(self) -> str:
+        return json.dumps(to_json(self), allow_nan=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(Path(path), self.to_json().encode())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        try:
+            content = json.loads(Path(path).read_bytes())
+            if content["format"] > FORMAT:
+                raise InputError(f"{path} was written by a newer bisect-prec. Upgrade to open it.")
+            report: Report = from_json(cls, content)
+            report._check_names()
+        except OSError as error:
+            raise InputError(f"Cannot read the report {path}: {error.strerror}. Check the path.") from error
+        except (ValueError, TypeError, LookupError, RecursionError) as error:
+            raise InputError(f"{path} is not a bisect-prec report. Write one with --json.") from error
+        return report
+
+    def _check_names(self) -> None:
+        named = [finding.node for finding in (self.culprit, self.first_crossing, *self.probes) if finding]
+        named += (name for node in self.nodes for name in (node.parent, *node.producers) if name)
+        if not self.by_name.keys() >= set(named):
+            raise ValueError("a finding names a node that the report lacks")

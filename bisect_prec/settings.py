@@ -1,0 +1,74 @@
+"""The options of an analysis. The command line's flags have the same names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+Limit = float | Mapping[str, float] | None
+"""One value, or values by output name, where the name '' stands for all other tensors."""
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of the API. docs/cli.md says what each one does."""
+
+    precision: str | None
+    rtol: Limit
+    atol: Limit
+    metric: Sequence[str]
+    mask: str | None
+    strict: bool
+    exhaustive: bool
+    rank: bool
+    budget: float
+    reference: str | None
+    calibration: str
+    deployed: bool
+    provider: str | None
+    provider_options: Mapping[str, str]
+    opt_level: str
+    against: str | None
+    seed: int
+    input_shapes: Mapping[str, Sequence[int]]
+    val_range: Mapping[str, Sequence[float]]
+    batch_size: int | None
+    scheduler: str | None
+    plugins: Sequence[str]
+    custom_ops: Sequence[str]
+    max_elements: int
+    max_iterations: int
+    max_depth: int
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Options with their defaults filled in."""
+
+    precision: str | None = None
+    rtol: Limit = None
+    atol: Limit = None
+    metric: Sequence[str] = ()
+    mask: str | None = None
+    strict: bool = False
+    exhaustive: bool = False
+    rank: bool = False
+    budget: float = 120.0
+    reference: str | None = None
+    calibration: str = "minmax"
+    deployed: bool = False
+    provider: str | None = None
+    provider_options: Mapping[str, str] = field(default_factory=dict)
+    opt_level: str = "all"
+    against: str | None = None
+    seed: int = 0
+    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    val_range: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    batch_size: int | None = None
+    scheduler: str | None = None
+    plugins: Sequence[str] = ()
+    custom_ops: Sequence[str] = ()
+    max_elements: int = 1_000_000_000
+    """In one computed tensor, or in one data file."""
+    max_iterations: int = 100_000
+    """Of all loop bodies together, in one run of the model."""
+    max_depth: int = 24
+    """Of subgraphs and function calls inside one another."""

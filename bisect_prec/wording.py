@@ -1,0 +1,60 @@
+"""Numbers and names as the messages show them."""
+
+import math
+import unicodedata
+
+
+def number(value: float | str, digits: int = 3) -> str:
+    """Such as 0.0312, 169,991 or 6.1e-5."""
+    if isinstance(value, str):
+        return value
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else str(float(value))
+    if 1000 <= abs(value) < 1e10 and (abs(value) >= 10 ** (digits - 1) or value == round(value)):
+        return f"{value:,.0f}"
+    if value and not 1e-3 <= abs(value) < 1e10:
+        mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+        return f"{mantissa.rstrip('0').rstrip('.') if '.' in mantissa else mantissa}e{int(exponent)}"
+    return f"{value:,.{max(digits, len(f'{abs(value):.0f}'))}g}"
+
+
+def told_apart(a: float | str, b: float | str) -> tuple[str, str]:
+    """Two numbers with enough digits to show how they differ."""
+    if isinstance(a, str) or isinstance(b, str):
+        return number(a, 6), number(b, 6)
+    digits = next((d for d in range(3, 17) if number(a, d) != number(b, d)), 3)
+    return number(a, digits + 1), number(b, digits + 1)
+
+
+def percent(share: float) -> str:
+    if 0.99 < share < 1:
+        return "over 99%"
+    return f"{number(100 * share, 2)}%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def listed(names: list[str] | tuple[str, ...], most: int = 4) -> str:
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def shape_text(shape: tuple[object, ...]) -> str:
+    return f"[{', '.join('?' if dim is None else str(dim) for dim in shape)}]"
+
+
+def rounded_up(value: float) -> float:
+    """The next number above with two significant digits."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 1)
+    return float(f"{(math.floor(value / unit) + 1) * unit:.2g}")
+
+
+def printable(text: str) -> str:
+    """Text from a model or a file, with control and direction characters spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(c)[1:-1] if unicodedata.category(c)[0] == "C" or c in "\u2028\u2029" else c for c in text
+    )
