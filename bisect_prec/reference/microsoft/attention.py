@@ -58,6 +58,8 @@ def _attend(
         # Padding is a finite penalty, so a row that is all padding attends as if it had none.
         scores += np.where(_visible_keys(mask, batch, keys), 0.0, mask_filter_value)
     if unidirectional and queries > 1:
+        if keys > past_tokens + queries:
+            raise Unsupported("causal attention over more new keys than queries, which has no agreed mask")
         scores[..., np.arange(keys) > past_tokens + np.arange(queries)[:, None]] = -np.inf
     return merge_heads(softmax(scores, axis=-1) @ value), scores
 

@@ -103,12 +103,15 @@ def group_query_attention(
     if attention_bias is not None:
         scores += attention_bias[..., :total].astype(np.float64)
 
-    ends = np.minimum(positions + 1, lengths[:, None]) if causal else lengths[:, None]
-    age = ends[:, None, :, None] - 1 - np.arange(total)
-    visible = (age >= 0) & (age < (local_window_size if local_window_size >= 0 else total))
+    visible = np.arange(total) < lengths[:, None, None, None]
+    if causal:
+        age = positions[:, None, :, None] - np.arange(total)
+        visible = visible & (age >= 0) & (age < (local_window_size if local_window_size >= 0 else total))
     sink: Array | float = 0.0 if smooth_softmax == 1 else -np.inf
     if head_sink is not None:
         sink = head_sink.astype(np.float64)[:, None, None]
     weights = _softmax_with_sink(np.where(visible, scores, -np.inf), sink)
+    # A padding token's window can lie wholly past the end of its sequence.
+    weights = np.where(visible.any(axis=-1, keepdims=True), weights, 0.0)
     y = weights.reshape(batch, kv_num_heads, -1, total) @ present_value[:, :, :total]
     return (merge_heads(y.reshape(batch, num_heads, tokens, -1)), present_key, present_value)[:outputs]

@@ -36,8 +36,8 @@ def rotary_embedding(
 ) -> Array:
     if scale != 1.0:
         raise Unsupported("a scale, which onnxruntime's CPU kernel ignores")
-    if rotary_embedding_dim:
-        cos_cache, sin_cache = (cache[:, : rotary_embedding_dim // 2] for cache in (cos_cache, sin_cache))
+    if rotary_embedding_dim not in (0, 2 * cos_cache.shape[1]):
+        raise Unsupported("caches wider than rotary_embedding_dim, whose rows onnxruntime misreads")
     if position_ids.ndim < 2:
         position_ids = position_ids.item() + np.arange(x.shape[-2])[None]
     if x.ndim == 4:

@@ -39,8 +39,7 @@ def linear_classifier(
     scores = linear_regressor(x, coefficients=coefficients, intercepts=intercepts, targets=columns)
     if columns > 1:
         return labels[scores.argmax(axis=1)], transform_scores(scores, post_transform)
-    positive = (scores[:, 0] > 0).astype(np.intp)
-    if len(labels) == 2:
-        return labels[positive], two_class_scores(scores[:, 0], post_transform, is_probability=True)
-    stand_ins = label_array([0, 1], ["0", "1"] if classlabels_strings else [])
-    return stand_ins[positive], transform_scores(scores, post_transform)
+    if len(labels) != 2:
+        raise ValueError(f"one score cannot decide between {len(labels)} classes")
+    score = scores[:, 0]
+    return labels[(score > 0).astype(np.intp)], two_class_scores(score, post_transform, is_probability=True)
