@@ -20,7 +20,8 @@ _ACTIVATIONS: dict[str, Callable[..., Array]] = {
     "Clip": np.clip,
     "Elu": lambda x, alpha: activations.elu(x, alpha=alpha),
     "HardSigmoid": lambda x, alpha, beta: activations.hard_sigmoid(x, alpha=alpha, beta=beta),
-    "HardSwish": activations.hard_swish,
+    # The kernel reads no parameters for this one, even where they are given.
+    "HardSwish": lambda x, *_: activations.hard_swish(x),
     "LeakyRelu": lambda x, alpha: activations.leaky_relu(x, alpha=alpha),
     "ParametricSoftplus": lambda x, alpha, beta: alpha * activations.softplus(beta * x),
     "Relu": activations.relu,
