@@ -112,7 +112,8 @@ def gelu(x: Array, *, approximate: str = "none") -> Array:
 
 @operator("Softmax", since=13)
 def softmax(x: Array, *, axis: int = -1) -> Array:
-    weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    weights = x - x.max(axis, keepdims=True, initial=-np.inf)
+    np.exp(weights, out=weights)
     weights /= weights.sum(axis, keepdims=True)
     return weights
 

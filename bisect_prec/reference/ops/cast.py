@@ -36,8 +36,8 @@ def _convert(x: Array, dtype: np.dtype[Any]) -> Array:
     if x.dtype.kind == "O":
         parse = float if dtype.kind == "f" else _parse_integer
         return np.array([parse(text) for text in x.flat]).astype(dtype).reshape(x.shape)
-    if dtype.kind not in "fb" and dtype.itemsize < 8:
-        # Through int64, so that a value out of range wraps in the same way on every processor.
+    if dtype.kind not in "fb" and dtype.itemsize < 4:
+        # Through int64, so that a float out of range wraps as it does in a runtime.
         x = x.astype(np.int64, copy=False)
     return x.astype(dtype)
 

@@ -12,6 +12,7 @@ from bisect_prec.reference.registry import Array, operator
 
 # The most elements in one unfolded block (16 MB), unless a single row of windows is larger.
 BLOCK = 1 << 21
+DEPTHWISE_BLOCK = 1 << 17
 
 
 @operator("Conv")
@@ -40,10 +41,10 @@ def conv(
 
 
 def _depthwise(view: Array, w: Array) -> Array:
-    """One filter per channel leaves BLAS nothing to reuse, so sum straight from the windows."""
-    rank = w.ndim - 2
-    places, kernel = list(range(2, 2 + rank)), list(range(2 + rank, 2 + 2 * rank))
-    return np.einsum(view, [0, 1, *places, *kernel], w[:, 0], [1, *kernel], [0, 1, *places], order="C")
+    """One filter per channel reads each unfolded value once, so unfold only what the cache holds."""
+    at_once = max(DEPTHWISE_BLOCK // max(view[:, 0].size, 1), 1)
+    parts = [slice(start, start + at_once) for start in range(0, len(w), at_once)]
+    return np.concatenate([_unfold_and_multiply(view[:, part], w[part], len(w[part])) for part in parts], 1)
 
 
 def _unfold_and_multiply(view: Array, w: Array, group: int) -> Array:

@@ -9,6 +9,8 @@ from bisect_prec.reference.ops.common import is_float
 from bisect_prec.reference.ops.error_function import erf
 from bisect_prec.reference.registry import Array, operator
 
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
 UNARY: dict[str, Callable[..., Array]] = {
     "Abs": np.abs,
     "Acos": np.arccos,
@@ -138,14 +140,19 @@ def where(condition: Array, x: Array, y: Array) -> Array:
 
 @operator("Clip", since=11)
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    # A missing bound is the end of the type's range, so it turns an infinity into float32's largest
+    # number. Finite values are left alone, or the reference would share an overflow.
     if low is not None:
         x = np.maximum(x, low.reshape(()))
+    elif is_float(x):
+        x = np.where(x == -np.inf, -FLOAT32_MAX, x)
     if high is not None:
         x = np.minimum(x, high.reshape(()))
+    elif is_float(x):
+        x = np.where(x == np.inf, FLOAT32_MAX, x)
     return x
 
 
 @operator("Clip")
-def clip_by_attributes(x: Array, *, min: float = -np.inf, max: float = np.inf) -> Array:
-    # The specification's defaults are the ends of float32's range, which stand for "no bound".
-    return clip(x, np.asarray(min), np.asarray(max))
+def clip_by_attributes(x: Array, *, min: float | None = None, max: float | None = None) -> Array:
+    return clip(x, *(None if bound is None else np.asarray(bound) for bound in (min, max)))

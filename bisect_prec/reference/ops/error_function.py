@@ -13,7 +13,7 @@ import numpy as np
 from bisect_prec.reference.registry import Array
 
 # Elements at a time, so that the temporaries stay in the processor's cache.
-BLOCK = 16384
+BLOCK = 8192
 
 
 class _TaylorTable:
@@ -32,20 +32,24 @@ class _TaylorTable:
             previous, derivative = derivative, -2 * grid * derivative - 2 * (n - 1) * previous
 
     def __call__(self, x: Array) -> Array:
-        flat = np.ravel(x).astype(np.float64, copy=False)
-        result = np.empty(flat.size)
-        for start in range(0, flat.size, BLOCK):
-            offset = np.clip(flat[start : start + BLOCK], self.low, self.high) * self.density
-            nearest = np.rint(offset)
-            offset -= nearest
-            # fmax sends NaN to a valid row. It comes back through the offset.
-            row = np.fmax(nearest - self.low * self.density, 0).astype(np.intp)
-            total = self.coefficients[-1].take(row)
-            for coefficient in self.coefficients[-2::-1]:
-                total *= offset
-                total += coefficient.take(row)
-            result[start : start + BLOCK] = total
-        return result.reshape(np.shape(x))
+        offset = np.clip(x, self.low, self.high) * self.density
+        nearest = np.rint(offset)
+        offset -= nearest
+        # fmax sends NaN to a valid row. It comes back through the offset.
+        row = np.fmax(nearest - self.low * self.density, 0).astype(np.intp)
+        total = self.coefficients[-1][row]
+        for coefficient in self.coefficients[-2::-1]:
+            total *= offset
+            total += coefficient[row]
+        return total
+
+
+def _in_blocks(function: Callable[[Array], Array], x: Array) -> Array:
+    flat = np.ravel(x).astype(np.float64, copy=False)
+    result = np.empty(flat.size)
+    for start in range(0, flat.size, BLOCK):
+        result[start : start + BLOCK] = function(flat[start : start + BLOCK])
+    return result.reshape(np.shape(x))
 
 
 @cache
@@ -59,8 +63,8 @@ def _erfc_table() -> _TaylorTable:
 
 
 def erf(x: Array) -> Array:
-    return np.copysign(_erf_table()(np.abs(x)), x)
+    return _in_blocks(lambda block: np.copysign(_erf_table()(np.abs(block)), block), x)
 
 
 def erfc(x: Array) -> Array:
-    return _erfc_table()(x)
+    return _in_blocks(_erfc_table(), x)

@@ -83,7 +83,7 @@ def tensor_scatter(
 
 @operator("Compress", moves=True)
 def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
-    return np.compress(condition, x, axis)
+    return np.compress(condition[: x.size if axis is None else x.shape[axis]], x, axis)
 
 
 @operator("NonZero")

@@ -51,4 +51,5 @@ def einsum(*operands: Array, equation: str) -> Array:
 
 @operator("Det")
 def det(x: Array) -> Array:
-    return np.linalg.det(x)
+    # LAPACK can take a NaN pivot for a singular matrix and answer 0.
+    return np.where(np.isnan(x).any((-2, -1)), np.nan, np.linalg.det(x))

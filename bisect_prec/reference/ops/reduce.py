@@ -21,7 +21,7 @@ def _reduction(name: str) -> Callable[[Reduction], Reduction]:
         def reduce(
             x: Array, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
         ) -> Array:
-            chosen = () if axes is None else tuple(set(ints(axes)))
+            chosen = () if axes is None or not x.ndim else tuple(set(ints(axes)))
             if not chosen and not noop_with_empty_axes:
                 chosen = tuple(range(x.ndim))
             # Over no axes, the steps around the reduction still apply: ReduceL1 is then Abs.

@@ -89,7 +89,7 @@ def resize(
     stretches = [
         _Stretch(axis, size, length, scale, transform, region)
         for axis, size, length, scale, region in zip(chosen, old, new, factors, regions, strict=True)
-        if scale != 1 or region != (0, 1)
+        if region != (0, 1) or (length != size if antialias else scale != 1)
     ]
     if mode != "nearest" and not is_float(x):
         raise Unsupported("the specification does not say how to round interpolated integers")

@@ -13,8 +13,9 @@ from bisect_prec.reference.registry import Array, operator
 
 @operator("AffineGrid")
 def affine_grid(theta: Array, size: Array, *, align_corners: int = 0) -> Array:
+    # A single pixel cannot lie on both corners. onnxruntime puts it at 1.
     centres = [
-        np.linspace(-1, 1, length) if align_corners else (2 * np.arange(length) + 1) / length - 1
+        np.linspace(1, -1, length)[::-1] if align_corners else (2 * np.arange(length) + 1) / length - 1
         for length in ints(size)[2:]
     ]
     # A point lists its coordinates from the last axis to the first: (x, y, z, 1).
@@ -28,9 +29,9 @@ def grid_sample(
     x: Array, grid: Array, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Array:
     mode = mode.removeprefix("bi")  # Before opset 20: bilinear and bicubic.
-    if mode != "nearest" and not is_float(x):
+    if not is_float(x):
         raise Unsupported("the specification does not say how to round interpolated integers")
-    y = np.empty((*x.shape[:2], *grid.shape[1:-1]), x.dtype)
+    y = np.empty((*x.shape[:2], *grid.shape[1:-1]))
     for sample, (maps, points) in enumerate(zip(x, grid, strict=True)):
         coordinates = np.moveaxis(points, -1, 0)[::-1]
         taps = [

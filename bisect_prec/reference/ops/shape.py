@@ -11,6 +11,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from bisect_prec.reference.ops.common import Ints, at, ints
 from bisect_prec.reference.registry import Array, operator
 
+# onnxruntime reads these ends of a slice as "all the way", going backward too.
+TO_THE_END = (2**31 - 1, 2**63 - 1)
+
 
 @operator("Identity", moves=True)
 def identity(x: Array) -> Array:
@@ -34,12 +37,7 @@ def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
         raise ValueError(f"cannot reshape to {sizes}")
     if allowzero:
         return x.reshape(sizes)
-    sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
-    if -1 in sizes and 0 in sizes:
-        # An empty tensor leaves -1 open. Take the size that it would have with the empty axes at 1.
-        known = math.prod(size for size in sizes if size > 0)
-        sizes[sizes.index(-1)] = math.prod(size for size in x.shape if size) // known
-    return x.reshape(sizes)
+    return x.reshape([size or x.shape[axis] for axis, size in enumerate(sizes)])
 
 
 @operator("Flatten", moves=True)
@@ -112,7 +110,7 @@ def slice_tensor(
     for axis, start, end, step in zip(chosen, ints(starts), ints(ends), strides, strict=True):
         axis = normalize_axis_index(axis, x.ndim)
         # Going backward from before the first element, ONNX starts at that element and Python is empty.
-        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+        index[axis] = slice(max(start, -x.shape[axis]), None if end in TO_THE_END else end, step)
     return x[at(*index, ...)]
 
 

@@ -6,8 +6,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import sliding_window_view
 
-from bisect_prec.reference.ops.common import working_dtype
+from bisect_prec.reference.ops.common import stored, working_dtype
 from bisect_prec.reference.registry import Array, operator
+
+HAMMING_ALPHA = stored(0.54)
+HAMMING_BETA = stored(0.46)
 
 
 def _from_parts(x: Array) -> Array:
@@ -21,9 +24,10 @@ def _to_parts(z: Array) -> Array:
 
 
 def _forward(signal: Array, length: int | None, axis: int, onesided: int) -> Array:
-    if onesided and np.iscomplexobj(signal):
-        raise ValueError("a one-sided transform needs a real signal")
-    return _to_parts((np.fft.rfft if onesided else np.fft.fft)(signal, length, axis))
+    if onesided and not np.iscomplexobj(signal):
+        return _to_parts(np.fft.rfft(signal, length, axis))
+    spectrum = np.fft.fft(signal, length, axis)
+    return _to_parts(spectrum.take(range(spectrum.shape[axis] // 2 + 1), axis) if onesided else spectrum)
 
 
 @operator("DFT")
@@ -82,6 +86,19 @@ def _window(shape: Callable[[Array], Array]) -> Callable[..., Array]:
 operator("HannWindow")(_window(lambda s: s))
 operator("HammingWindow")(_window(lambda s: (2 + 21 * s) / 23))
 operator("BlackmanWindow")(_window(lambda s: s * (9 + 16 * s) / 25))
+
+
+@operator("HammingWindow", since=29)
+def hamming_window(
+    size: Array,
+    *,
+    alpha: float = HAMMING_ALPHA,
+    beta: float = HAMMING_BETA,
+    output_datatype: int = 1,
+    periodic: int = 1,
+) -> Array:
+    window = _window(lambda s: alpha - beta + 2 * beta * s)
+    return window(size, output_datatype=output_datatype, periodic=periodic)
 
 
 @operator("MelWeightMatrix")

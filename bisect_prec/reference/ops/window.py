@@ -57,7 +57,8 @@ def plan_axes(
             total = max((-(-size // stride) - 1) * stride + span - size, 0)
             before, after = split_padding(total, auto_pad)
         room = size + before + after - span
-        count = (-(-room // stride) if ceil_mode else room // stride) + 1
+        # Runtimes divide toward zero, so a kernel a little longer than the input still gives one window.
+        count = (-(-room // stride) if ceil_mode or room < 0 else room // stride) + 1
         if ceil_mode and (count - 1) * stride >= size + before:
             count -= 1  # No window may start in the padding at the end.
         if count < 0:
