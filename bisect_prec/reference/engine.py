@@ -1,6 +1,5 @@
 """The engine that runs a node in float64."""
 
-import importlib
 import zlib
 from collections import defaultdict
 from typing import Any
@@ -15,23 +14,22 @@ from ..numerics.formats import FLOAT32, widen
 from ..runtime.kernels import Kernels
 from ..runtime.precision import AsStored
 from ..runtime.rounded import RoundedKernels
-from .registry import MICROSOFT, ML, Operator, find_operator
-
-_PACKAGES = {"": "ops", ML: "ml", MICROSOFT: "microsoft"}
+from .loading import load_operators
+from .registry import Operator, find_operator
 
 
 class Reference:
     def __init__(self, kernels: Kernels, seed: int = 0) -> None:
+        self.kernels = kernels
         self.model = kernels.model
         self.unchecked: dict[str, str] = {}
         """The nodes that ran in float32 for want of a float64 implementation, and why."""
-        self._seed = seed
+        self.seed = seed
         self._as_stored = RoundedKernels(kernels, AsStored(self.model))
         self._in_float32 = RoundedKernels(kernels, AsStored(self.model, double_as=FLOAT32))
         self._caches: dict[Node, dict[str, Any]] = defaultdict(dict)
         self._widened: tuple[Node | None, dict[str, Value]] = None, {}
-        for domain in {"", *self.model.opsets} & _PACKAGES.keys():
-            importlib.import_module(f".{_PACKAGES[domain]}", __package__)
+        load_operators(self.model.opsets)
 
     def operator(self, node: Node) -> Operator | None:
         return find_operator(node.domain, node.op, node.opset)
@@ -51,9 +49,7 @@ class Reference:
         except Unsupported as missing:
             return self._fall_back(node, inputs, iteration, str(missing))
 
-    def compute(
-        self, node: Node, inputs: list[Value], iteration: Iteration, rounding: bool = True
-    ) -> list[Value]:
+    def compute(self, node: Node, inputs: list[Value], iteration: Iteration, rounding: bool = True) -> list[Value]:
         """The node's float64 function, or Unsupported."""
         operator = self.operator(node)
         if operator is None:
@@ -76,7 +72,7 @@ class Reference:
 
     def _context(self, key: str, node: Node, iteration: Iteration, rounding: bool) -> Any:
         if key == "rng":
-            return np.random.default_rng([self._seed, zlib.crc32(node.name.encode()), *iteration])
+            return np.random.default_rng([self.seed, zlib.crc32(node.name.encode()), *iteration])
         if key == "cache":
             return self._caches[node]
         return {"outputs": len(node.outputs), "opset": node.opset, "rounding": rounding}[key]

@@ -62,18 +62,24 @@ OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 
 
 def operator(
-    *names: str, domain: str = "", since: int = 1, widen: bool = True, moves: bool = False
+    *names: str,
+    domain: str = "",
+    since: int = 1,
+    widen: bool = True,
+    moves: bool = False,
+    overrides: bool = False,
 ) -> Callable[[Function], Function]:
     """Register a function for opsets from `since` until the next function of the same name.
 
     With `widen=False`, float inputs keep whatever dtype they have. `moves` implies that, and marks an
     operator whose float outputs are only elements of its first input (or that reads only its shape).
-    Moving commutes with rounding, so a Gather never converts its whole table.
+    Moving commutes with rounding, so a Gather never converts its whole table. `overrides` drops the
+    functions registered so far.
     """
 
     def register(function: Function) -> Function:
         for name in names:
-            versions = [v for v in OPERATORS.get((domain, name), []) if v.since != since]
+            versions = [v for v in OPERATORS.get((domain, name), []) if v.since != since and not overrides]
             versions.append(Operator(function, since, widen and not moves, moves))
             OPERATORS[domain, name] = sorted(versions, key=lambda version: -version.since)
         return function

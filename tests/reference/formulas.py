@@ -147,12 +147,7 @@ expect(
 )
 expect(
     Call("LRN", row.reshape(1, 10, 1), size=4),
-    [
-        [
-            [row[c] / (1 + stored(1e-4) / 4 * (exact(row)[max(c - 1, 0) : c + 3] ** 2).sum()) ** 0.75]
-            for c in range(10)
-        ]
-    ],
+    [[[row[c] / (1 + stored(1e-4) / 4 * (exact(row)[max(c - 1, 0) : c + 3] ** 2).sum()) ** 0.75] for c in range(10)]],
 )
 
 a, b, c = rng.uniform(0.5, 2, (3, 4, 4))
@@ -197,9 +192,7 @@ def spectrum(signal, sign=-1):
 signal = OTHERS[:7]
 expect(Call("DFT", [signal[:, None]]), [spectrum(signal)])
 expect(Call("DFT", [signal[:, None]], inverse=1), [spectrum(signal, sign=1) / 7])
-expect(
-    Call("STFT", [OTHERS[:, None]], 3, signal), [[spectrum(OTHERS[t : t + 7] * signal)[:4] for t in (0, 3)]]
-)
+expect(Call("STFT", [OTHERS[:, None]], 3, signal), [[spectrum(OTHERS[t : t + 7] * signal)[:4] for t in (0, 3)]])
 WINDOWS = {
     "HannWindow": lambda t: (1 - mp.cos(t)) / 2,
     "HammingWindow": lambda t: (25 - 21 * mp.cos(t)) / 46,
@@ -216,9 +209,7 @@ expect(Call("MelWeightMatrix", 1, 15, 8000, 0.0, 4900.0), np.array([[0, 3, 2, 1,
 expect(Call("Range", 0.1, 1000.0, 0.7), 0.1 + exact(np.arange(1429)) * 0.7)
 tfidf = {"min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0, "ngram_counts": [0]}
 expect(
-    Call(
-        "TfIdfVectorizer", [4] * 7, mode="TFIDF", pool_int64s=[4], ngram_indexes=[0], weights=[0.1], **tfidf
-    ),
+    Call("TfIdfVectorizer", [4] * 7, mode="TFIDF", pool_int64s=[4], ngram_indexes=[0], weights=[0.1], **tfidf),
     [7 * stored(0.1)],
 )
 expect(Call("ConstantOfShape", [2], value=onnx.numpy_helper.from_array(np.array([1 + TINY]))), [1 + TINY] * 2)

@@ -80,9 +80,7 @@ def reduction(d: Draw) -> Call:
     opset, axes, keepdims = d.pick(7, 11, 13, 18), d.pick(None, [1], [-1, 0]), d.integer(0, 1)
     if opset < (13 if name == "Sum" else 18):
         return Call(f"Reduce{name}", x, opset=opset, axes=axes, keepdims=keepdims)
-    return Call(
-        f"Reduce{name}", x, axes, opset=opset, keepdims=keepdims, noop_with_empty_axes=d.integer(0, 1)
-    )
+    return Call(f"Reduce{name}", x, axes, opset=opset, keepdims=keepdims, noop_with_empty_axes=d.integer(0, 1))
 
 
 @family
@@ -150,9 +148,7 @@ def max_roi_pool(d: Draw) -> Call:
 def non_max_suppression(d: Draw) -> Call:
     boxes, scores = np.abs(np.stack([_boxes(d, 20), _boxes(d, 20)])), d.normal(2, 2, 20).round(1)
     limits = [d.integer(0, 12)], d.uniform(0, 0.5, 1), d.maybe(np.float32([0.1]))
-    return Call(
-        "NonMaxSuppression", boxes, scores, *limits, opset=d.pick(10, 11), center_point_box=d.integer(0, 1)
-    )
+    return Call("NonMaxSuppression", boxes, scores, *limits, opset=d.pick(10, 11), center_point_box=d.integer(0, 1))
 
 
 @family

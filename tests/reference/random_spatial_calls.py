@@ -52,9 +52,7 @@ def _pool(d: Draw, op: str, opset: int, ceil_since: int, dilated_since: int, **a
 
 @family
 def max_pool(d: Draw) -> Call:
-    return _pool(
-        d, "MaxPool", d.pick(8, 10, 12, 22), 10, 10, outputs=d.integer(1, 2), storage_order=d.integer(0, 1)
-    )
+    return _pool(d, "MaxPool", d.pick(8, 10, 12, 22), 10, 10, outputs=d.integer(1, 2), storage_order=d.integer(0, 1))
 
 
 @family

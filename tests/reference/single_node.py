@@ -33,8 +33,7 @@ class Call:
         names = ["" if x is None else f"x{slot}" for slot, x in enumerate(self.inputs)]
         node = helper.make_node(self.op, names, [f"y{i}" for i in range(self.outputs)], **self.attributes)
         inputs = [
-            helper.make_tensor_value_info(name, _declared_type(x), None)
-            for name, x in self.feeds(np.float64).items()
+            helper.make_tensor_value_info(name, _declared_type(x), None) for name, x in self.feeds(np.float64).items()
         ]
         graph = helper.make_graph([node], "one", inputs, [onnx.ValueInfoProto(name=y) for y in node.output])
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10)

@@ -12,8 +12,7 @@ from .single_node import Call
 DRAWS = 60
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -1.0, 2.0]
 ACTIVATIONS = (
-    "Celu Elu Erf Gelu HardSigmoid HardSwish LeakyRelu Mish Relu Selu Shrink Sigmoid Softplus Softsign "
-    "ThresholdedRelu"
+    "Celu Elu Erf Gelu HardSigmoid HardSwish LeakyRelu Mish Relu Selu Shrink Sigmoid Softplus Softsign ThresholdedRelu"
 )
 d = Draw(0)
 
@@ -86,9 +85,7 @@ INVALID = [
 def assert_agrees(call):
     for got, expected in zip(call.reference(), call.onnxruntime(), strict=True):
         if expected.dtype == np.float32:
-            np.testing.assert_allclose(
-                got, expected.astype(float), 1e-4, 1e-4, err_msg=str(call), strict=True
-            )
+            np.testing.assert_allclose(got, expected.astype(float), 1e-4, 1e-4, err_msg=str(call), strict=True)
         else:
             np.testing.assert_array_equal(got, expected, err_msg=str(call), strict=True)
 

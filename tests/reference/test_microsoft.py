@@ -56,9 +56,7 @@ CASES = {
     "QuickGelu": ms("QuickGelu", X),
     "QuickGelu as SiLU": ms("QuickGelu", X, alpha=1.0),
     "SimplifiedLayerNormalization": Case("SimplifiedLayerNormalization", X, GAMMA, outputs=2),
-    "SimplifiedLayerNormalization on two axes": Case(
-        "SimplifiedLayerNormalization", X, SKIP[0], axis=1, epsilon=0.1
-    ),
+    "SimplifiedLayerNormalization on two axes": Case("SimplifiedLayerNormalization", X, SKIP[0], axis=1, epsilon=0.1),
     "SkipLayerNormalization": ms("SkipLayerNormalization", X, SKIP, GAMMA),
     "SkipLayerNormalization in full": ms(
         "SkipLayerNormalization", X, SKIP[0], GAMMA, BETA, BIAS, epsilon=0.1, outputs=[0, 3]
@@ -85,9 +83,7 @@ CASES = {
         f"FusedConv {name}": ms("FusedConv", *CONV, group=2, activation=name, activation_params=parameters)
         for name, parameters in CONV_ACTIVATIONS.items()
     },
-    "FusedConv with a sum": ms(
-        "FusedConv", *CONV, normal(2, 6, 6, 6), group=2, pads=[1] * 4, activation="Relu"
-    ),
+    "FusedConv with a sum": ms("FusedConv", *CONV, normal(2, 6, 6, 6), group=2, pads=[1] * 4, activation="Relu"),
     **{
         f"FusedGemm {name}": ms(
             "FusedGemm",

@@ -62,9 +62,7 @@ MASKS = {
 CASES = {
     "Attention": attention(X, WEIGHTS, BIAS),
     **{
-        f"Attention, mask {name}, causal {causal}": attention(
-            X, WEIGHTS, BIAS, mask, unidirectional=causal, **MILD
-        )
+        f"Attention, mask {name}, causal {causal}": attention(X, WEIGHTS, BIAS, mask, unidirectional=causal, **MILD)
         for name, mask in MASKS.items()
         for causal in (0, 1)
     },
@@ -72,9 +70,7 @@ CASES = {
     "Attention, uneven sizes": attention(X, WEIGHTS, BIAS, qkv_hidden_sizes=[6, 6, 12], scale=0.3),
     "Attention, bias": attention(X, WEIGHTS, BIAS, MASKS["lengths"], None, normal(1, HEADS, TOKENS, TOKENS)),
     "Attention, present": attention(X, WEIGHTS, BIAS, outputs=2, unidirectional=1),
-    "Attention, past": attention(
-        X, WEIGHTS, BIAS, flags(BATCH, 8), PAST, outputs=2, unidirectional=1, **MILD
-    ),
+    "Attention, past": attention(X, WEIGHTS, BIAS, flags(BATCH, 8), PAST, outputs=2, unidirectional=1, **MILD),
     "MultiHeadAttention": multi_head(X, KEY, VALUE),
     **{
         f"MultiHeadAttention, mask {name}, causal {causal}": multi_head(
@@ -84,15 +80,11 @@ CASES = {
         for causal in (0, 1)
         if name != "ends and starts"
     },
-    "MultiHeadAttention, cross": multi_head(
-        X, normal(BATCH, 7, 8), normal(BATCH, 7, 12), normal(28), scale=0.3
-    ),
+    "MultiHeadAttention, cross": multi_head(X, normal(BATCH, 7, 8), normal(BATCH, 7, 12), normal(28), scale=0.3),
     "MultiHeadAttention, causal cross": multi_head(X, KEY[:, :3], VALUE[:, :3], unidirectional=1),
     "MultiHeadAttention, cached cross": multi_head(X, *PAST, BIAS),
     "MultiHeadAttention, bias": multi_head(X, KEY, VALUE, None, None, normal(BATCH, 1, TOKENS, TOKENS)),
-    "MultiHeadAttention, past": multi_head(
-        X, KEY, VALUE, BIAS, None, None, *PAST, outputs=3, unidirectional=1
-    ),
+    "MultiHeadAttention, past": multi_head(X, KEY, VALUE, BIAS, None, None, *PAST, outputs=3, unidirectional=1),
     "MultiHeadAttention, one token": multi_head(
         X[:, :1], KEY[:, :1], VALUE[:, :1], BIAS, flags(BATCH, 4), None, *PAST, outputs=3, **MILD
     ),
@@ -106,9 +98,7 @@ CASES = {
     "GroupQueryAttention, next chunk": group_query([7], 3, buffer=4, packed=True, rotary_pairs=16),
     "GroupQueryAttention, partly rotary": group_query([5], 5, rotary_pairs=8, rotary_interleaved=1),
     "GroupQueryAttention, positions": group_query([7], 3, buffer=4, rotary_pairs=16, more=[[[9, 2, 5]]]),
-    "GroupQueryAttention, prompt positions": group_query(
-        [3, 3], 3, rotary_pairs=16, more=[[[9, 2, 5], [1, 4, 7]]]
-    ),
+    "GroupQueryAttention, prompt positions": group_query([3, 3], 3, rotary_pairs=16, more=[[[9, 2, 5], [1, 4, 7]]]),
     "GroupQueryAttention, window": group_query([7], 3, buffer=4, local_window_size=2),
     "GroupQueryAttention, cap and bias": group_query([5], 5, softcap=1.5, more=[None, normal(1, 4, 5, 5)]),
     "GroupQueryAttention, smooth": group_query([5], 5, smooth_softmax=1),
@@ -148,9 +138,7 @@ def test_packed_inputs_equal_separate_ones():
     packed = np.stack([x.reshape(BATCH, TOKENS, HEADS, 4) for x in (X, KEY, VALUE)], axis=3)
     expected = multi_head(X, KEY, VALUE, BIAS).reference()
     np.testing.assert_allclose(multi_head(packed, None, None, BIAS).reference(), expected, atol=1e-14)
-    np.testing.assert_allclose(
-        multi_head(X, packed[..., 1:, :], None, BIAS).reference(), expected, atol=1e-14
-    )
+    np.testing.assert_allclose(multi_head(X, packed[..., 1:, :], None, BIAS).reference(), expected, atol=1e-14)
 
 
 def test_modes_that_are_not_implemented_are_unchecked():

@@ -54,18 +54,14 @@ def linear_svm_classifier(coefficients):
 
 
 def svm_regressor(**attributes):
-    return ml(
-        "SVMRegressor", X, coefficients=floats(3), rho=[0.2], kernel_params=[0.3, 0.5, 2.0], **attributes
-    )
+    return ml("SVMRegressor", X, coefficients=floats(3), rho=[0.2], kernel_params=[0.3, 0.5, 2.0], **attributes)
 
 
 SMOOTH = {
     "Scaler": ml("Scaler", X, offset=floats(3), scale=floats(3, 2)),
     "Scaler, one scale": ml("Scaler", X[0], offset=[0.1], scale=[3.0]),
     **{f"Normalizer {norm}": ml("Normalizer", X, norm=norm) for norm in ("MAX", "L1", "L2")},
-    "Imputer": ml(
-        "Imputer", np.where(X > 1, np.nan, X), imputed_value_floats=floats(3), replaced_value_float=np.nan
-    ),
+    "Imputer": ml("Imputer", np.where(X > 1, np.nan, X), imputed_value_floats=floats(3), replaced_value_float=np.nan),
     "ArrayFeatureExtractor": ml("ArrayFeatureExtractor", X, np.array([[2], [0]])),
     "FeatureVectorizer": ml("FeatureVectorizer", X, X, X, inputdimensions=[2, 3, 5]),
     **{
@@ -209,9 +205,7 @@ def model_of_a_map(op, entries, attributes):
     types = {str: TensorProto.STRING, int: TensorProto.INT64, float: TensorProto.FLOAT}
     key, value = (types[type(item)] for item in next(iter(entries.items())))
     model = ml(op, X, **attributes).model
-    model.graph.input[0].type.CopyFrom(
-        helper.make_map_type_proto(key, helper.make_tensor_type_proto(value, []))
-    )
+    model.graph.input[0].type.CopyFrom(helper.make_map_type_proto(key, helper.make_tensor_type_proto(value, [])))
     return model
 
 

@@ -85,9 +85,7 @@ def test_rows_are_independent_of_the_block_size(monkeypatch):
 @pytest.mark.parametrize("votes_per_leaf", [1, 4])
 def test_classifier(votes_per_leaf, base, transform):
     trees = random_trees("class", 4, votes_per_leaf, lowest=-2)
-    case = classifier(
-        X, classlabels_strings=list("dcba"), base_values=base, post_transform=transform, **trees
-    )
+    case = classifier(X, classlabels_strings=list("dcba"), base_values=base, post_transform=transform, **trees)
     case.assert_matches_onnxruntime()
 
 
@@ -98,9 +96,7 @@ def test_classifier(votes_per_leaf, base, transform):
 def test_two_classes(columns, lowest, base, transform):
     trees = random_trees("class", columns, 2, lowest)
     for labels in ({"classlabels_int64s": [5, 7]}, {"classlabels_strings": ["no", "yes"]}):
-        classifier(
-            X, base_values=base, post_transform=transform, **labels, **trees
-        ).assert_matches_onnxruntime()
+        classifier(X, base_values=base, post_transform=transform, **labels, **trees).assert_matches_onnxruntime()
 
 
 def test_two_classes_with_one_vote_per_leaf():

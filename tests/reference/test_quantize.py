@@ -43,9 +43,7 @@ A, B, BIAS = unsigned(12, 16), signed(16, 9), integers(np.int32, -999, 999, 9)
 OTHER = (unsigned(16, seed=1), *grid(0.0117, 90))
 
 EXACT = {
-    "QuantizeLinear ties and ends": Case(
-        "QuantizeLinear", F32([-1, 1, 3, 5, 999, -999, np.inf, np.nan]), *grid(2, 3)
-    ),
+    "QuantizeLinear ties and ends": Case("QuantizeLinear", F32([-1, 1, 3, 5, 999, -999, np.inf, np.nan]), *grid(2, 3)),
     "QuantizeLinear 10": Case("QuantizeLinear", X, F32(0.01), version=10),
     "QuantizeLinear per axis": Case("QuantizeLinear", X, scales(5), signed(5), axis=-1),
     "QuantizeLinear blocked": Case("QuantizeLinear", X, scales(4, 2, 5), signed(4, 2, 5), block_size=4),
@@ -63,18 +61,14 @@ EXACT = {
     "microsoft QuantizeLinear": ms("QuantizeLinear", X, scales(6), signed(6), axis=1),
     "microsoft DequantizeLinear": ms("DequantizeLinear", A, *grid()),
     "QGemm to float": ms("QGemm", A, *grid(), B, scales(9), np.zeros(9, I8), BIAS, alpha=0.5),
-    "MatMulIntegerToFloat": ms(
-        "MatMulIntegerToFloat", A, B, F32(0.1), scales(9), U8(5), signed(9), normal(9)
-    ),
+    "MatMulIntegerToFloat": ms("MatMulIntegerToFloat", A, B, F32(0.1), scales(9), U8(5), signed(9), normal(9)),
     "MatMulIntegerToFloat swapped": ms("MatMulIntegerToFloat", A, B, scales(9), F32(0.1)),
 }
 
 REQUANTISING = {
     "QLinearMatMul": Case("QLinearMatMul", A, *grid(), B, scales(9), signed(9), *grid(0.37)),
     "QLinearConv": Case("QLinearConv", IMAGE, *CONV_INPUTS, strides=[2, 1], **GEOMETRY),
-    "QLinearConv channels last": ms(
-        "QLinearConv", unsigned(2, 7, 7, 4), *CONV_INPUTS, channels_last=1, group=2
-    ),
+    "QLinearConv channels last": ms("QLinearConv", unsigned(2, 7, 7, 4), *CONV_INPUTS, channels_last=1, group=2),
     "QGemm": ms("QGemm", A.T, *grid(), B.T, scales(9), signed(9), BIAS, *grid(0.37), transA=1, transB=1),
     "QLinearAdd": ms("QLinearAdd", A, *grid(), *OTHER, *grid(0.0271)),
     "QLinearAdd without a zero point": ms("QLinearAdd", A, *grid(), *OTHER, F32(0.0271)),

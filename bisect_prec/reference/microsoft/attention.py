@@ -92,9 +92,7 @@ def attention(
     if past is not None:
         key, value = np.concatenate([past[0], key], axis=2), np.concatenate([past[1], value], axis=2)
     past_tokens = key.shape[2] - query.shape[2]
-    y, _ = _attend(
-        query, key, value, mask_index, attention_bias, past_tokens, mask_filter_value, scale, unidirectional
-    )
+    y, _ = _attend(query, key, value, mask_index, attention_bias, past_tokens, mask_filter_value, scale, unidirectional)
     return (y,) if outputs == 1 else (y, np.stack([key, value]))
 
 

@@ -106,9 +106,7 @@ def qlinear_softmax(
 
 
 @operator("QLinearConcat", domain=MICROSOFT)
-def qlinear_concat(
-    y_scale: Array, y_zero_point: Array, *triples: Array, rounding: bool = True, axis: int
-) -> Array:
+def qlinear_concat(y_scale: Array, y_zero_point: Array, *triples: Array, rounding: bool = True, axis: int) -> Array:
     parts = [from_grid(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
     return to_grid(np.concatenate(parts, axis), y_scale, y_zero_point, rounding)
 

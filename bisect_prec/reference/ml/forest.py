@@ -25,9 +25,7 @@ _AT, _NAN = 1, 3
 _BLOCK = 1 << 18
 
 
-def successor_table(
-    modes: Array, thresholds: Array, missing_is_true: Array, if_true: Array, if_false: Array
-) -> Array:
+def successor_table(modes: Array, thresholds: Array, missing_is_true: Array, if_true: Array, if_false: Array) -> Array:
     """Each split's next step for the four cases of SPLITS."""
     holds = np.array(list(SPLITS.values()))[modes]
     unordered = np.isnan(thresholds) & (modes != MEMBER)

@@ -85,9 +85,7 @@ def label_encoder(
     return _pick(values, default, positions)
 
 
-def _given(
-    tensor: Array | None, floats: Sequence[float], integers: Sequence[int], strings: Sequence[str]
-) -> Array:
+def _given(tensor: Array | None, floats: Sequence[float], integers: Sequence[int], strings: Sequence[str]) -> Array:
     if tensor is not None:
         return tensor
     return np.array(floats, np.float64) if floats else label_array(integers, strings)
@@ -115,9 +113,7 @@ def dict_vectorizer(
 
 
 @operator("CastMap", domain=ML)
-def cast_map(
-    x: dict[int, Any], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
-) -> Array:
+def cast_map(x: dict[int, Any], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1) -> Array:
     keys = sorted(x) if map_form == "DENSE" else range(max_map)
     if cast_to == "TO_STRING":
         # Numbers print as with C's %f, and absent keys as this odd filler of onnxruntime's.

@@ -97,9 +97,7 @@ def tree_ensemble_regressor(
 ) -> Array:
     if "forest" not in cache:
         weights = _floats(target_weights, target_weights_as_tensor)
-        cache["forest"] = _forest_from_ids(
-            n_targets, target_treeids, target_nodeids, target_ids, weights, **nodes
-        )
+        cache["forest"] = _forest_from_ids(n_targets, target_treeids, target_nodeids, target_ids, weights, **nodes)
     scores, _ = cache["forest"].aggregate(as_rows(x), aggregate_function)
     base = _floats(base_values, base_values_as_tensor)
     return transform_scores(scores + base if base.size else scores, post_transform)
@@ -127,9 +125,7 @@ def tree_ensemble_classifier(
         raise Unsupported("a classifier with one class")
     if "forest" not in cache:
         weights = _floats(class_weights, class_weights_as_tensor)
-        cache["forest"] = _forest_from_ids(
-            len(labels), class_treeids, class_nodeids, class_ids, weights, **nodes
-        )
+        cache["forest"] = _forest_from_ids(len(labels), class_treeids, class_nodeids, class_ids, weights, **nodes)
     forest = cache["forest"]
     scores, voted = forest.aggregate(as_rows(x), "SUM")
     base = _floats(base_values, base_values_as_tensor)

@@ -30,9 +30,7 @@ def conv(
 ) -> Array:
     if x.shape[1] != w.shape[1] * group or len(w) % group:
         raise ValueError(f"weights {w.shape} in {group} groups do not fit an input of shape {x.shape}")
-    axes = plan_axes(
-        x.shape[2:], w.shape[2:], auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
-    )
+    axes = plan_axes(x.shape[2:], w.shape[2:], auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations)
     view = windows(x, axes)
     y = _depthwise(view, w) if len(w) == x.shape[1] == group > 1 else _unfold_and_multiply(view, w, group)
     if b is not None:

@@ -40,9 +40,7 @@ def roi_align(
         columns = _bin_points(left, width, output_width, sampling_ratio)
         if not rows.size or not columns.size:
             continue
-        terms = weighted_corners(
-            _sample(x, index), [_roi_taps(rows, x.shape[2]), _roi_taps(columns, x.shape[3])]
-        )
+        terms = weighted_corners(_sample(x, index), [_roi_taps(rows, x.shape[2]), _roi_taps(columns, x.shape[3])])
         if mode == "max":
             # ONNX's own test data takes the largest weighted corner, not the largest interpolated value.
             result[...] = reduce(np.maximum, terms).max((2, 4))
@@ -79,10 +77,7 @@ def max_roi_pool(x: Array, rois: Array, *, pooled_shape: list[int], spatial_scal
 def _bins(first: int, last: int, count: int) -> list[slice]:
     # The edges are indices made from integers, so they follow the runtime's float32 arithmetic.
     edges = np.arange(count + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / count)
-    return [
-        slice(max(first + math.floor(edges[i]), 0), max(first + math.ceil(edges[i + 1]), 0))
-        for i in range(count)
-    ]
+    return [slice(max(first + math.floor(edges[i]), 0), max(first + math.ceil(edges[i + 1]), 0)) for i in range(count)]
 
 
 @operator("NonMaxSuppression")

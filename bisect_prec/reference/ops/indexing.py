@@ -50,9 +50,7 @@ def _scatter(data: Array, index: tuple[Array, ...], updates: Array, reduction: s
 
 
 @operator("Scatter", "ScatterElements")
-def scatter_elements(
-    data: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none"
-) -> Array:
+def scatter_elements(data: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
     if updates.shape != indices.shape:
         raise ValueError(f"updates of shape {updates.shape} for indices of shape {indices.shape}")
     return _scatter(data, _element_index(data, indices, axis), updates, reduction)
@@ -93,9 +91,7 @@ def non_zero(x: Array) -> Array:
 
 
 @operator("TopK")
-def top_k(
-    x: Array, k: Array | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> tuple[Array, Array]:
+def top_k(x: Array, k: Array | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
     count, length = int(np.asarray(k).item()), x.shape[axis]
     if not 0 <= count <= length:
         raise ValueError(f"k is {count} for an axis of length {length}")

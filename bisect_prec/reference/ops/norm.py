@@ -115,9 +115,7 @@ def group_normalization_scaled_by_group(
     x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = EPSILON
 ) -> Array:
     width = x.shape[1] // num_groups
-    return group_normalization(
-        x, scale.repeat(width), bias.repeat(width), num_groups=num_groups, epsilon=epsilon
-    )
+    return group_normalization(x, scale.repeat(width), bias.repeat(width), num_groups=num_groups, epsilon=epsilon)
 
 
 @operator("MeanVarianceNormalization")

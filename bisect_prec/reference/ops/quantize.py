@@ -116,9 +116,7 @@ def _as_accumulator(sums: Array, *factors: Array) -> Array:
 
 
 @operator("MatMulInteger")
-def matmul_integer(
-    a: Array, b: Array, a_zero_point: Array | None = None, b_zero_point: Array | None = None
-) -> Array:
+def matmul_integer(a: Array, b: Array, a_zero_point: Array | None = None, b_zero_point: Array | None = None) -> Array:
     left = centred(a, None if a_zero_point is None else per_row(a_zero_point))
     return _as_accumulator(matmul(left, centred(b, b_zero_point)), a, b)
 

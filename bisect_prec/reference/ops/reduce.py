@@ -18,9 +18,7 @@ def _reduction(name: str) -> Callable[[Reduction], Reduction]:
 
     def register(reduction: Reduction) -> Reduction:
         @operator(name)
-        def reduce(
-            x: Array, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
-        ) -> Array:
+        def reduce(x: Array, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
             chosen = () if axes is None or not x.ndim else tuple(set(ints(axes)))
             if not chosen and not noop_with_empty_axes:
                 chosen = tuple(range(x.ndim))

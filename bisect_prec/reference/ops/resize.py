@@ -150,9 +150,7 @@ def _nearest(stretch: _Stretch, rule: str) -> Array:
     return np.clip(below + go_up, 0, stretch.size - 1).astype(np.intp)
 
 
-def _taps(
-    stretch: _Stretch, mode: str, cubic_a: float, antialias: int, exclude_outside: int
-) -> tuple[Array, Array]:
+def _taps(stretch: _Stretch, mode: str, cubic_a: float, antialias: int, exclude_outside: int) -> tuple[Array, Array]:
     """The indices and weights of the inputs of each output element, as [length, taps]."""
     squeeze = min(stretch.scale, 1) if antialias and stretch.length else 1
     radius = math.ceil({"linear": 1, "cubic": 2}[mode] / squeeze)

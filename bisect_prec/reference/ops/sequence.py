@@ -45,9 +45,7 @@ def sequence_erase(sequence: list[Array], position: Array | None = None) -> list
 
 
 @operator("SplitToSequence")
-def split_to_sequence(
-    x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int = 1
-) -> list[Array]:
+def split_to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Array]:
     if split is not None and split.ndim:
         return split_by_sizes(x, ints(split), axis)
     chunk = 1 if split is None else split.item()

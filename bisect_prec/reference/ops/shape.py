@@ -100,9 +100,7 @@ def split_by_sizes(x: Array, sizes: list[int], axis: int) -> list[Array]:
 
 
 @operator("Slice", moves=True)
-def slice_tensor(
-    x: Array, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
-) -> Array:
+def slice_tensor(x: Array, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Array:
     count = np.size(starts)
     chosen = range(count) if axes is None else ints(axes)
     strides = [1] * count if steps is None else ints(steps)
@@ -120,9 +118,7 @@ def pad_by_attributes(x: Array, *, pads: list[int], mode: str = "constant", valu
 
 
 @operator("Pad", since=11)
-def pad(
-    x: Array, pads: Ints, value: Array | None = None, axes: Ints | None = None, *, mode: str = "constant"
-) -> Array:
+def pad(x: Array, pads: Ints, value: Array | None = None, axes: Ints | None = None, *, mode: str = "constant") -> Array:
     chosen = range(x.ndim) if axes is None else normalize_axis_tuple(ints(axes), x.ndim)
     widths = np.zeros((x.ndim, 2), np.int64)
     widths[list(chosen)] = np.reshape(pads, (2, len(chosen))).T

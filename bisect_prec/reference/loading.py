@@ -1,0 +1,44 @@
+"""Filling the registry: the built-in operators of the domains in use, and the user's own."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import ModuleType
+
+from ..errors import InputError
+from .registry import MICROSOFT, ML, Function, operator
+
+_PACKAGES = {"": "ops", ML: "ml", MICROSOFT: "microsoft"}
+
+
+def load_operators(domains: Iterable[str]) -> None:
+    for domain in {"", *domains} & _PACKAGES.keys():
+        importlib.import_module(f".{_PACKAGES[domain]}", __package__)
+
+
+def register_operator(op_type: str, domain: str = "") -> Callable[[Function], Function]:
+    """Make the decorated function the float64 reference of an operator, at every opset.
+
+    Inputs are positional, attributes are keywords, and floats come and go as float64 arrays.
+    """
+    load_operators([domain])
+    return operator(op_type, domain=domain, since=0, overrides=True)
+
+
+def import_user_code(source: str) -> ModuleType:
+    """A .py file, or a module that can be imported from the working directory."""
+    try:
+        if not source.endswith(".py"):
+            if os.getcwd() not in sys.path:
+                sys.path.append(os.getcwd())
+            return importlib.import_module(source)
+        spec = importlib.util.spec_from_file_location(f"bisect_prec_user_{Path(source).stem}", source)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+    except Exception as error:
+        raise InputError(f"Cannot import {source}: {type(error).__name__}: {error}. Check that it runs.") from error
