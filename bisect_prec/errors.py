@@ -4,6 +4,13 @@
 class InputError(Exception):
     """A model, data file or option cannot be used. The message names the cause and the next step."""
 
+    def __init__(self, message: str, command: str | None = None) -> None:
+        super().__init__(message, command)
+        self.lines = (message, f"  {command}") if command else (message,)
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
+
 
 class Unsupported(Exception):
     """An operator has no implementation for these attributes or types."""

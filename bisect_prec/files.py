@@ -30,9 +30,7 @@ def check_writable(targets: Iterable[Path | None], inputs: Iterable[Path]) -> No
 def check_new_folder(folder: Path) -> None:
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} already exists, and is not an empty folder. Choose another name.")
-    with _scratch_beside(
-        next(p for p in (folder.absolute(), *folder.absolute().parents) if p.parent.exists())
-    ):
+    with _scratch_beside(next(p for p in (folder.absolute(), *folder.absolute().parents) if p.parent.exists())):
         pass
 
 

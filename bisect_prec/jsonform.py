@@ -8,7 +8,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 _NON_FINITE = ("inf", "-inf", "nan")
-_hints = cache(get_type_hints)
+_hints: Any = cache(get_type_hints)
 
 
 def to_json(value: Any) -> Any:
@@ -40,9 +40,7 @@ def from_json(kind: Any, value: Any) -> Any:
     if origin is dict and isinstance(value, dict):
         return {key: from_json(arguments[1], item) for key, item in value.items()}
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
-        return kind(
-            **{name: from_json(hint, value[name]) for name, hint in _hints(kind).items() if name in value}
-        )
+        return kind(**{name: from_json(hint, value[name]) for name, hint in _hints(kind).items() if name in value})
     if kind is float and (isinstance(value, int | float) or value in _NON_FINITE):
         return float(value)
     if type(value) is kind:

@@ -74,7 +74,7 @@ class Quantization:
     step: float
     low: float
     high: float
-    """The ends of the grid, which are the calibrator's thresholds."""
+    """The calibrator's thresholds, or the ends of a stored grid."""
     true_low: float
     true_high: float
     clipped: float
@@ -118,7 +118,7 @@ class NodeResult:
     """A histogram over numerics.error.ULP_EDGES, from a sample if the tensor is large."""
     worst: tuple[Element, ...] = ()
     iteration: tuple[int, ...] = ()
-    quantization: Quantization | None = None
+    quantization: tuple[Quantization, ...] = ()
     unchecked: str | None = None
     """Why the node has no float64 reference."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import Any, TypedDict
 
 Limit = float | Mapping[str, float] | None
 """One value, or values by output name, where the name '' stands for all other tensors."""
@@ -25,7 +25,7 @@ class Options(TypedDict, total=False):
     deployed: bool
     provider: str | None
     provider_options: Mapping[str, str]
-    opt_level: str
+    opt_level: str | None
     against: str | None
     seed: int
     input_shapes: Mapping[str, Sequence[int]]
@@ -57,7 +57,7 @@ class Settings:
     deployed: bool = False
     provider: str | None = None
     provider_options: Mapping[str, str] = field(default_factory=dict)
-    opt_level: str = "all"
+    opt_level: str | None = None
     against: str | None = None
     seed: int = 0
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
@@ -72,3 +72,28 @@ class Settings:
     """Of all loop bodies together, in one run of the model."""
     max_depth: int = 24
     """Of subgraphs and function calls inside one another."""
+
+    @property
+    def is_deployed(self) -> bool:
+        return bool(self.deployed or self.provider or self.provider_options or self.opt_level)
+
+    def changed(self) -> dict[str, Any]:
+        """The settings that differ from the defaults."""
+        defaults = vars(Settings())
+        return {name: value for name, value in vars(self).items() if value != defaults[name] and value != []}
+
+
+def flag_of(setting: str) -> str:
+    return "--" + {"plugins": "plugin", "provider_options": "provider-option"}.get(setting, setting.replace("_", "-"))
+
+
+def flags_of(options: Mapping[str, Any]) -> list[str]:
+    """Settings, in their JSON form, as words of a command line."""
+    words: list[str] = []
+    for name, value in options.items():
+        texts = value if isinstance(value, list) else [value]
+        if isinstance(value, dict):
+            joint = "=" if name == "provider_options" else ":"
+            texts = [f"{key}{joint * bool(key)}{str(item).replace(' ', '')}" for key, item in value.items()]
+        words += [flag_of(name)] if value is True else [word for text in texts for word in (flag_of(name), str(text))]
+    return words

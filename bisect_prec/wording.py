@@ -2,6 +2,7 @@
 
 import math
 import unicodedata
+from collections.abc import Sequence
 
 
 def number(value: float | str, digits: int = 3) -> str:
@@ -15,7 +16,7 @@ def number(value: float | str, digits: int = 3) -> str:
     if value and not 1e-3 <= abs(value) < 1e10:
         mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
         return f"{mantissa.rstrip('0').rstrip('.') if '.' in mantissa else mantissa}e{int(exponent)}"
-    return f"{value:,.{max(digits, len(f'{abs(value):.0f}'))}g}"
+    return f"{value or 0:,.{max(digits, len(f'{abs(value):.0f}'))}g}"
 
 
 def told_apart(a: float | str, b: float | str) -> tuple[str, str]:
@@ -36,9 +37,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
-def listed(names: list[str] | tuple[str, ...], most: int = 4) -> str:
+def listed(names: Sequence[object], most: int = 4) -> str:
     rest = len(names) - most
-    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+    return ", ".join(map(str, names[:most])) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def shape_text(shape: tuple[object, ...]) -> str:
@@ -55,6 +56,4 @@ def printable(text: str) -> str:
     """Text from a model or a file, with control and direction characters spelled out."""
     if text.isprintable():
         return text
-    return "".join(
-        ascii(c)[1:-1] if unicodedata.category(c)[0] == "C" or c in "\u2028\u2029" else c for c in text
-    )
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c)[0] == "C" or c in "\u2028\u2029" else c for c in text)

@@ -51,20 +51,14 @@ class Judgement:
         if not self.is_real or self.shapes[0] != self.shapes[1]:
             return np.inf if self.outside else 0.0
         pooled = [float(m.pooled(self.sums)[1]) for m in self.metrics if m.name in POOLED_METRICS]
-        return (
-            min(pooled)
-            if len(pooled) == len(self.metrics)
-            else min([self.row_ratios.max(initial=0), *pooled])
-        )
+        return min(pooled) if len(pooled) == len(self.metrics) else min([self.row_ratios.max(initial=0), *pooled])
 
     @property
     def l2(self) -> float:
         return relative_norm(self.sums[NOISE], self.sums[SIGNAL])
 
     def value(self, metric: Metric) -> float:
-        return (
-            float(metric.pooled(self.sums)[0]) if metric.name in POOLED_METRICS else self.peaks[metric.name]
-        )
+        return float(metric.pooled(self.sums)[0]) if metric.name in POOLED_METRICS else self.peaks[metric.name]
 
 
 @dataclass(frozen=True)
@@ -107,9 +101,7 @@ class Criterion:
             return Judgement(self.metrics, shapes, False, rows, sums, peaks, max(reference.size, 1), None)
         counted = counted_positions(mask, reference.shape)
         if are_real(got, reference):
-            return self._judge_reals(
-                name, np.where(counted, got, 0.0), np.where(counted, reference, 0.0), counted
-            )
+            return self._judge_reals(name, np.where(counted, got, 0.0), np.where(counted, reference, 0.0), counted)
         unequal = np.asarray(got != reference) & counted
         wrong, total = int(unequal.sum()), int(counted.sum())
         sums = np.array([total, wrong, total, total - wrong, total, wrong, total, total - wrong], float)

@@ -66,9 +66,7 @@ def ratios(distance: Array, bound: Array | float) -> Array:
 
 
 @np.errstate(all="ignore")
-def deviation(
-    got: Array, reference: Array, size: float, bound: tuple[float, float] | None = None
-) -> Deviation:
+def deviation(got: Array, reference: Array, size: float, bound: tuple[float, float] | None = None) -> Deviation:
     """With `bound`, an (rtol, atol) pair, the ratio and the L2 error are filled in too."""
     if got is reference:
         return NO_DEVIATION

@@ -41,7 +41,7 @@ class Rounder(Protocol):
     def round(self, values: Array) -> Array: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     name: str
     fraction_bits: int
@@ -50,6 +50,10 @@ class Format:
     rtol: float
     """The default relative tolerance. docs/tolerances.md gives the measurements behind it."""
     saturates: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Formats are compared by identity, also on a cluster's workers."""
+        return format_named, (self.name,)
 
     @property
     def unit_roundoff(self) -> float:
@@ -97,8 +101,8 @@ class Format:
         # Adding 1.5 * 2^(e + p - m) to a number with exponent e, in a type with p fraction bits, leaves
         # it m fraction bits, rounded by the hardware. Clamping e from below gives the subnormals.
         single = block.dtype == np.float32
-        bits, exponent_mask = (np.uint32, 0x7F80 << 16) if single else (np.uint64, 0x7FF0 << 48)
-        shifter = (block.view(bits) & bits(exponent_mask)).view(block.dtype)
+        exponent_mask = np.array(np.inf, block.dtype).view(f"u{block.itemsize}")
+        shifter = np.bitwise_and(block.view(exponent_mask.dtype), exponent_mask).view(block.dtype)
         top = shifter.max()
         np.clip(shifter, self.smallest_normal, 2.0 ** (self._max_exponent + 1), out=shifter)
         shifter *= 1.5 * 2.0 ** ((23 if single else 52) - self.fraction_bits)
@@ -129,3 +133,7 @@ FORMATS = {
         Format("float8e5m2fnuz", 2, -15, 57344.0, rtol=0.4, saturates=True),
     )
 }
+
+
+def format_named(name: str) -> Format:
+    return FORMATS[name]

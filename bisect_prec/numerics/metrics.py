@@ -30,9 +30,7 @@ class Metric:
         """NAME or NAME:LIMIT. Default limits all stand for a relative error of `relative`."""
         name, _, limit = text.partition(":")
         if name not in (*ROW_METRICS, *POOLED_METRICS):
-            raise InputError(
-                f"There is no metric {name}. Choose from {', '.join(ROW_METRICS + POOLED_METRICS)}."
-            )
+            raise InputError(f"There is no metric {name}. Choose from {', '.join(ROW_METRICS + POOLED_METRICS)}.")
         if name == "elementwise" and limit:
             raise InputError("The elementwise metric takes its limits from --rtol and --atol.")
         defaults = _DEFAULT_LIMITS | {
@@ -44,9 +42,7 @@ class Metric:
         except ValueError:
             value = np.nan
         if not 0 <= value <= (1 if name in ("cosine", "top1") else 1e300):
-            raise InputError(
-                f"{limit} is no limit for {name}. Write it as in --metric l2:0.05 or cosine:0.999."
-            )
+            raise InputError(f"{limit} is no limit for {name}. Write it as in --metric l2:0.05 or cosine:0.999.")
         return cls(name, value)
 
     @property
@@ -89,16 +85,14 @@ def row_sums(got: Array, reference: Array, distance: Array, scale: Array, counte
 
     scaled = distance / scale
     if got.ndim > 1 and got.size:
-        choices = counted.any(-1)
+        choices = np.asarray(counted.any(-1))
         agreements = choices & (got.argmax(-1) == reference.argmax(-1))
         votes = as_rows(choices).sum(1), as_rows(agreements).sum(1)
     else:
         rows = len(as_rows(got))
         votes = np.ones(rows), np.full(rows, not got.size or got.argmax() == reference.argmax())
     columns = dot(distance, distance), dot(reference, reference), dot(got, reference), dot(got, got)
-    return np.stack(
-        [as_rows(counted).sum(1), *columns, dot(scaled, scaled), *votes], axis=1, dtype=np.float64
-    )
+    return np.stack([as_rows(counted).sum(1), *columns, dot(scaled, scaled), *votes], axis=1, dtype=np.float64)
 
 
 def rank_shifts(got: Array, reference: Array, population: Array) -> Array:

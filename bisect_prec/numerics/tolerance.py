@@ -51,7 +51,5 @@ def typical_size(reference: Array) -> float:
 
 
 def _usable(values: Array) -> Array:
-    magnitudes = (
-        np.abs(values, dtype=np.float64) if values.dtype.kind == "f" else np.abs(values.astype(float))
-    )
+    magnitudes = np.abs(values, dtype=np.float64) if values.dtype.kind == "f" else np.abs(values.astype(float))
     return magnitudes[(magnitudes > 0) & (magnitudes < 1e30)]

@@ -1,0 +1,100 @@
+"""All the data of an analysis, as a stream of batches."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..graph.model import Model, Values, declared_shape
+from ..numerics.formats import Array
+from ..settings import Settings
+from .fit import fit_sample, shape_error
+from .generate import InputSpace
+from .sources import Part, parts_of
+
+PathLike = str | os.PathLike[str]
+DataSource = PathLike | Array | Mapping[str, Any] | Sequence[PathLike | Array | Mapping[str, Any]] | None
+
+
+@dataclass(frozen=True)
+class Batch:
+    feeds: Values
+    label: str = ""
+    real_rows: int | None = None
+    """Set if rows were repeated to fill a fixed batch size. The ones after these do not count."""
+
+
+class Dataset:
+    def __init__(self, source: DataSource, model: Model, settings: Settings) -> None:
+        self.model = model
+        self.notes: dict[str, None] = {}
+        items = [] if source is None else source if isinstance(source, list | tuple) else [source]
+        paths = [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
+        self.arguments = tuple(paths) if len(paths) == len(items) else None
+        """The paths as given, or None for arrays in memory."""
+        if not items:
+            self.parts = [self._generated(settings)]
+        elif settings.input_shapes or settings.val_range:
+            raise InputError("--input-shapes and --val-range are for generated inputs. Leave out them or the data.")
+        elif self.arguments:
+            self.parts = parts_of(self.arguments, model)
+        elif all(isinstance(item, np.ndarray | Mapping) for item in items):
+            self.parts = [_in_memory(item, i, len(items)) for i, item in enumerate(items)]
+        else:
+            raise InputError("Give the data as paths, as a numpy array, or as a dict of arrays by input name.")
+
+    def _generated(self, settings: Settings) -> Part:
+        space = InputSpace(self.model, settings.input_shapes, settings.val_range)
+        if space.shapes:
+            self.note(
+                f"No data was given, so the inputs are random (--seed {settings.seed}): {space.describe()}. "
+                "Real data may behave differently."
+            )
+        return Part("the random inputs", lambda: space.draw(settings.seed))
+
+    @property
+    def files(self) -> list[Path]:
+        return list(dict.fromkeys(path for part in self.parts for path in part.files))
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def samples(self) -> Iterator[Batch]:
+        """Each file as it is, however many rows it has."""
+        for part in self.parts:
+            yield Batch(fit_sample(part.read(), part.label, self.model, self.note), part.label)
+
+    def split(self, sample: Batch, batch_size: int | None) -> Iterator[Batch]:
+        """Cut a sample into the model's fixed batch size, or else into `batch_size` rows."""
+        arrays = {name: x for name, x in sample.feeds.items() if isinstance(x, np.ndarray) and x.ndim}
+        fixed = {name: self.fixed_rows(name) for name in arrays}
+        misfits = [name for name, x in arrays.items() if fixed[name] not in (None, len(x))]
+        free = [name for name in arrays if fixed[name] is None]
+        if not misfits and not (batch_size and free):
+            yield sample
+            return
+        leader = misfits[0] if misfits else max(free, key=lambda name: len(arrays[name]))
+        rows, size = len(arrays[leader]), (fixed[leader] if misfits else batch_size) or 0
+        if misfits and (not rows or not size or any((len(arrays[n]), fixed[n]) != (rows, size) for n in misfits)):
+            raise shape_error(leader, arrays[leader], self.model, "Give every input the same number of rows.")
+        cut = [name for name in (*misfits, *free) if len(arrays[name]) == rows]
+        if misfits:
+            self.note(f"The model takes {size:,} rows at a time, so the data was cut into batches of that size.")
+        for start in range(0, rows or 1, size):
+            real = min(size, rows - start)
+            padded = bool(misfits) and real < size
+            chosen = start + np.arange(size) % real if padded else slice(start, start + real)
+            feeds = sample.feeds | {name: arrays[name][chosen] for name in cut}
+            yield Batch(feeds, sample.label, real if padded else None)
+
+    def fixed_rows(self, name: str) -> int | None:
+        first = (declared_shape(self.model.declared.get(name)) or (None,))[0]
+        return first if isinstance(first, int) else None
+
+
+def _in_memory(item: Any, position: int, count: int) -> Part:
+    return Part(f"sample {position}" if count > 1 else "The data", lambda: item)
