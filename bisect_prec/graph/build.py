@@ -70,12 +70,10 @@ class GraphBuilder:
         self.weights.update((scope.tensors[name], weight) for name, weight in stored.items())
         for value in (*proto.value_info, *proto.output, *proto.input):
             if value.name in scope.tensors and value.type.WhichOneof("value"):
-                self.declared[scope.tensors[value.name]] = TypeProto.FromString(
-                    value.type.SerializeToString()
-                )
+                self.declared[scope.tensors[value.name]] = TypeProto.FromString(value.type.SerializeToString())
         nodes = [node for node_proto in proto.node for node in self._nodes(node_proto, scope)]
         outputs = [_resolve(value.name, scope, "A graph output") for value in proto.output]
-        return Graph(_in_order(nodes), [scope.tensors[name] for name in inputs], outputs)
+        return Graph(in_order(nodes), [scope.tensors[name] for name in inputs], outputs)
 
     def _define(self, names: list[str], scope: _Scope) -> None:
         for name, count in Counter(filter(None, names)).items():
@@ -120,9 +118,7 @@ class GraphBuilder:
         prefix = f"{call.name or outer.prefix + call.op}/"
         scope = _Scope({}, opsets, prefix, arguments, self._deeper(outer).depth)
         made = {name for node in function.node for name in node.output}
-        returned = [
-            (inner, outer) for inner, outer in zip(function.output, call.outputs, strict=False) if outer
-        ]
+        returned = [(inner, outer) for inner, outer in zip(function.output, call.outputs, strict=False) if outer]
         bound = {inner: outer for inner, outer in returned if inner in made}
         self._define([name for node in function.node for name in node.output if name not in bound], scope)
         scope.tensors.update(dict.fromkeys(function.input, "") | bound)
@@ -148,13 +144,11 @@ def _domain(name: str) -> str:
 
 def _resolve(name: str, scope: _Scope, reader: str) -> str:
     if name not in scope.tensors:
-        raise InputError(
-            f"{reader} reads {name}, which no node, input or weight provides. Export the model again."
-        )
+        raise InputError(f"{reader} reads {name}, which no node, input or weight provides. Export the model again.")
     return scope.tensors[name]
 
 
-def _in_order(nodes: list[Node]) -> list[Node]:
+def in_order(nodes: list[Node]) -> list[Node]:
     """The topological order closest to the file's: of the nodes that are ready, the earliest goes next."""
     made = {name for node in nodes for name in node.outputs}
     waiting = [sum(name in made for name in node.reads) for node in nodes]
@@ -172,9 +166,7 @@ def _in_order(nodes: list[Node]) -> list[Node]:
                 heapq.heappush(ready, position)
     if len(ordered) < len(nodes):
         stuck = next(node for node, count in zip(nodes, waiting, strict=True) if count)
-        raise InputError(
-            f"The graph has a cycle at or before node {stuck.name or stuck.op}. Export the model again."
-        )
+        raise InputError(f"The graph has a cycle at or before node {stuck.name or stuck.op}. Export the model again.")
     return ordered
 
 

@@ -52,9 +52,7 @@ def _never_stops(body: Graph, model: Model) -> bool:
     condition = body.outputs[0]
     while (node := model.producer.get(condition)) and node.op == "Identity":
         condition = node.inputs[0]
-    return condition == body.inputs[1] or (
-        condition in model.weights and model.weights[condition].read().all()
-    )
+    return condition == body.inputs[1] or (condition in model.weights and bool(model.weights[condition].read().all()))
 
 
 def _scan(node: Node, inputs: list[Value], model: Model) -> Driver:

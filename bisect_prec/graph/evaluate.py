@@ -47,10 +47,12 @@ class Run:
     """How many nodes of the main graph have run."""
     usual_trips: Mapping[Node, int] = field(default_factory=dict)
     """The reference's trip counts. A loop that runs far longer has lost its exit to rounding."""
+    feeds: Values = field(default_factory=dict)
+    """The inputs, for a subject that cannot go on from a cut."""
     _iterations: int = 0
 
     def copy(self) -> "Run":
-        return Run(self.model, dict(self.values), self.position, self.usual_trips)
+        return Run(self.model, dict(self.values), self.position, self.usual_trips, self.feeds)
 
     def steps(self, rule: Rule, stop: int | None = None) -> Iterator[Step]:
         graph = self.model.graph
@@ -92,7 +94,7 @@ class Run:
                 outputs, path = yield from self._control(node, inputs, values, rule, key, iteration)
                 key = (*key, np.inf)
             else:
-                size = expected_elements(node.op, inputs, node.attributes)
+                size = 0 if node.domain else expected_elements(node.op, inputs, node.attributes)
                 check_elements(size, self.model.limits, f"The output of {node.name}")
                 with np.errstate(all="ignore"):
                     outputs = rule(node).run(node, inputs, iteration)
@@ -138,9 +140,7 @@ class Run:
     def _count_trip(self, node: Node, trips: int) -> None:
         usual = self.usual_trips.get(node)
         if usual is not None and trips > 10 * usual + 1000:
-            raise NodeError(
-                node.name, node.op, f"still running after {trips:,} trips; float64 takes {usual:,}"
-            )
+            raise NodeError(node.name, node.op, f"still running after {trips:,} trips; float64 takes {usual:,}")
         self._iterations += node.op != "If"
         if self._iterations > self.model.limits.max_iterations:
             raise too_many_trips(node, self.model)

@@ -8,8 +8,9 @@ from google.protobuf.message import DecodeError
 
 from ..errors import InputError
 from .build import GraphBuilder
+from .export import Exported
 from .limits import Limits
-from .model import Model
+from .model import Model, Weight
 from .roles import mark_roles
 from .types import infer_types
 from .weights import WeightReader
@@ -31,13 +32,17 @@ def load_model(source: ModelSource, limits: Limits | None = None) -> Model:
     if not proto.graph.output or not proto.opset_import:
         raise InputError(f"{label} has no graph outputs or no opset. It is cut short, or is not ONNX.")
     try:
-        return _build(proto, path, limits)
+        return _build(proto, path, limits, {})
     except _DAMAGE as error:
         raise InputError(f"{label} is damaged ({error}). Export or download it again.") from error
 
 
-def _build(proto: onnx.ModelProto, path: Path | None, limits: Limits) -> Model:
-    builder = GraphBuilder(proto, WeightReader(path, limits), limits)
+def load_exported(exported: Exported, limits: Limits) -> Model:
+    return _build(exported.proto, None, limits, exported.held)
+
+
+def _build(proto: onnx.ModelProto, path: Path | None, limits: Limits, held: dict[str, Weight]) -> Model:
+    builder = GraphBuilder(proto, WeightReader(path, limits, held), limits)
     header = onnx.ModelProto(ir_version=proto.ir_version, metadata_props=proto.metadata_props)
     model = Model(builder.graph, builder.weights, builder.opsets, builder.declared, header, limits, path)
     # Protobuf hands back bytes where a string field is not UTF-8.

@@ -31,6 +31,10 @@ class Weight:
     def of(cls, array: Array) -> "Weight":
         return cls(onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape, lambda: array)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A cluster's worker gets the values, as it may not see the file."""
+        return Weight.of, (self.read(),)
+
 
 @dataclass(eq=False, repr=False)
 class Node:
@@ -126,6 +130,11 @@ class Model:
     def nodes(self) -> list[Node]:
         """Every node, in order."""
         return [inner for node in self.graph.nodes for inner in node.walk()]
+
+    @cached_property
+    def position(self) -> dict[Node, int]:
+        """For every node, where it or the node that holds it stands in the main graph."""
+        return {inner: position for position, node in enumerate(self.graph.nodes) for inner in node.walk()}
 
     @cached_property
     def by_name(self) -> dict[str, Node]:

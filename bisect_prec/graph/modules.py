@@ -3,11 +3,10 @@
 import re
 from typing import NamedTuple
 
-from .model import Node
+from .model import Model, Node
 
-_FRAME = re.compile(
-    r'File "(?P<file>[^"\n]+)", line (?P<line>\d+), in [^\n]*\n?(?P<code>(?!\s*File ")[^\n]*)'
-)
+_FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+), in [^\n]*\n?(?P<code>(?!\s*File ")[^\n]*)')
+_SCOPES = "pkg.torch.onnx.name_scopes"
 _QUOTED = re.compile(r"'([^']*)'")
 # Module names from a file are cut to this depth, so that trees of them stay shallow.
 _MAX_DEPTH = 24
@@ -19,12 +18,19 @@ class Origin(NamedTuple):
     code: str | None
 
 
-def origin_of(node: Node) -> Origin:
-    metadata = {entry.key: str(entry.value) for entry in node.proto.metadata_props}
-    module = _torch_module(metadata.get("pkg.torch.onnx.name_scopes", ""))
+def origin_of(node: Node, model: Model) -> Origin:
+    metadata = _metadata(node)
+    module = _torch_module(metadata.get(_SCOPES, ""))
+    # The exporter's own rewrites leave nodes without metadata. They belong with what they read.
+    if module is None and node.inputs and (source := model.producer.get(node.inputs[0])):
+        module = _torch_module(_metadata(source).get(_SCOPES, ""))
     if module is None:
         module = tuple(part for part in node.name.split("/")[:-1] if part)
     return Origin(module[:_MAX_DEPTH], *_source_line(metadata.get("pkg.torch.onnx.stack_trace", "")))
+
+
+def _metadata(node: Node) -> dict[str, str]:
+    return {entry.key: str(entry.value) for entry in node.proto.metadata_props}
 
 
 def _torch_module(scopes: str) -> tuple[str, ...] | None:

@@ -8,16 +8,18 @@ from .types import FLOAT_TYPES
 # The inputs that are sizes although they may be floats.
 _SIZE_INPUTS = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (1,)}
 
-RANDOM = frozenset(
-    "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial Dropout".split()
-)
+_RANDOM = frozenset("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial".split())
 INTEGER_PRODUCTS = frozenset({"MatMulInteger", "ConvInteger"})
-_READS_CODES = INTEGER_PRODUCTS | {"DequantizeLinear", "MatMulIntegerToFloat"}
+_READS_CODES = INTEGER_PRODUCTS | {"DequantizeLinear", "MatMulIntegerToFloat", "QAttention"}
 # Operators that work on codes as they would on the real values.
 _PASSES_CODES = frozenset(
     "Identity Reshape Transpose Squeeze Unsqueeze Flatten Expand Slice Split Tile Gather GatherElements "
     "GatherND DepthToSpace SpaceToDepth MaxPool ReduceMax ReduceMin Concat Pad Resize Relu Clip".split()
 )
+
+
+def is_random(node: Node) -> bool:
+    return node.op in _RANDOM or (node.op == "Dropout" and len(node.inputs) > 2 and bool(node.inputs[2]))
 
 
 def is_size_input(node: Node, slot: int) -> bool:
@@ -48,20 +50,16 @@ def _mark_sizes(model: Model) -> None:
     static = set(model.weights)
     static_nodes = []
     for node in model.nodes:
-        from_constants = all(name in static for name in node.reads) and node.op not in RANDOM
+        from_constants = all(name in static for name in node.reads) and not is_random(node)
         if node.op in ("Shape", "Size"):
             static.update(node.outputs)
         elif from_constants and not node.bodies and not is_quantized(node):
             static.update(node.outputs)
             static_nodes.append(node)
-    sizes = {
-        name for node in model.nodes for slot, name in enumerate(node.inputs) if is_size_input(node, slot)
-    }
+    sizes = {name for node in model.nodes for slot, name in enumerate(node.inputs) if is_size_input(node, slot)}
     for node in reversed(static_nodes):
         # A comparison gives a mask, which is a size only if something makes a size of it.
-        ends_here = any(
-            model.types[name] not in (*FLOAT_TYPES, TensorProto.BOOL) for name in node.outputs if name
-        )
+        ends_here = any(model.types[name] not in (*FLOAT_TYPES, TensorProto.BOOL) for name in node.outputs if name)
         if ends_here or sizes.intersection(filter(None, node.outputs)):
             node.is_size = True
             sizes.update(node.inputs)

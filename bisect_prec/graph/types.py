@@ -6,11 +6,11 @@ serialised. Element types alone follow from the schemas' type variables.
 
 from onnx import TensorProto, TypeProto
 
-from ..numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS
+from ..numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS, Format
 from .model import Graph, Model, Node
 from .schemas import signature_of
 
-FLOAT_TYPES = {
+FLOAT_TYPES: dict[int, Format] = {
     TensorProto.DOUBLE: FLOAT64,
     TensorProto.FLOAT: FLOAT32,
     TensorProto.FLOAT16: FLOAT16,
@@ -46,14 +46,14 @@ def infer_types(model: Model) -> dict[str, int]:
             for body in node.bodies.values():
                 visit(body, node.inputs)
             for position, name in enumerate(node.outputs):
-                types[name] = _output_type(node, position, types, element_type(model.declared.get(name)))
+                types[name] = output_type(node, position, types, element_type(model.declared.get(name)))
             types.pop("", None)
 
     visit(model.graph, [])
     return types
 
 
-def _output_type(node: Node, position: int, types: dict[str, int], declared: int) -> int:
+def output_type(node: Node, position: int, types: dict[str, int], declared: int) -> int:
     if node.bodies:
         return types[next(iter(node.bodies.values())).outputs[position + (node.op == "Loop")]]
     given = [types.get(name, 0) for name in node.inputs]

@@ -3,6 +3,8 @@
 import math
 import mmap
 import os
+import weakref
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,9 @@ _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 
 
 class WeightReader:
-    def __init__(self, model_path: Path | None, limits: Limits) -> None:
+    def __init__(self, model_path: Path | None, limits: Limits, held: Mapping[str, Weight]) -> None:
+        """`held` has the weights that a proto in memory only has placeholders for."""
+        self._held = held
         self._model_path = model_path
         self._limits = limits
         self._files: dict[str, Path] = {}
@@ -28,7 +32,7 @@ class WeightReader:
         if any(dim < 0 for dim in tensor.dims):
             raise ValueError(f"weight {tensor.name} has a negative dimension")
         if tensor.data_location == TensorProto.EXTERNAL:
-            return self._external(tensor)
+            return self._held.get(tensor.name) or self._external(tensor)
         return Weight.of(onnx.numpy_helper.to_array(tensor))
 
     def sparse(self, tensor: SparseTensorProto) -> Weight:
@@ -71,7 +75,14 @@ class WeightReader:
                 f"bytes at offset {offset:,}. Copy or download it again."
             )
 
+        # While one run holds the array, another gets the very same, and knows it without comparing.
+        mapped: weakref.WeakValueDictionary[None, Array] = weakref.WeakValueDictionary()
+
         def read() -> Array:
+            array = mapped.get(None)
+            return mapped.setdefault(None, decode()) if array is None else array
+
+        def decode() -> Array:
             data = _map(file, offset, length)
             if bits < 8:
                 packed = TensorProto(data_type=elem_type, dims=shape, raw_data=data.tobytes())
@@ -96,9 +107,7 @@ class WeightReader:
                 "Save the model with its data beside it."
             )
         if not file.is_file():
-            raise InputError(
-                f"The external data file {location} is missing. Put it beside {self._model_path.name}."
-            )
+            raise InputError(f"The external data file {location} is missing. Put it beside {self._model_path.name}.")
         return file
 
 

@@ -9,9 +9,10 @@ import onnx
 from onnx import NodeProto, TensorProto, helper
 
 from ..errors import Unsupported
+from ..graph.export import placeholder
 from ..graph.model import Model, Node, Value
 from ..graph.types import TYPE_ATTRIBUTES
-from .sessions import create_session, placeholder, reason_of, session_options
+from .sessions import create_session, reason_of, session_options
 
 # These repack a constant weight and then add in another order, so their weights must be initializers.
 # Every other node shares its session with all nodes of the same kind.
@@ -32,26 +33,29 @@ class Kernels:
         self._kinds: dict[Node, Hashable] = {}
         self._cached_bytes = 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Sessions stay in their process."""
+        return Kernels, (self.model, self.libraries)
+
     def run(
-        self, node: Node, inputs: list[Value], read: Callable[[int], Value], reader: Hashable, double: bool
+        self, node: Node, inputs: list[Value], read: Callable[[int], Value], reader: object, double: bool
     ) -> list[Value]:
         """`read` gives an input as the kernel must see it, and equal `reader`s read weights alike.
 
         Types named by attributes become float32, and so does float64 unless `double` is set.
         """
         present = [slot for slot, name in enumerate(node.inputs) if name]
-        packed = [
-            slot for slot in present[1:] if node.op in _PREPACKING and self._is_weight(node, inputs, slot)
-        ]
+        packed = [slot for slot in present[1:] if node.op in _PREPACKING and self._is_weight(node, inputs, slot)]
         feeds = {f"in{slot}": read(slot) for slot in present if slot not in packed}
         types = tuple(map(_describe, feeds.values()))
-        key = ((node, reader, len(packed)) if packed else self._kind(node), types, double)
-        session = self._sessions.get(key)
+        key = ((node, reader) if packed else self._kind(node), types, double)
+        is_stored = all(inputs[slot] is self.model.weights[node.inputs[slot]].read() for slot in packed)
+        session = self._sessions.get(key) if is_stored else None
         if session is None:
             weights = {f"in{slot}": read(slot) for slot in packed}
             session = self._create(node, dict(zip(feeds, types, strict=True)), weights, double)
             size = sum(weight.nbytes for weight in weights.values())
-            if self._cached_bytes + size <= _CACHED_WEIGHT_BYTES:
+            if is_stored and self._cached_bytes + size <= _CACHED_WEIGHT_BYTES:
                 self._sessions[key] = session
                 self._cached_bytes += size
         if isinstance(session, str):
@@ -66,7 +70,8 @@ class Kernels:
         return [next(results) if name else None for name in node.outputs]
 
     def _is_weight(self, node: Node, inputs: list[Value], slot: int) -> bool:
-        return node.inputs[slot] in self.model.weights and inputs[slot].size > 1
+        weight = self.model.weights.get(node.inputs[slot])
+        return weight is not None and inputs[slot].size > 1
 
     def _kind(self, node: Node) -> Hashable:
         if node not in self._kinds:
@@ -75,9 +80,7 @@ class Kernels:
             self._kinds[node] = (node.domain, node.op, node.opset, attributes, slots)
         return self._kinds[node]
 
-    def _create(
-        self, node: Node, feeds: dict[str, tuple[Any, ...]], weights: dict[str, Value], double: bool
-    ) -> Any:
+    def _create(self, node: Node, feeds: dict[str, tuple[Any, ...]], weights: dict[str, Value], double: bool) -> Any:
         """A session, or the reason why there is none."""
         dtypes = [*(kind[-1] for kind in feeds.values()), *(weight.dtype for weight in weights.values())]
         written = (self.model.types[name] for name in node.outputs if name)
@@ -85,6 +88,8 @@ class Kernels:
             return "onnxruntime cannot exchange float8 or 4-bit tensors with numpy"
         single = NodeProto(op_type=node.op, domain=node.domain, attribute=node.proto.attribute)
         single.input.extend(name and f"in{slot}" for slot, name in enumerate(node.inputs))
+        while single.input and not single.input[-1]:  # some kernels crash on a trailing omitted input
+            single.input.pop()
         single.output.extend(name and f"out{slot}" for slot, name in enumerate(node.outputs))
         _carry_in_float32(single, _SIXTEEN_BIT if double else (*_SIXTEEN_BIT, TensorProto.DOUBLE))
         graph = helper.make_graph(
@@ -92,15 +97,13 @@ class Kernels:
             "node",
             [helper.make_value_info(name, _type_proto(*kind)) for name, kind in feeds.items()],
             [onnx.ValueInfoProto(name=name) for name in single.output if name],
-            [placeholder(name, weight) for name, weight in weights.items()],
+            [placeholder(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for name, x in weights.items()],
         )
         opsets = {"": self.model.opsets.get("", 13), node.domain: node.opset}
         imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
         options = session_options(libraries=self.libraries)
         try:
-            return create_session(
-                onnx.ModelProto(ir_version=10, opset_import=imports, graph=graph), options, weights
-            )
+            return create_session(onnx.ModelProto(ir_version=10, opset_import=imports, graph=graph), options, weights)
         except Exception as error:
             return reason_of(error)
 

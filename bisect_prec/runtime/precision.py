@@ -1,9 +1,10 @@
 """Which format each node reads and writes."""
 
-from typing import Protocol
+from collections.abc import Collection
 
 from onnx import TensorProto
 
+from ..graph.convert import Precision
 from ..graph.model import Model, Node
 from ..graph.roles import is_quantized, is_size_input
 from ..graph.schemas import NEWEST, Slot, signature_of
@@ -12,14 +13,6 @@ from ..numerics.formats import FLOAT32, FLOAT64, TF32, Format, Rounder
 
 # Tensor cores round the two factors of a product, and write float32.
 _TF32_OPS = frozenset("MatMul Gemm Conv ConvTranspose Einsum FusedMatMul FusedGemm FusedConv".split())
-
-
-class Precision(Protocol):
-    """Asked only about slots that hold floats."""
-
-    def reads(self, node: Node, slot: int) -> Rounder: ...
-
-    def writes(self, node: Node, slot: int) -> Rounder: ...
 
 
 class AsStored:
@@ -58,13 +51,22 @@ class Uniform:
 
     def writes(self, node: Node, slot: int) -> Format:
         signature = signature_of(node, NEWEST)
-        return (
-            FLOAT32
-            if self.format is TF32
-            else self._allowed(node, signature.output(slot) if signature else None)
-        )
+        return FLOAT32 if self.format is TF32 else self._allowed(node, signature.output(slot) if signature else None)
 
     def _allowed(self, node: Node, slot: Slot | None) -> Format:
         if slot is None:
             return self.format
         return self.format if self._elem_type in slot.types and not is_quantized(node) else FLOAT32
+
+
+class Mixed:
+    """Some nodes in a wide precision, and the others in a narrow one."""
+
+    def __init__(self, narrow: Precision, wide: Precision, keep: Collection[str]) -> None:
+        self._narrow, self._wide, self._keep = narrow, wide, frozenset(keep)
+
+    def reads(self, node: Node, slot: int) -> Rounder:
+        return (self._wide if node.name in self._keep else self._narrow).reads(node, slot)
+
+    def writes(self, node: Node, slot: int) -> Rounder:
+        return (self._wide if node.name in self._keep else self._narrow).writes(node, slot)

@@ -1,18 +1,19 @@
 """A node on onnxruntime's kernel, with what it reads and what it writes rounded to a precision."""
 
 from dataclasses import replace
+from typing import Any
 from weakref import WeakValueDictionary
 
 import ml_dtypes
 import numpy as np
 import onnx
 
+from ..graph.convert import Precision
 from ..graph.evaluate import Iteration
 from ..graph.model import Node, Value
 from ..graph.types import FORMAT_OF_TYPE
-from ..numerics.formats import FLOAT64, Array, Format, Rounder, is_float, widen
+from ..numerics.formats import FLOAT32, FLOAT64, Array, Format, Rounder, is_float, widen
 from .kernels import Kernels
-from .precision import Precision
 
 
 class RoundedKernels:
@@ -22,7 +23,10 @@ class RoundedKernels:
         self.kernels = kernels
         self.precision = precision
         self._types = kernels.model.types
-        self._rounded: WeakValueDictionary[tuple[int, int], Array] = WeakValueDictionary()
+        self._rounded: WeakValueDictionary[tuple[int, Rounder], Array] = WeakValueDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RoundedKernels, (self.kernels, self.precision)
 
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         if node.op in ("Cast", "CastLike") and self._types[node.outputs[0]] in FORMAT_OF_TYPE:
@@ -40,13 +44,11 @@ class RoundedKernels:
             return value
         elem_type = self._types[node.inputs[slot]]
         if elem_type and elem_type not in FORMAT_OF_TYPE and value.dtype == np.float64:
-            return _to_codes(value, elem_type)
+            return to_codes(value, elem_type)
         return self._round(value, self.precision.reads(node, slot))
 
     def write_all(self, node: Node, outputs: list[Value]) -> list[Value]:
-        return [
-            self._write(node, slot, outputs[slot]) if name else None for slot, name in enumerate(node.outputs)
-        ]
+        return [self._write(node, slot, outputs[slot]) if name else None for slot, name in enumerate(node.outputs)]
 
     def _write(self, node: Node, slot: int, value: Value) -> Value:
         if isinstance(value, list):
@@ -55,10 +57,12 @@ class RoundedKernels:
 
     def is_rounded(self, value: Array, rounder: Rounder) -> bool:
         """Whether this very array was written in that format. False says nothing of its values."""
-        return self._rounded.get((id(value), id(rounder))) is value
+        if rounder is FLOAT32 and value.dtype == np.float32:
+            return True
+        return self._rounded.get((id(value), rounder)) is value
 
     def mark_rounded(self, value: Array, rounder: Rounder) -> Array:
-        self._rounded[id(value), id(rounder)] = value
+        self._rounded[id(value), rounder] = value
         return value
 
     def _round(self, value: Array, rounder: Rounder) -> Array:
@@ -72,7 +76,7 @@ class RoundedKernels:
         return self._round(value if value.dtype.kind in "iuf" else value.astype(np.float64), rounder)
 
 
-def _to_codes(unrounded: Array, elem_type: int) -> Array:
+def to_codes(unrounded: Array, elem_type: int) -> Array:
     """Finish a quantisation that the reference began."""
     dtype = onnx.helper.tensor_dtype_to_np_dtype(elem_type)
     limits = ml_dtypes.iinfo(dtype)

@@ -22,11 +22,11 @@ OPTIMIZATION_LEVELS = {
 }
 
 
-def session_options(level: str = "none", libraries: Sequence[Path] = ()) -> Any:
+def session_options(level: str = "none", libraries: Sequence[Path] = (), threads: int = 1) -> Any:
+    """One thread is far quicker to start than a pool. Zero is onnxruntime's own choice."""
     options = ort.SessionOptions()
     options.graph_optimization_level = OPTIMIZATION_LEVELS[level]
-    # Sums are split differently with more threads, and one thread is far quicker to start.
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     # An arena keeps its largest tensors for as long as the session lives.
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
@@ -40,28 +40,26 @@ def session_options(level: str = "none", libraries: Sequence[Path] = ()) -> Any:
 
 
 def create_session(
-    proto: onnx.ModelProto,
+    model: onnx.ModelProto | Path,
     options: Any,
     held: Mapping[str, Array] | None = None,
     providers: Sequence[Any] = ("CPUExecutionProvider",),
     **more: Any,
 ) -> Any:
-    """`held` gives the values of the initializers that `placeholder` left out of the proto."""
+    """`held` gives the values of the initializers that are placeholders in the proto."""
     arrays = [np.ascontiguousarray(array) for array in (held or {}).values()]
-    values = [ort.OrtValue.ortvalue_from_numpy(array) for array in arrays]
+    values = list(map(_ort_value, arrays))
     if held:
         options.add_external_initializers(list(held), values)
-    content = proto.SerializeToString()
+    content = str(model) if isinstance(model, Path) else model.SerializeToString()
     return ort.InferenceSession(content, options, providers=list(providers), enable_fallback=0, **more)
 
 
-def placeholder(name: str, array: Array) -> onnx.TensorProto:
-    """An initializer without its bytes, which would be copied three times on their way to a session."""
+def _ort_value(array: Array) -> Any:
+    if array.dtype.kind != "V":
+        return ort.OrtValue.ortvalue_from_numpy(array)
     elem_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-    tensor = onnx.TensorProto(name=name, data_type=elem_type, dims=array.shape)
-    tensor.data_location = onnx.TensorProto.EXTERNAL
-    tensor.external_data.add(key="location", value="memory")
-    return tensor
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), elem_type)
 
 
 def reason_of(error: Exception) -> str:

@@ -1,0 +1,1 @@
+"""What is under test: an emulated format, a deployed session, or another implementation."""
