@@ -1,0 +1,1 @@
+"""The searches, and the explanations of what they find."""

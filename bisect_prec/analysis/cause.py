@@ -1,0 +1,301 @@
+"""Why the culprit's rounding breaks the outputs.
+
+A mechanism is blamed only if taking it away takes away most of the culprit's effect. So an overflow
+that is present but harmless does not lead, and each test is one more run with one thing changed.
+"""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from ..graph.evaluate import Engine, Iteration, Rule
+from ..graph.model import Node, Value
+from ..numerics.formats import FLOAT64, Format, is_float, widen
+from ..report import Culprit
+from ..subjects.subject import Rounding
+from . import explain
+from .bisect import Boundary, Prober
+from .explain import Explanation, Gain
+from .measure import quantization_of
+from .ripple import SUMS, Change, follow
+
+# A sum of ordinary roundings stays under this many times one of them, and one node's gain under _JUMP.
+_ORDINARY = 16
+_JUMP = 8
+# These turn a small value's relative error into a large absolute one, without adding to it.
+_EXPOSING = frozenset("Div Reciprocal Log Sqrt Pow Mul".split())
+_ADDITIONS = frozenset("Add Sub Sum".split())
+_LONG_SUMS = frozenset(
+    "ReduceSum ReduceMean ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum CumSum MatMul Gemm Einsum Conv "
+    "GlobalAveragePool AveragePool".split()
+)
+
+
+def diagnose(prober: Prober, boundary: Boundary) -> Culprit:
+    diagnosis = _Diagnosis(prober, boundary)
+    found = diagnosis.explanation()
+    magnifier = found.magnifier if found.magnifier is not boundary.node else None
+    return Culprit(
+        boundary.node.name,
+        found.cause,
+        found.evidence,
+        found.remedy,
+        magnifier=magnifier.name if magnifier else None,
+        iteration=diagnosis.iteration,
+        first_straw=boundary.first_straw.name if boundary.first_straw else None,
+    )
+
+
+class _Diagnosis:
+    def __init__(self, prober: Prober, boundary: Boundary) -> None:
+        self.case, self.node = prober.case, boundary.node
+        self.subject = self.case.bench.emulation
+        self.case.progress("Finding the cause", 0, None)
+        index = self.node.index
+        place = self.case.model.nodes.index(self.node)
+        self.start = prober.run_to(place - 1)
+        self.ripple = follow(self.start, self.case.up_to(index - 1), self.case.up_to(index), self.node)
+        self.iteration = self.ripple.origin.iteration if self.ripple.origin else ()
+        outputs = self.ripple.outputs
+        outcome = self.case.judge(outputs, self.ripple.baseline) if outputs else None
+        self.effect = outcome.severity if outcome else np.inf
+        """The ratio to the tolerance of what this node alone adds to the outputs."""
+        self.whole = prober.whole.severity
+        probe = prober.outcome(place)
+        self.is_significant = probe is None or self.effect >= probe.severity / 4
+        self.path: list[Change] = []
+        if outcome:
+            judged = outcome.judgements
+            self.path = self.ripple.path_to(
+                max(judged, key=lambda name: (judged[name].is_real and judged[name].ratio > 1, judged[name].ratio))
+            )
+
+    def explanation(self) -> Explanation:
+        """The tests come in the order of the causes' precedence."""
+        if self.ripple.origin is None:
+            return explain.accumulation(self.effect, self.whole, self.case.bench.format)
+        kernel_is_at_fault = self.is_significant and self._kernel_is_at_fault()
+        found = None
+        if self.is_significant and not kernel_is_at_fault:
+            found = self._range_fault() or self._quantization()
+        if kernel_is_at_fault:
+            found = self._kernel()
+        found = found or self._discontinuity() or self._cancellation() or self._absorption()
+        found = found or self._representation() or self._amplification() or self._quantization()
+        return found or explain.accumulation(self.effect, self.whole, self.format)
+
+    @cached_property
+    def roundings(self) -> list[Rounding]:
+        origin = self.ripple.origin
+        assert origin is not None
+        with np.errstate(all="ignore"):
+            return list(self.subject.roundings(self.node, origin.inputs, origin.iteration))
+
+    @cached_property
+    def format(self) -> Format:
+        formats = [rounding.format for rounding in self.roundings] or [self.case.bench.format]
+        return max(formats, key=lambda fmt: fmt.unit_roundoff)
+
+    def _effect_of(self, rule: Rule) -> float:
+        self.case.progress("Finding the cause", 0, None)
+        return self.case.attempt(lambda: self.start.copy().finish(rule), self.ripple.baseline).severity
+
+    def _is_cured_by(self, engine: Engine) -> bool:
+        """Whether most of the effect is gone when `engine` runs the node."""
+        return self._effect_of(self.case.up_to(self.node.index, engine)) < self.effect / 2
+
+    @cached_property
+    def _ideal_result(self) -> list[Value] | None:
+        origin = self.ripple.origin
+        assert origin is not None
+        try:
+            with np.errstate(all="ignore"):
+                return self.subject.ideal().run(self.node, origin.inputs, origin.iteration)
+        except Exception:  # the rounded inputs are invalid for the operator itself
+            return None
+
+    def _kernel_is_at_fault(self) -> bool:
+        """Whether a correctly rounded operator would do much better."""
+        ideal, got = self._ideal_result, self.ripple.origin_result
+        if ideal is None or (got and all(map(_same, ideal, got))):
+            return False
+        return self._is_cured_by(self.subject.ideal())
+
+    def _kernel(self) -> Explanation | None:
+        """None if the kernel is only as wrong as a few roundings inside it would make it."""
+        origin, got, ideal = self.ripple.origin, self.ripple.origin_result, self._ideal_result
+        assert origin is not None and ideal is not None
+        if not got:
+            return explain.kernel_raises(self.node, str(self.ripple.raised and self.ripple.raised.reason))
+        if inside := explain.overflow_inside(self.node, origin.inputs, got[0], ideal[0]):
+            return inside
+        miss = explain.worst_miss(got, ideal, self.format)
+        if miss is None or (miss.ulps is not None and miss.ulps <= 4):
+            return None
+        if self._is_ill_conditioned(miss):
+            return None
+        if self.node.op in _LONG_SUMS and is_float(origin.inputs[0]) and miss.ulps is not None:
+            terms = _terms_per_element(self.node, origin.inputs, ideal[0])
+            if miss.ulps <= terms:
+                return explain.long_sum(self.node, terms, miss)
+        return explain.kernel(self.node, miss, self.format, self._largest_gain)
+
+    def _is_ill_conditioned(self, miss: explain.Miss) -> bool:
+        """Whether noise of one rounding on the inputs moves the result about as far as the kernel did."""
+        origin = self.ripple.origin
+        assert origin is not None
+        if miss.ulps is None or not np.isfinite(miss.ulps):
+            return False
+        rng, noise = np.random.default_rng(0), 2.0**-24 if self.format is not FLOAT64 else FLOAT64.unit_roundoff
+        moved = 0.0
+        for _ in range(3):
+            shaken = [x * (1 + noise * rng.normal(size=x.shape)) if is_float(x) else x for x in origin.inputs]
+            with np.errstate(all="ignore"):
+                result = self.case.bench.reference.run(self.node, shaken, origin.iteration)[miss.slot]
+            if np.shape(result) == np.shape(origin.outputs[miss.slot]):
+                moved = max(moved, abs(float(result[miss.position]) - float(origin.outputs[miss.slot][miss.position])))
+        return abs(miss.got - miss.ideal) <= 16 * moved
+
+    def _range_fault(self) -> Explanation | None:
+        too_large = _first(rounding for rounding in self.roundings if explain.overflowing(rounding).any())
+        if too_large and self._is_cured_by(self.subject.ideal(Format.without_overflow, Format.without_overflow)):
+            return explain.overflow(too_large, self.path, self.ripple.raised)
+        too_small = [rounding for rounding in self.roundings if explain.underflowing(rounding).any()]
+        if too_small and self._is_cured_by(self.subject.ideal(_unbounded, _unbounded)):
+            worst = max(too_small, key=lambda rounding: float(explain.underflowing(rounding).mean()))
+            return explain.underflow(worst, self._largest_gain, self._element_that_matters(worst))
+        return None
+
+    def _element_that_matters(self, rounding: Rounding) -> tuple[int, ...] | None:
+        """The magnifier's worst element, if this tensor has one in that place."""
+        gain = self._largest_gain
+        index = gain.change.index if gain else ()
+        shape = rounding.values.shape
+        return index if len(index) == len(shape) and all(map(int.__lt__, index, shape)) else None
+
+    def _quantization(self) -> Explanation | None:
+        origin = self.ripple.origin
+        assert origin is not None
+        fits = list(map(quantization_of, self.subject.grids(origin)))
+        if not fits:
+            return None
+        return explain.quantization(min(fits, key=lambda fit: fit.sqnr), self.is_significant)
+
+    def _discontinuity(self) -> Explanation | None:
+        flips, unflipped = self.ripple.flips, self.ripple.unflipped
+        if not flips:
+            raised = self.ripple.raised
+            return explain.stopped(raised, self.case.model.by_name[raised.node]) if raised else None
+        probe = self.case.up_to(self.node.index)
+        if self._effect_of(lambda node: _Pinned(probe(node), unflipped)) >= self.effect / 2:
+            return None
+        on_path = [change for change in self.path if any(change.node is flip.node for flip in flips)]
+        return explain.discontinuity((on_path or flips)[0], self.format, self.roundings, self.ripple.raised)
+
+    @cached_property
+    def _gains(self) -> list[Gain]:
+        """Along the path. The culprit's own gain is over one rounding of its inputs."""
+        floor = self.format.unit_roundoff
+        finite = [c for c in self.path if c.source is None or np.isfinite(c.source.error)]
+        return [Gain(c.error / max(c.source.error if c.source else floor, 1e-300), c) for c in finite]
+
+    @cached_property
+    def _largest_gain(self) -> Gain | None:
+        gain = max(self._gains, key=lambda gain: gain.factor, default=None)
+        return gain if gain and gain.factor >= _JUMP else None
+
+    @cached_property
+    def _is_magnified(self) -> bool:
+        if not self.path or self.path[-1].error < _ORDINARY * self.format.unit_roundoff:
+            return False
+        if self._largest_gain:
+            return self.is_significant or self._largest_gain.factor >= _JUMP**2
+        return self.is_significant and self.path[-1].error >= _JUMP * _ORDINARY * self.format.unit_roundoff
+
+    def _cancellation(self) -> Explanation | None:
+        top = self._largest_gain
+        if not (self._is_magnified and top):
+            return None
+        sums = [g for g in self._gains if g.change.node.op in SUMS and g.factor >= max(_JUMP, min(64, top.factor / 8))]
+        if sums:
+            factor, change = max(sums, key=lambda gain: gain.factor)
+            return explain.cancellation(change.node, change.operands, factor, self.format)
+        # A difference near zero looks harmless beside its tensor's other elements, until it is divided by.
+        if top.change.node.op in _EXPOSING and top.change.operands:
+            carried = max(abs(new - old) / abs(old) if old else 0.0 for new, old in top.change.operands)
+            for change in reversed(self.path[: self.path.index(top.change)]):
+                if change.node.op in _ADDITIONS and change.relative >= carried / 8 >= 2 * self.format.unit_roundoff:
+                    factor = change.relative / self.format.unit_roundoff
+                    return explain.cancellation(change.node, change.relative_operands, factor, self.format)
+        return None
+
+    def _absorption(self) -> Explanation | None:
+        origin, result = self.ripple.origin, self.ripple.origin_result
+        assert origin is not None
+        if self.node.op not in _ADDITIONS or not result or not all(map(is_float, origin.inputs)):
+            return None
+        terms = np.abs(np.broadcast_arrays(*widen(origin.inputs)))
+        small, large = terms.min(0), terms.max(0)
+        with np.errstate(all="ignore"):
+            lost = np.where((small > 0) & (large >= 32 * small), np.abs(result[0] - origin.outputs[0]) / small, 0)
+        gain = self._largest_gain if self._is_magnified else None
+        index = gain.change.index if gain and len(gain.change.index) == lost.ndim else None
+        if index is not None and all(map(int.__lt__, index, lost.shape)) and lost[index] > 0:
+            return explain.absorption(float(small[index]), float(large[index]), self.format, gain)
+        # Without a magnifier, it is the cause only where terms are lost as a rule.
+        if lost.size and np.median(lost) >= (32 * self.format.unit_roundoff if gain else 0.25):
+            at = int(lost.argmax())
+            return explain.absorption(float(small.flat[at]), float(large.flat[at]), self.format, gain)
+        return None
+
+    def _representation(self) -> Explanation | None:
+        if not (self._is_magnified or self.effect >= self.whole / 3):
+            return None
+        origin = self.ripple.origin
+        assert origin is not None
+        casts_integers = self.node.op in ("Cast", "CastLike") and origin.inputs[0].dtype.kind in "iu"
+        given = [r for r in self.roundings if (r.role != "result" or casts_integers) and explain.inexact(r).any()]
+        if not given or not (casts_integers or not self._is_cured_by(self.subject.ideal(writes=lambda _: FLOAT64))):
+            return None
+        worst = max(given, key=lambda rounding: float(explain.inexact(rounding).mean()))
+        if casts_integers:
+            worst = worst._replace(role="input", tensor=self.node.inputs[0])
+        return explain.representation(worst, self._largest_gain, self._element_that_matters(worst))
+
+    def _amplification(self) -> Explanation | None:
+        if not self._is_magnified:
+            return None
+        overall = self.path[-1].error / self.format.unit_roundoff
+        return explain.amplification(self._largest_gain, overall, len(self.path), self.format)
+
+
+class _Pinned:
+    """An engine whose discrete results stay as they were without the culprit's rounding."""
+
+    def __init__(self, engine: Engine, unflipped: dict[tuple[Node, Iteration], dict[int, Value]]) -> None:
+        self._engine, self._unflipped = engine, unflipped
+
+    def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
+        pinned = self._unflipped.get((node, iteration), {})
+        return [pinned.get(slot, value) for slot, value in enumerate(self._engine.run(node, inputs, iteration))]
+
+
+def _unbounded(fmt: Format) -> Format:
+    return fmt.without_overflow().without_underflow()
+
+
+def _first(roundings: Iterable[Rounding]) -> Rounding | None:
+    return next(iter(roundings), None)
+
+
+def _same(a: Value, b: Value) -> bool:
+    return isinstance(a, np.ndarray) and np.array_equal(a, b, equal_nan=is_float(a))
+
+
+def _terms_per_element(node: Node, inputs: list[Value], result: Value) -> int:
+    if node.op == "Conv":
+        return int(inputs[1][0].size)
+    if node.op in ("MatMul", "Gemm", "CumSum", "Einsum"):
+        return max(inputs[0].shape) if node.op != "MatMul" else inputs[0].shape[-1]
+    return int(inputs[0].size // max(result.size, 1))

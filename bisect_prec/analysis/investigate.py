@@ -1,0 +1,178 @@
+"""The main job: screen the data, trace the worst batch, bisect it, and explain what is found."""
+
+import itertools
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..data.dataset import Dataset
+from ..errors import InputError
+from ..graph.model import Graph
+from ..numerics.criterion import mask_applies
+from ..numerics.error import as_tensor
+from ..progress import Progress
+from ..report import Culprit, Probe, Report, RowGroup, Verdict
+from ..settings import Settings
+from ..subjects.deployed import Deployed
+from ..wording import counted, listed
+from .bisect import Prober, find_culprit
+from .case import Bench, Case
+from .cause import diagnose
+from .groups import group_rows
+from .measure import outline
+from .notes import caveats
+from .optimizers import diagnose_deployed
+from .outputs import describe_outputs
+from .rank import rank
+from .rows import independent_rows
+from .screen import Placed, Runner, Screening, batches_of, local_runner, screen
+from .trace import Trace, trace
+from .undefined import explain_nan, has_unexplained_nan
+
+
+class Investigation(NamedTuple):
+    report: Report
+    case: Case
+    """The batch that was traced."""
+
+
+def runner_for(bench: Bench, settings: Settings) -> AbstractContextManager[Runner]:
+    if not settings.scheduler:
+        return local_runner(bench)
+    from .cluster import cluster_runner
+
+    return cluster_runner(bench, settings.scheduler, settings.plugins)
+
+
+def worst_case(bench: Bench, dataset: Dataset, settings: Settings, progress: Progress) -> tuple[Case, Screening | None]:
+    """The only batch, or the worst one and the screening that found it."""
+    batches = batches_of(dataset, bench, settings)
+    first = list(itertools.islice(batches, 2))
+    if len(first) == 1 and not settings.scheduler:
+        return Case(bench, first[0], progress), None
+    with runner_for(bench, settings) as runner:
+        screening = screen(bench, itertools.chain(first, batches), runner, progress)
+    case = Case(replace(bench, criterion=screening.criterion), screening.worst[0].batch, progress)
+    return case, screening if screening.batches > 1 else None
+
+
+def investigate(bench: Bench, dataset: Dataset, settings: Settings, progress: Progress) -> Investigation:
+    case, screening = worst_case(bench, dataset, settings, progress)
+    traced = _trace(case)
+    _check_mask(case)
+    outcome = screening.outcome if screening else traced.outcome
+    rows = independent_rows(case)
+    notes = _batch_notes(case, screening, rows)
+
+    culprit, probes, prober = None, tuple[Probe, ...](), None
+    if outcome.fails and traced.outcome.fails:
+        prober = Prober(case, traced.outcome)
+        culprit, probes = _blame(prober, traced, settings), prober.probes()
+    elif settings.strict and traced.first_crossing:
+        culprit, probes = _blame_crossing(case, traced, settings)
+
+    failing_rows, groups = None, tuple[RowGroup, ...]()
+    row_ratios = (
+        screening.row_ratios
+        if screening
+        else None
+        if rows is None
+        else outcome.row_ratios(case.batch.real_rows or rows)
+    )
+    if rows is not None and row_ratios is not None:
+        failing_rows = tuple(np.flatnonzero(row_ratios > 1).tolist())
+        if prober and culprit and len(failing_rows) > 1:
+            groups = group_rows(
+                prober, culprit, screening.worst if screening else [Placed(case.batch, 0, outcome.ratio)]
+            )
+
+    undefined = _undefined(case, screening)
+    ranking = rank(case, traced.nodes, settings.budget) if settings.rank else None
+    fails = outcome.fails or (settings.strict and traced.first_crossing is not None)
+    verdict: Verdict = "inconclusive" if undefined or (bench.unchecked and not fails) else "fail" if fails else "pass"
+    report = Report(
+        verdict=verdict,
+        first_crossing=traced.first_crossing,
+        culprit=culprit,
+        outputs=describe_outputs(outcome, case),
+        raised=str(outcome.raised) if outcome.raised else None,
+        undefined=undefined,
+        rows=None if failing_rows is None or row_ratios is None else len(row_ratios),
+        failing_rows=failing_rows,
+        row_groups=groups,
+        notes=(*dataset.notes, *notes, *caveats(case, settings, probes), *([ranking.note] if ranking else [])),
+        probes=probes,
+        ranking=ranking and ranking.nodes,
+        module_ranking=ranking and ranking.modules,
+        nodes=tuple(
+            replace(n, unchecked=bench.unchecked[n.name]) if n.name in bench.unchecked else n for n in traced.nodes
+        ),
+    )
+    return Investigation(report, case)
+
+
+def _trace(case: Case) -> Trace:
+    if case.bench.subject is case.bench.emulation:
+        return trace(case)
+    return Trace([outline(node, case.model) for node in case.model.nodes], case.whole())
+
+
+def _blame(prober: Prober, traced: Trace, settings: Settings) -> Culprit:
+    boundary = find_culprit(prober, settings.exhaustive, traced.suspect)
+    subject = prober.case.bench.subject
+    return diagnose_deployed(prober, boundary, subject) if isinstance(subject, Deployed) else diagnose(prober, boundary)
+
+
+def _blame_crossing(case: Case, traced: Trace, settings: Settings) -> tuple[Culprit | None, tuple[Probe, ...]]:
+    """Under --strict, bisect the graph that ends at the first crossing."""
+    assert traced.first_crossing is not None
+    model = case.model
+    node = model.by_name[traced.first_crossing.node]
+    tensor = traced.nodes[node.index].tensor
+    if node.parent or not tensor:
+        return None, ()
+    graph = Graph(model.graph.nodes[: model.position[node] + 1], model.graph.inputs, [tensor])
+    inner = Case(
+        replace(case.bench, model=replace(model, graph=graph)), replace(case.batch, real_rows=None), case.progress
+    )
+    prober = Prober(inner, inner.whole())
+    return (_blame(prober, traced, settings), prober.probes()) if prober.whole.fails else (None, ())
+
+
+def _check_mask(case: Case) -> None:
+    shapes = [as_tensor(value).shape for value in case.expected.values()]
+    if case.mask is not None and not any(mask_applies(case.mask, shape) for shape in shapes):
+        raise InputError(
+            f"The mask {case.bench.mask} has the shape {list(case.mask.shape)}, and no output begins with "
+            "it. Leave out --mask."
+        )
+
+
+def _undefined(case: Case, screening: Screening | None) -> str | None:
+    if screening:
+        return explain_nan(Case(case.bench, screening.undefined)) if screening.undefined else None
+    return explain_nan(case) if has_unexplained_nan(case.batch.feeds, case.expected) else None
+
+
+def _batch_notes(case: Case, screening: Screening | None, rows: int | None) -> list[str]:
+    padded = screening.padded if screening else case.batch if case.batch.real_rows else None
+    if padded and rows is None:
+        shapes = ", ".join(f"{name} {list(np.shape(value))}" for name, value in padded.feeds.items())
+        raise InputError(
+            f"The model takes {shapes}, and the data leaves {counted(padded.real_rows or 0, 'row')} for the last such "
+            "batch. The model mixes its rows, so they cannot be filled up. Check the data's shape."
+        )
+    if screening is None:
+        return []
+    worst = screening.worst[0]
+    place = worst.batch.label if rows is None else f"from row {worst.first_row:,} of the data"
+    notes = [
+        f"{screening.batches:,} batches were screened on their outputs. The nodes' figures are of the worst ({place})."
+    ]
+    if rows is None:
+        notes.append("The model mixes its rows or has none, so no rows are named, and the batching affects the result.")
+    if screening.outcome.fails and len(screening.samples) > 1:
+        notes.append(f"Failing samples: {listed([label for label, fails in screening.samples.items() if fails])}.")
+    return notes

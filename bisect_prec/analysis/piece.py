@@ -1,0 +1,69 @@
+"""A few nodes of a case as a case of their own, fed with the values recorded at their edge."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..data.dataset import Batch
+from ..errors import InputError
+from ..graph.evaluate import Rule
+from ..graph.model import Graph, Model, Values, Weight
+from ..numerics.criterion import ELEMENTWISE, Criterion
+from ..numerics.formats import is_float
+from ..numerics.metrics import Metric
+from ..subjects.deployed import Deployed
+from ..subjects.emulated import Emulated
+from .case import Case
+
+
+class Piece(NamedTuple):
+    graph: Graph
+    values: Values
+    """Its inputs, and any weights that it overrides."""
+
+    def model(self, whole: Model) -> Model:
+        weights = whole.weights | {name: Weight.of(x) for name, x in self.values.items() if name in whole.weights}
+        declared = {
+            name: kind
+            for name, kind in whole.declared.items()
+            if name not in (*self.graph.inputs, *self.graph.outputs) or not kind.HasField("tensor_type")
+        }
+        return replace(whole, graph=self.graph, weights=weights, declared=declared, path=None, overridable=())
+
+    @property
+    def feeds(self) -> Values:
+        return {name: self.values[name] for name in self.graph.inputs}
+
+
+def emulated(case: Case) -> Emulated:
+    if not isinstance(case.bench.emulation, Emulated):
+        raise InputError("Nodes paired with --reference cannot be written to a model. Run it again without that flag.")
+    return case.bench.emulation
+
+
+def record(case: Case, tensors: Iterable[str], rule: Rule, fmt_of: Emulated | None = None) -> Values:
+    """These tensors of one run. With `fmt_of`, computed ones are rounded as it would write them, so that
+    reading them adds no error of its own. The model's inputs stay as the user gave them."""
+    wanted, model = set(tensors), case.model
+    values = {name: value for name, value in case.batch.feeds.items() if name in wanted or name in model.weights}
+    last = max((model.position[model.producer[name]] for name in wanted if name in model.producer), default=-1)
+    for step in case.start().steps(rule, last + 1):
+        case.progress("Recording", step.node.index, len(model.nodes))
+        for slot, name in enumerate(step.node.outputs):
+            if name in wanted:
+                value = step.outputs[slot]
+                values[name] = fmt_of.as_written(step.node, slot, value) if fmt_of and is_float(value) else value
+    return values
+
+
+def case_of(piece: Piece, case: Case, criterion: Criterion) -> Case:
+    bench, model = case.bench, piece.model(case.model)
+    if isinstance(bench.subject, Deployed):
+        bench = replace(bench, subject=bench.subject.on(model))
+    return Case(replace(bench, model=model, criterion=criterion, mask=None), Batch(piece.feeds))
+
+
+def portable(criterion: Criterion) -> Criterion:
+    """The criterion as a script can apply it to any tensor: element by element, or by relative L2 error."""
+    limit = criterion.inner_l2_limit
+    return replace(criterion, metrics=(ELEMENTWISE if limit is None else Metric("l2", limit),))

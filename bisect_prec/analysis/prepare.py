@@ -1,0 +1,183 @@
+"""From a model and settings to a bench: choose the subject, the reference and the criterion."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from onnx import TensorProto
+
+from ..data.dataset import Dataset
+from ..errors import InputError
+from ..graph.load import load_model
+from ..graph.model import Model
+from ..graph.roles import is_quantized
+from ..graph.types import FORMAT_OF_TYPE
+from ..numerics.criterion import ELEMENTWISE, Criterion
+from ..numerics.formats import FLOAT32, FLOAT64, FORMATS, Format
+from ..numerics.metrics import Metric
+from ..numerics.tolerance import Tolerance
+from ..reference.engine import Reference
+from ..reference.loading import import_user_code
+from ..runtime.kernels import Kernels
+from ..runtime.precision import AsStored, Uniform
+from ..runtime.sessions import check_opsets, session_options
+from ..settings import Limit, Settings
+from ..subjects.calibrated import Calibrated
+from ..subjects.deployed import Deployed, Deployment
+from ..subjects.emulated import Emulated
+from ..subjects.paired import PairedEmulation, Segments, pair
+from ..wording import listed
+from .case import Bench, blaming_the_data
+
+PRECISIONS = (*(name for name in FORMATS if name != "float64"), "int8")
+_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16", "float8": "float8e4m3fn"}
+# About 20 dB. One int8 rounding of normal data is 0.01, and sound quantised networks stay under 0.05.
+INT8_LIMIT = 0.1
+_CALIBRATION_BATCHES = 256
+
+
+def precision_named(text: str) -> str:
+    name = text.lower().replace("_", "")
+    name = _ALIASES.get(name, name)
+    if name not in PRECISIONS:
+        raise InputError(f"There is no precision {text}. Choose from {', '.join(PRECISIONS)}.")
+    return name
+
+
+def prepare(model: Model, dataset: Dataset, settings: Settings) -> Bench:
+    _check(model, settings)
+    for plugin in settings.plugins:
+        import_user_code(plugin)
+    libraries = [Path(library) for library in settings.custom_ops]
+    session_options(libraries=libraries)  # a library that does not load is refused now, not at its first node
+    reference = Reference(Kernels(model, libraries), settings.seed)
+    emulated, fmt, description = _emulation(reference, dataset, settings)
+    on_grids = description == "int8" or any(_quantizes(model, settings))
+    bench = Bench(
+        model,
+        reference,
+        emulated,
+        emulated,
+        build_criterion(model, fmt, on_grids, settings),
+        "int8 as stored" if on_grids and not settings.precision else description,
+        settings.mask,
+        reference.unchecked,
+        emulated.without_kernel,
+        files=(*libraries, *(Path(plugin) for plugin in settings.plugins if plugin.endswith(".py"))),
+    )
+    if settings.reference:
+        original = Reference(Kernels(load_model(settings.reference, model.limits), libraries), settings.seed)
+        return _with_original(bench, emulated, original, dataset, settings)
+    if settings.is_deployed:
+        deployment = Deployment.choose(
+            settings.provider, settings.provider_options, settings.opt_level or "all", libraries
+        )
+        provider = deployment.provider.removesuffix("ExecutionProvider")
+        return replace(bench, subject=Deployed(reference, deployment), description=f"a deployed {provider} session")
+    return bench
+
+
+def _check(model: Model, settings: Settings) -> None:
+    check_opsets(model)
+    if settings.is_deployed:
+        for flag in "precision", "reference", "against", "rank", "strict":
+            if getattr(settings, flag):
+                raise InputError(f"--{flag} needs a run node by node, and --deployed runs one session. Leave one out.")
+    if settings.against and settings.reference:
+        raise InputError(
+            "--against compares with the model itself. Leave out --reference, and pass the original as MODEL."
+        )
+    if settings.mask and settings.mask not in model.graph.inputs:
+        raise InputError(f"--mask names no input. The model has {listed(model.graph.inputs, 12)}.")
+    if settings.batch_size is not None and settings.batch_size < 1:
+        raise InputError("--batch-size must be at least 1.")
+    if settings.seed < 0:
+        raise InputError("--seed cannot be negative.")
+
+
+def _quantizes(model: Model, settings: Settings) -> list[bool]:
+    """For each node, whether it rounds to a grid where the reference does not."""
+    if settings.reference:
+        return [is_quantized(node) or node.op == "MatMulNBits" for node in model.nodes]
+    return [not node.rounds_in_reference or node.op == "DynamicQuantizeMatMul" for node in model.nodes]
+
+
+def _emulation(reference: Reference, dataset: Dataset, settings: Settings) -> tuple[Emulated, Format, str]:
+    """The engine, its narrowest float format, and its name."""
+    model = reference.model
+    if not settings.precision:
+        computed = (name for node in model.nodes if not node.is_size for name in node.outputs if name)
+        types = {model.types[name] for name in computed if not _holds_codes(name, model)} & FORMAT_OF_TYPE.keys()
+        if types == {TensorProto.DOUBLE} and not settings.is_deployed:
+            return Emulated(reference, AsStored(model, double_as=FLOAT32)), FLOAT32, "float32"
+        fmt = max((FORMAT_OF_TYPE[t] for t in types), key=lambda fmt: fmt.unit_roundoff, default=FLOAT32)
+        name = fmt.name if types <= {TensorProto.FLOAT} or fmt is FLOAT64 else f"{fmt.name} as stored"
+        return Emulated(reference, AsStored(model)), fmt, name
+    name = precision_named(settings.precision)
+    if name != "int8":
+        return Emulated(reference, Uniform(FORMATS[name])), FORMATS[name], name
+    if any(map(is_quantized, model.nodes)):
+        raise InputError("The model is quantised already. Leave out --precision int8 to test it as stored.")
+    batches = (batch.feeds for sample in dataset.samples() for batch in dataset.split(sample, settings.batch_size))
+    with blaming_the_data():
+        grids = Calibrated(reference, settings.calibration, itertools.islice(batches, _CALIBRATION_BATCHES))
+    return Emulated(reference, grids), FLOAT32, name
+
+
+def _holds_codes(tensor: str, model: Model) -> bool:
+    return model.producer[tensor].op == "QuantizeLinear"
+
+
+def _with_original(
+    bench: Bench, emulated: Emulated, original: Reference, dataset: Dataset, settings: Settings
+) -> Bench:
+    check_opsets(original.model)
+    batch = next(dataset.split(next(dataset.samples()), settings.batch_size))
+    with blaming_the_data():
+        pairing = pair(emulated.reference, original, batch.feeds)
+    subject = PairedEmulation(pairing, emulated, original.model)
+    notes = [
+        f"{pairing.matched:,} of the reference model's {pairing.tensors:,} tensors matched by name. Each node here "
+        "stands for all the nodes up to a matched tensor, and has its name in the reference model."
+    ]
+    if missing := [name for name in bench.model.graph.outputs if name not in pairing.joint.graph.outputs]:
+        notes.append(f"Not compared, as the reference model has no such output: {listed(missing)}.")
+    return replace(
+        bench,
+        model=pairing.joint,
+        reference=Segments(pairing.original, original),
+        subject=subject,
+        emulation=subject,
+        unchecked=original.unchecked,
+        notes=tuple(notes),
+        files=(*bench.files, *original.model.files),
+    )
+
+
+def build_criterion(model: Model, fmt: Format, on_grids: bool, settings: Settings) -> Criterion:
+    rtols, atols = _by_output(settings.rtol, "--rtol", model), _by_output(settings.atol, "--atol", model)
+    default = INT8_LIMIT if on_grids else fmt.rtol
+
+    def tolerance(name: str) -> Tolerance:
+        return Tolerance(fmt, rtols.get(name, rtols.get("", default)), atols.get(name, atols.get("")))
+
+    texts = [settings.metric] if isinstance(settings.metric, str) else settings.metric
+    metrics = [Metric.parse(part, rtols.get("", default)) for text in texts for part in text.split(",")]
+    metrics = [ELEMENTWISE if metric.name == "elementwise" else metric for metric in metrics]
+    if not metrics:
+        metrics = [Metric("rms", INT8_LIMIT) if on_grids and not (rtols or atols) else ELEMENTWISE]
+    return Criterion(tolerance(""), {name: tolerance(name) for name in (*rtols, *atols) if name}, tuple(metrics))
+
+
+def _by_output(limit: Limit, flag: str, model: Model) -> dict[str, float]:
+    limits = dict(limit) if isinstance(limit, Mapping) else {} if limit is None else {"": limit}
+    for name, value in limits.items():
+        if name and name not in model.graph.outputs:
+            raise InputError(
+                f"{flag} names {name}, which is no output. The model has {listed(model.graph.outputs, 12)}."
+            )
+        if not 0 <= value < math.inf:
+            raise InputError(f"{flag} must be zero or a positive number, not {value}.")
+    return {name: float(value) for name, value in limits.items()}
