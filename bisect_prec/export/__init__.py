@@ -1,0 +1,1 @@
+"""Files for the user: repro folders, converted models and arrays."""

@@ -1,0 +1,238 @@
+"""A mixed-precision model that passes: search for the nodes to keep wide, write it, and verify the file."""
+
+import json
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..analysis.budget import Budget
+from ..analysis.case import Bench, Case
+from ..analysis.keep import Widening, as_declared, evidence, search_keep
+from ..analysis.piece import emulated
+from ..data.dataset import Batch
+from ..errors import InputError
+from ..files import new_file
+from ..graph.convert import convert, handles_containers
+from ..graph.cut import at_opset
+from ..graph.evaluate import Run
+from ..graph.export import export
+from ..graph.load import load_model
+from ..graph.model import Model, Node
+from ..graph.roles import is_size_input
+from ..graph.schemas import signature_of
+from ..graph.types import FLOAT_TYPES, TYPE_OF_FORMAT
+from ..jsonform import to_json
+from ..numerics.formats import BFLOAT16, FLOAT64, Format
+from ..reference.engine import Reference
+from ..report import FORMAT, Report
+from ..runtime.kernels import Kernels
+from ..runtime.precision import AsStored, Mixed
+from ..runtime.sessions import runs_opset
+from ..subjects.emulated import Emulated
+from ..wording import listed, number
+
+# Each round adds a batch that the last set failed on.
+_ROUNDS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fix:
+    format: int = FORMAT
+    path: str | None = None
+    """The model that was written, or None if nothing meets the tolerance."""
+    precision: str
+    wide: str
+    keep: tuple[str, ...] = ()
+    """Every node that stays wide, as `node_block_list` and `nodes_to_exclude` take them."""
+    required: tuple[str, ...] = ()
+    """Those among them that have no narrow form."""
+    evaluations: int = 0
+    finished: bool = True
+    """False if the search was stopped, so that a smaller set may pass too."""
+    ratio_before: float = 0.0
+    ratio_after: float | None = None
+    """The error over the tolerance: with no node kept, and of the written file."""
+    bytes_before: int | None = None
+    bytes_after: int | None = None
+    notes: tuple[str, ...] = ()
+
+    def to_json(self) -> str:
+        return json.dumps(to_json(self), allow_nan=False)
+
+
+def raised_for(model: Model, precision: str) -> tuple[Model, list[str]]:
+    """The model at an opset that has this precision, and what to tell the user about that."""
+    if precision.split()[0] not in ("float32", "float16", "bfloat16", "int8"):
+        raise InputError(f"A model cannot be written in {precision}. Use float32, float16, bfloat16 or int8.")
+    current = wanted = model.opsets.get("", 13)
+    notes = []
+    if precision == "int8":
+        wanted = max(current, 13)
+    elif precision == "bfloat16":
+        notes.append("onnxruntime's CPU provider has few bfloat16 kernels, so this model needs another provider.")
+        # The lowest opset at which as many of its operators as ever have the type.
+        newer = [opset for opset in range(max(current, 13), 64) if runs_opset("", opset)]
+        kinds = {node.op: node for node in model.nodes if not node.domain and _has_floats(node, model)}
+        wanted = min(newer, key=lambda opset: sum(_lacks(node, model, BFLOAT16, opset) for node in kinds.values()))
+    if wanted == current:
+        return model, notes
+    try:
+        return at_opset(model, wanted), [f"The opset was raised from {current} to {wanted}, for {precision}.", *notes]
+    except InputError:
+        if current < 13:
+            raise
+        return model, [
+            f"The opset could not be raised to {wanted}, so operators without {precision} stay wide.",
+            *notes,
+        ]
+
+
+def _has_floats(node: Node, model: Model) -> bool:
+    return any(model.types[name] in FLOAT_TYPES for name in (*node.inputs, *node.outputs) if name)
+
+
+def _lacks(node: Node, model: Model, fmt: Format, opset: int | None = None) -> bool:
+    """Whether the operator's schema has no such type for a float input, or for its first output."""
+    signature = signature_of(node, opset)
+    floats = [slot for slot, name in enumerate(node.inputs) if name and model.types[name] in FLOAT_TYPES]
+    if node.bodies or signature is None:
+        return not node.bodies
+    slots = [signature.input(slot) for slot in floats if not is_size_input(node, slot)]
+    slots += [signature.output(0)] if node.outputs[0] and model.types[node.outputs[0]] in FLOAT_TYPES else []
+    return any(TYPE_OF_FORMAT[fmt] not in slot.types for slot in slots)
+
+
+class Fixer:
+    def __init__(self, case: Case, report: Report, batches: Callable[[], Iterable[Batch]]) -> None:
+        self._case, self._report, self._batches = case, report, batches
+        self._model, self._narrow = case.model, emulated(case)
+        self._widening = Widening(case)
+        self._bench: Bench = replace(case.bench, criterion=case.criterion)
+        self._has_many_batches = len(list(zip(batches(), range(2), strict=False))) > 1
+        fmt = case.bench.format
+        floats = [node for node in self._model.nodes if not node.bodies and _has_floats(node, self._model)]
+        floats = [node for node in floats if node.op not in ("Shape", "Size")]
+        self._required = [
+            node.name
+            for node in floats
+            if fmt.fraction_bits < 23 and (node.is_size or handles_containers(node) or _lacks(node, self._model, fmt))
+        ]
+        self._candidates = {node.name: None for node in floats if not node.is_size and node.name not in self._required}
+
+    def fix(self, path: Path, seconds: float) -> Fix:
+        budget = Budget("Trying sets of nodes", seconds, self._case.progress)
+        cases = [self._case]
+        unwidened = self._drop_nodes_without_a_wide_kernel()
+        ordered, seeds = evidence(self._model, self._report, self._candidates, self._case.bench.format)
+        has_result = False
+
+        def passes(nodes: list[str]) -> bool:
+            nonlocal has_result
+            # The budget only ends a search that has something to show.
+            budget.spend(enforce=has_result)
+            passed = not any(self._widening.outcome(case, [*nodes, *self._required]).fails for case in cases)
+            has_result |= passed
+            return passed
+
+        for _ in range(_ROUNDS):
+            has_result = False
+            kept = search_keep(ordered, seeds, passes)
+            if kept.nodes is None:
+                return self._result(
+                    notes=(self._why_nothing_passes(cases[-1], unwidened),), evaluations=budget.evaluations
+                )
+            result, failing = self._write(kept.nodes, path, only_if_it_passes=True)
+            if failing is None:
+                return replace(result, evaluations=budget.evaluations, finished=kept.finished)
+            if any(failing.batch is case.batch for case in cases):
+                break
+            cases.append(failing)
+            seeds = [kept.nodes, *seeds]
+        why = (
+            "The sets that pass in emulation fail as a written file, or on other batches. Loosen the "
+            "tolerance a little."
+        )
+        return self._result(notes=(why,), evaluations=budget.evaluations)
+
+    def save(self, keep: Collection[str], path: Path) -> Fix:
+        """Write the model with exactly these nodes wide, whether it passes or not."""
+        self._drop_nodes_without_a_wide_kernel()
+        return self._write([name for name in keep if name in self._candidates], path, only_if_it_passes=False)[0]
+
+    def _drop_nodes_without_a_wide_kernel(self) -> list[str]:
+        wide = self._widening.engine
+        if self._widening.format is not FLOAT64 or not isinstance(wide, Emulated):
+            return []
+        self._widening.outcome(self._case, self._candidates)
+        lacking = [
+            name
+            for name in self._candidates
+            if name in wide.without_kernel or _lacks(self._model.by_name[name], self._model, FLOAT64)
+        ]
+        for name in lacking:
+            del self._candidates[name]
+        return lacking
+
+    def _write(self, nodes: Collection[str], path: Path, only_if_it_passes: bool) -> tuple[Fix, Case | None]:
+        """The result, and a batch that the file fails on."""
+        self._case.progress("Writing and verifying", 0, None)
+        keep = sorted({*nodes, *self._required}, key=lambda name: self._model.by_name[name].index)
+        precision = Mixed(self._narrow.precision, self._widening.precision, keep)
+        try:
+            with new_file(path) as scratch:
+                export(convert(self._model, precision, for_deployment=True)).save(scratch)
+                ratio, worst = self._verify(load_model(scratch, self._model.limits))
+                size = sum(file.stat().st_size for file in scratch.parent.iterdir())
+                if ratio > 1 and only_if_it_passes:
+                    raise _Rejected
+        except _Rejected:
+            return self._result(), worst
+        return self._result(
+            path=str(path), keep=tuple(keep), required=tuple(self._required), ratio_after=ratio, bytes_after=size
+        ), None
+
+    def _verify(self, written: Model) -> tuple[float, Case]:
+        """The written model as stored, with real rounding at each node, against the original in float64."""
+        original = self._narrow.reference
+        engine = Emulated(Reference(Kernels(written, original.kernels.libraries), original.seed), AsStored(written))
+
+        def judged(case: Case) -> tuple[float, Case]:
+            run = Run(written, as_declared(case.batch.feeds, written))
+            return case.attempt(lambda: run.finish(lambda node: engine)).ratio, case
+
+        cases = (
+            (Case(self._bench, batch, self._case.progress) for batch in self._batches())
+            if self._has_many_batches
+            else [self._case]
+        )
+        return max(map(judged, cases), key=lambda pair: pair[0])
+
+    def _why_nothing_passes(self, case: Case, unwidened: list[str]) -> str:
+        wide = self._widening.format.name
+        outcome = self._widening.outcome(case, [*self._candidates, *self._required])
+        text = f"Even with every node in {wide}, the error is {number(outcome.ratio, 2)} times the tolerance."
+        feeds = as_declared(case.batch.feeds, self._model)
+        if case.attempt(lambda: Run(self._model, feeds).finish(case.in_float64)).fails:
+            return (
+                f"{text} The model's input types already lose the digits. Declare them wider, or shift the data first."
+            )
+        if case.judge(as_declared(case.expected, self._model)).fails:
+            return f"{text} The model's output types cannot hold the result that closely. Loosen the tolerance."
+        if unwidened:
+            return (
+                f"{text} onnxruntime has no float64 form of {listed(unwidened)}. Write that step with other operators."
+            )
+        return f"{text} Run bisect-prec without --precision to find that fault, or loosen the tolerance."
+
+    def _result(self, **fields: object) -> Fix:
+        before = max((output.ratio for output in self._report.outputs), default=0.0)
+        base = Fix(
+            precision=self._case.bench.description,
+            wide=self._widening.format.name,
+            ratio_before=float("inf") if self._report.raised else before,
+        )
+        return replace(base, **fields)  # type: ignore[arg-type]
+
+
+class _Rejected(Exception):
+    """Leaves a new file's block without moving the file into place."""

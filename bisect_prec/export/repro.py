@@ -1,0 +1,206 @@
+"""Folders that hold a piece of a model with its inputs and its float64 outputs: repros and cuts."""
+
+import platform
+import subprocess
+import sys
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from .. import __version__
+from ..analysis.budget import Budget
+from ..analysis.case import Case
+from ..analysis.piece import Piece, case_of, emulated, portable, record
+from ..analysis.shrink import shrink
+from ..errors import InputError
+from ..files import check_new_folder, new_folder
+from ..graph.convert import convert, rounding_opset
+from ..graph.cut import at_opset, subgraph, with_interface
+from ..graph.export import export
+from ..graph.load import load_model
+from ..graph.model import Graph, Model, Node
+from ..graph.types import FLOAT_TYPES
+from ..numerics.criterion import Criterion
+from ..reference import evaluate_reference
+from ..report import Culprit, Report
+from ..runtime.sessions import OPTIMIZATION_LEVELS
+from ..subjects.deployed import Deployed, Deployment
+from ..wording import counted, listed, printable
+from .arrays import write_npz
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A repro or a cut, as it was written."""
+
+    folder: Path
+    nodes: tuple[str, ...]
+    """The model's own nodes in it."""
+    bytes: int
+    fails: bool
+    """Whether repro.py showed a fault when it was run on the written files."""
+    is_minimal: bool = False
+
+    def __str__(self) -> str:
+        minimal = "" if self.is_minimal else " It is not shrunk to a minimum."
+        result = f"repro.py shows the fault.{minimal}" if self.fails else "It passes on these inputs."
+        return (
+            f"Wrote {self.folder}: {counted(len(self.nodes), 'node')} ({listed(self.nodes)}), {self.bytes:,} "
+            f"bytes. {result}"
+        )
+
+
+def save_repro(case: Case, report: Report, folder: Path, seconds: float) -> Saved:
+    if report.culprit is None:
+        raise InputError("There is no culprit, so there is nothing to reproduce.")
+    check_new_folder(folder)
+    shrunk = shrink(case, report, Budget("Shrinking", seconds, case.progress))
+    return _write(shrunk.piece, case, shrunk.criterion, folder, report.culprit, shrunk.is_minimal)
+
+
+def save_cut(case: Case, graph: Graph, folder: Path) -> Saved:
+    """These nodes as they are, on the reference's values."""
+    check_new_folder(folder)
+    values = record(case, graph.inputs, case.in_float64, emulated(case))
+    piece = Piece(graph, {name: value for name, value in values.items() if name in (*graph.inputs, *graph.captures)})
+    return _write(piece, case, case_of(piece, case, portable(case.bench.criterion)).criterion, folder)
+
+
+def save_selection(case: Case, nodes: Sequence[Node], folder: Path) -> Saved:
+    return save_cut(case, subgraph(case.model, nodes), folder)
+
+
+def _write(
+    piece: Piece,
+    case: Case,
+    criterion: Criterion,
+    folder: Path,
+    culprit: Culprit | None = None,
+    is_minimal: bool = False,
+) -> Saved:
+    case.progress("Writing", 0, None)
+    subject = case.bench.subject
+    model = _standalone(piece, case)
+    libraries = emulated(case).reference.kernels.libraries
+    deployment = subject.deployment if isinstance(subject, Deployed) else Deployment(level="none", libraries=libraries)
+    exported = export(model)
+    for node in exported.proto.graph.node:
+        if culprit and node.name == case.model.by_name[culprit.node].top.name:
+            node.doc_string = f"bisect-prec: {culprit.node}, {culprit.cause}. {culprit.evidence} {culprit.remedy}"
+    names = tuple(inner.name for node in piece.graph.nodes for inner in node.walk())
+    with new_folder(folder) as scratch:
+        exported.save(scratch / "model.onnx")
+        write_npz(scratch / "inputs.npz", piece.feeds.items())
+        expected = evaluate_reference(load_model(scratch / "model.onnx", model.limits), piece.feeds, libraries).outputs
+        write_npz(scratch / "expected.npz", expected.items())
+        (scratch / "repro.py").write_text(_script(model, criterion, deployment), encoding="ascii")
+        fails, output = _run_script(scratch)
+        if culprit and not fails:
+            raise InputError(
+                "The shrunk subgraph fails in the analysis and not on plain onnxruntime, so nothing was written. "
+                "`bisect-prec cut` saves the nodes as they are."
+            )
+        readme = _readme(model, names, case, culprit, output)
+        (scratch / "README.md").write_text(readme, encoding="utf-8")
+        size = sum(file.stat().st_size for file in scratch.iterdir())
+    return Saved(folder, names, size, fails, is_minimal)
+
+
+def _standalone(piece: Piece, case: Case) -> Model:
+    """The piece with typed inputs and outputs, and with the subject's roundings as nodes."""
+    if sequences := [name for name, value in piece.feeds.items() if not isinstance(value, np.ndarray)]:
+        raise InputError(f"{sequences[0]} is a sequence or a map, which inputs.npz cannot hold. Cut at other nodes.")
+    outputs = case_of(piece, case, case.bench.criterion).expected
+    model = with_interface(piece.model(case.model), piece.feeds | outputs)
+    if case.bench.subject is not case.bench.emulation:
+        return model
+    precision = emulated(case).precision
+    floats = [
+        (node, slot)
+        for node in model.nodes
+        for slot, name in enumerate(node.inputs)
+        if name and model.types[name] in FLOAT_TYPES
+    ]
+    rounders = [case.bench.format, *(precision.reads(node, slot) for node, slot in floats)]
+    opset = max(map(rounding_opset, rounders))
+    return convert(
+        at_opset(model, opset) if model.opsets.get("", 13) < opset else model, precision, for_deployment=False
+    )
+
+
+def _tolerances(model: Model, criterion: Criterion) -> dict[str, tuple[float, float]]:
+    pairs = {name: criterion.tolerance_for(name) for name in model.graph.outputs}
+    return {name: (limit.rtol, limit.atol_for(criterion.bases[name].size)) for name, limit in pairs.items()}
+
+
+def _script(model: Model, criterion: Criterion, deployment: Deployment) -> str:
+    """Every value goes in as an ASCII literal, so no name from the model can become code."""
+    values = {
+        "provider": deployment.provider,
+        "provider_options": dict(deployment.options),
+        "tolerances": _tolerances(model, criterion),
+        "l2_limit": criterion.inner_l2_limit,
+        "input_types": {
+            name: onnx.helper.tensor_dtype_to_np_dtype(model.types[name]).name for name in model.graph.inputs
+        },
+        "libraries": [str(path.absolute()) for path in deployment.libraries],
+    }
+    template = Template(resources.files(__package__).joinpath("repro_script.txt").read_text())
+    literals = {name: ascii(value) for name, value in values.items()}
+    return template.substitute(literals, level=OPTIMIZATION_LEVELS[deployment.level].name)
+
+
+def _run_script(folder: Path) -> tuple[bool, str]:
+    done = subprocess.run([sys.executable, folder / "repro.py"], capture_output=True, text=True, errors="replace")
+    if done.returncode not in (0, 1) or "Traceback" in done.stderr:
+        reason = done.stderr.strip().splitlines()[-1:] or [f"exit code {done.returncode}"]
+        raise InputError(f"onnxruntime cannot run these nodes on their own, so nothing was written: {reason[0][:300]}")
+    return done.returncode == 1, done.stdout
+
+
+def _readme(model: Model, names: Sequence[str], case: Case, culprit: Culprit | None, output: str) -> str:
+    """Text from the model appears only in indented code blocks, where Markdown reads nothing."""
+
+    def block(*lines: str) -> str:
+        return "\n".join("    " + line for text in lines for line in textwrap.wrap(printable(text), 96))
+
+    def signature(tensor: str) -> str:
+        return (
+            f"{tensor}: {onnx.helper.printable_type(model.declared[tensor])}"
+            if model.declared[tensor].HasField("tensor_type")
+            else tensor
+        )
+
+    nodes = [case.model.by_name[name] for name in names[:40]]
+    parts = [f"# {'Wrong result: ' + culprit.cause if culprit else 'A part of a model'} in {case.bench.description}"]
+    if culprit:
+        parts.append(block(f"{culprit.node}: {culprit.evidence}", f"Remedy: {culprit.remedy}"))
+    parts += [
+        "## To reproduce\n\nWith numpy and onnxruntime installed, `python repro.py` exits with 1 while "
+        "there is a fault:",
+        block(*output.splitlines()),
+        "## The graph",
+        block(
+            *(f"input  {signature(name)}" for name in model.graph.inputs[:20]),
+            *(f"{', '.join(n.outputs)} = {n.op}({', '.join(n.inputs)})  # {n.name}" for n in nodes),
+            *([f"and {len(names) - len(nodes):,} more nodes"] if len(names) > len(nodes) else []),
+            *(f"output {signature(name)}" for name in model.graph.outputs[:20]),
+        ),
+        "`inputs.npz` holds values recorded in the full model, and `expected.npz` this graph's result in float64.",
+    ]
+    if len(model.nodes) > len(names):
+        parts.append(
+            "The other nodes in `model.onnx` only round, since onnxruntime's CPU provider would compute in float32."
+        )
+    parts.append(
+        f"## Versions\n\nonnxruntime {ort.__version__}, onnx {onnx.__version__}, numpy {np.__version__}, "
+        f"Python {platform.python_version()}, {platform.system()} {platform.machine()}, bisect-prec {__version__}"
+    )
+    return "\n\n".join(parts) + "\n"
