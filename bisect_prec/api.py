@@ -1,0 +1,30 @@
+"""The calls for scripts. Each takes paths, or a model and arrays in memory."""
+
+import os
+from pathlib import Path
+from typing import Unpack
+
+from .data.dataset import DataSource
+from .export.fix import Fix
+from .export.repro import Saved
+from .graph.load import ModelSource
+from .report import Report
+from .session import Session
+from .settings import Options, Settings
+
+
+def analyze(model: ModelSource, data: DataSource = None, **options: Unpack[Options]) -> Report:
+    """Find where the model's error starts, and why. Raises InputError on input that cannot be used."""
+    return Session(model, data, Settings(**options)).report
+
+
+def save_repro(
+    model: ModelSource, data: DataSource, folder: str | os.PathLike[str], **options: Unpack[Options]
+) -> Saved:
+    """Write a minimal subgraph that fails as the model does. Raises InputError if the model passes."""
+    return Session(model, data, Settings(**options)).save_repro(Path(folder))
+
+
+def fix(model: ModelSource, data: DataSource, output: str | os.PathLike[str], **options: Unpack[Options]) -> Fix:
+    """Write the model in `precision`, with as few nodes kept wide as lets it pass."""
+    return Session(model, data, Settings(**options)).fix(Path(output))

@@ -1,0 +1,52 @@
+"""The command line. It reads flags, calls a session and prints; it analyses nothing itself."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ..errors import InputError
+from ..wording import printable
+
+_COMMANDS = ("fix", "cut", "view", "hunt", "gradcheck")
+_BAD_INPUT, _INTERRUPTED = 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    sys.exit(run(sys.argv[1:] if arguments is None else arguments))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Exit codes 0 and 1 are verdicts, so anything that goes wrong must end with another."""
+    try:
+        return _dispatch(list(arguments))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except InputError as error:
+        message = "\n".join(map(printable, error.lines))
+    except MemoryError:
+        message = "Out of memory. Try a smaller input, or --batch-size."
+    except Exception as error:
+        if os.environ.get("BISECT_PREC_DEBUG"):
+            raise
+        message = printable(
+            f"internal error ({type(error).__name__}: {error}). Please report it, with the output of the same "
+            "command under BISECT_PREC_DEBUG=1."
+        )
+    print(f"bisect-prec: {message}", file=sys.stderr)
+    return _BAD_INPUT
+
+
+def _dispatch(arguments: list[str]) -> int:
+    import typer
+
+    name = arguments.pop(0) if arguments[:1] and arguments[0] in _COMMANDS else "find"
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    command = getattr(importlib.import_module(f".{name}", __name__), name)
+    app.command(no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})(command)
+    try:
+        app(arguments, prog_name="bisect-prec" if name == "find" else f"bisect-prec {name}")
+    except SystemExit as done:
+        return int(done.code or 0)
+    return 0

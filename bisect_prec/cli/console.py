@@ -1,0 +1,67 @@
+"""The terminal: results on stdout, and progress on stderr."""
+
+import contextlib
+import io
+import os
+import sys
+import time
+from collections.abc import Iterable
+from typing import Self
+
+from rich.console import Console
+from rich.text import Text
+
+from ..views.findings import Paragraph
+from ..views.terminal import paragraph_lines
+
+_QUIET_SECONDS = 1.5
+_LOG_SECONDS = 5.0
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """The reader has seen enough. The files are still written, and the exit code is still the verdict."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class Terminal:
+    """Called as a Progress. Quick runs show none, and a log gets a line now and then."""
+
+    def __init__(self) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
+        self.console = _Console(highlight=False)
+        self._next = time.monotonic() + (_QUIET_SECONDS if sys.stderr.isatty() else _LOG_SECONDS)
+        self._width = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._clear()
+
+    def __call__(self, stage: str, done: int, total: int | None) -> None:
+        if time.monotonic() < self._next:
+            return
+        text = f"{stage}: {done:,} of {total:,}" if total else f"{stage}: {done:,}" if done else stage
+        on_screen = sys.stderr.isatty()
+        self._write(f"\r{text:{self._width}}" if on_screen else f"{text}\n")
+        self._width = len(text) if on_screen else 0
+        self._next = time.monotonic() + (0.1 if on_screen else _LOG_SECONDS)
+
+    def show(self, lines: Iterable[Text]) -> None:
+        self._clear()
+        self.console.print(Text("\n").join(lines), soft_wrap=True)
+
+    def say(self, *paragraphs: Paragraph) -> None:
+        self.show(paragraph_lines(paragraphs, self.console))
+
+    def _clear(self) -> None:
+        if self._width:
+            self._write(f"\r{'':{self._width}}\r")
+            self._width = 0
+
+    def _write(self, text: str) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            print(text, end="", file=sys.stderr, flush=True)

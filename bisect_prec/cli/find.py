@@ -1,0 +1,108 @@
+"""bisect-prec MODEL [DATA]"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .. import __version__
+from ..errors import InputError
+from ..settings import Settings
+from ..wording import counted
+from .options import ALL, Data, Json, Model, with_settings
+
+if TYPE_CHECKING:
+    from ..session import Session
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"bisect-prec {__version__}")
+        raise typer.Exit
+
+
+def _file(flag: str, help: str, metavar: str = "FILE.npz") -> object:
+    return typer.Option(flag, metavar=metavar, help=help)
+
+
+@with_settings(*ALL)
+def find(
+    model: Model,
+    data: Data = None,
+    *,
+    settings: Settings,
+    every_node: Annotated[bool, typer.Option("--all", help="Show every node in the tree.")] = False,
+    tui: Annotated[bool, typer.Option("--tui", help="Explore the result interactively.")] = False,
+    json: Json = None,
+    html: Annotated[Path | None, _file("--html", "Save the report as one offline page.", "FILE")] = None,
+    repro: Annotated[Path | None, _file("--repro", "Save a minimal subgraph that shows the fault.", "DIR")] = None,
+    reference_file: Annotated[Path | None, _file("--save-reference", "Save the float64 outputs.")] = None,
+    symptoms: Annotated[Path | None, _file("--save-symptoms", "Save the inputs of the failing rows.")] = None,
+    tensors: Annotated[Path | None, _file("--save-tensors", "Save intermediates of both runs.")] = None,
+    only: Annotated[list[str] | None, _file("--only", "Save only the nodes or tensors that match.", "PATTERN")] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find the node of an ONNX model that makes its outputs wrong, and say why.
+
+    Exit codes: 0 pass, 1 fail, 2 inconclusive or bad input.
+
+    \b
+    Other commands, each with its own --help:
+      bisect-prec fix        write a mixed-precision model that passes
+      bisect-prec cut        save a span of nodes with its inputs and outputs
+      bisect-prec view       open a saved report
+      bisect-prec hunt       search random inputs for one that fails
+      bisect-prec gradcheck  check a gradient output by central differences
+    """
+    from ..export.arrays import matching_tensors
+    from ..files import check_new_folder, check_writable
+    from ..session import Session
+    from ..views.findings import Paragraph
+    from ..views.terminal import report_lines
+    from .console import Terminal
+    from .view import explore, require_terminal, save_html
+
+    if only and not tensors:
+        raise InputError("--only chooses what --save-tensors saves. Add --save-tensors FILE.npz.")
+    if tensors and settings.is_deployed:
+        raise InputError("A deployed session shows no intermediates. Leave out --save-tensors or --deployed.")
+    if tui:
+        require_terminal()
+    with Terminal() as terminal:
+        session = Session(model, data, settings, terminal)
+        check_writable([json, html, reference_file, symptoms, tensors], session.input_files)
+        if repro:
+            check_new_folder(repro)
+        if only:
+            matching_tensors(session.bench.model, only)
+        report = session.report
+        if json:
+            report.save(json)
+        if html:
+            save_html(report, html)
+        if reference_file:
+            session.save_reference(reference_file)
+        terminal.show(report_lines(report, terminal.console, every_node))
+        if tensors:
+            terminal.say(
+                Paragraph("Tensors", f"Wrote {session.save_tensors(tensors, only or ()):,} arrays to {tensors}.")
+            )
+        if symptoms:
+            terminal.say(Paragraph("Symptoms", _save_symptoms(session, symptoms)))
+        if repro:
+            saved = str(session.save_repro(repro)) if report.culprit else "There is no culprit, so none was written."
+            terminal.say(Paragraph("Repro", saved))
+    if tui:
+        explore(report, session, json)
+    raise typer.Exit(report.exit_code)
+
+
+def _save_symptoms(session: "Session", path: Path) -> str:
+    report = session.report
+    if report.verdict != "fail" or report.failing_rows == ():
+        return "No row fails, so nothing was written."
+    session.save_symptoms(path)
+    what = counted(len(report.failing_rows), "failing row") if report.failing_rows else "the failing batch"
+    return f"Wrote {what} to {path}. Pass it as DATA."

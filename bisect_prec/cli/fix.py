@@ -1,0 +1,37 @@
+"""bisect-prec fix MODEL DATA --precision P -o OUT.onnx"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..settings import Settings
+from .options import GENERATING, JUDGING, LOADING, Data, Json, Model, with_settings
+
+
+@with_settings(*JUDGING, "budget", "batch_size", "scheduler", *GENERATING, *LOADING)
+def fix(
+    model: Model,
+    data: Data = None,
+    *,
+    settings: Settings,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT.onnx", help="The model to write.")],
+    json: Json = None,
+) -> None:
+    """Convert a model to --precision, keeping as few nodes wide as lets it pass, and verify the file.
+
+    Ctrl-C keeps the best set found so far. Exit codes: 0 written, 1 nothing can pass, 2 bad input.
+    """
+    from ..files import check_writable, write_atomically
+    from ..session import Session
+    from ..views.fix import fix_paragraphs
+    from .console import Terminal
+
+    with Terminal() as terminal:
+        session = Session(model, data, settings, terminal)
+        check_writable([output, json], session.input_files)
+        result = session.fix(output)
+        if json:
+            write_atomically(json, result.to_json().encode())
+        terminal.say(*fix_paragraphs(result))
+    raise typer.Exit(0 if result.path else 1)

@@ -1,0 +1,58 @@
+"""bisect-prec view REPORT.json"""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..errors import InputError
+
+if TYPE_CHECKING:
+    from ..report import Report
+    from ..session import Session
+
+
+def view(
+    file: Annotated[Path, typer.Argument(metavar="REPORT.json", help="Saved with --json.", readable=False)],
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Save it as one offline page instead.")] = None,
+    text: Annotated[bool, typer.Option("--text", help="Print it instead.")] = False,
+    every_node: Annotated[bool, typer.Option("--all", help="Print it with every node.")] = False,
+) -> None:
+    """Open a saved report in the TUI. The model is needed only for what-ifs, heat maps and repros."""
+    from ..files import check_writable
+    from ..report import Report
+    from ..views.terminal import report_lines
+    from .console import Terminal
+
+    report = Report.load(file)
+    if html:
+        sources = [Path(report.setup.folder or "", source.path) for source in report.setup.sources]
+        check_writable([html], [file, *sources])
+        save_html(report, html)
+    if text or every_node:
+        terminal = Terminal()
+        terminal.show(report_lines(report, terminal.console, every_node))
+    if not (html or text or every_node):
+        require_terminal()
+        explore(report, None, file)
+
+
+def require_terminal() -> None:
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        raise InputError(
+            "The TUI needs a terminal. Use --html FILE, or save --json FILE and run `bisect-prec view` in one."
+        )
+
+
+def save_html(report: "Report", path: Path) -> None:
+    from ..files import write_atomically
+    from ..views.html import render_html
+
+    write_atomically(path, render_html(report).encode())
+
+
+def explore(report: "Report", session: "Session | None", path: Path | None) -> None:
+    from ..views.tui import Explorer
+
+    Explorer(report, session, path).run()

@@ -1,0 +1,171 @@
+"""The findings of a report as labelled paragraphs of plain text, for every view to lay out."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import NamedTuple
+
+from ..report import Culprit, NodeResult, OutputResult, Report
+from ..settings import flags_of
+from ..wording import counted, listed, number, percent, shape_text, told_apart
+
+
+class Paragraph(NamedTuple):
+    label: str
+    text: str
+    is_command: bool = False
+    """A line to copy, which must not be broken."""
+
+
+def headline(report: Report) -> list[str]:
+    """The sentences that follow the verdict."""
+    subject = report.setup.subject
+    worst = max(report.outputs, key=lambda output: output.ratio, default=None)
+    unchecked = sum(node.unchecked is not None for node in report.nodes)
+    lines = [report.undefined] if report.undefined else []
+    if report.raised:
+        return [*lines, f"The model runs in float64 and stops in {subject}: {report.raised}"]
+    if worst and worst.ratio > 1:
+        others = [output.name for output in report.outputs if output.ratio > 1 and output is not worst]
+        return [*lines, *_failure(worst, subject), *([f"Also failing: {listed(others)}."] if others else [])]
+    if report.undefined:
+        return [*lines, "Agreeing with NaN proves nothing. Mend that first, or pass the model from before conversion."]
+    if report.verdict == "inconclusive":
+        return [f"Nothing failed in {subject}, but {counted(unchecked, 'node')} had no float64 reference."]
+    if report.verdict == "fail":
+        return [f"The outputs pass in {subject}, but a node crosses the tolerance, and --strict is set."]
+    if worst is None:
+        return ["Every recorded tensor is within the tolerance."]
+    which = worst.name if len(report.outputs) == 1 else f"All {len(report.outputs)} outputs"
+    verb = "is" if len(report.outputs) == 1 else "are"
+    return [f"{which} {verb} within tolerance in {subject}, using {percent(worst.ratio)} of it ({_limits(worst)})."]
+
+
+def _limits(output: OutputResult) -> str:
+    if output.metrics:
+        return ", ".join(f"{m.name} {number(m.value, 4)} against {number(m.limit, 4)}" for m in output.metrics)
+    return f"rtol {number(output.rtol)}, atol {number(output.atol, 2)}"
+
+
+def _failure(output: OutputResult, subject: str) -> Iterator[str]:
+    if output.too_tight:
+        yield output.too_tight
+    if output.subject_shape is not None:
+        got, wanted = shape_text(output.subject_shape), shape_text(output.shape)
+        yield f"{output.name} has the shape {got} in {subject}, and {wanted} in float64."
+        return
+    worst = output.worst
+    if output.ratio < float("inf"):
+        times = number(output.ratio, 2 if output.ratio > 1.1 else 4)
+        yield f"{output.name} is {times}x over tolerance in {subject} ({_limits(output)})."
+    else:
+        how = "differs from float64" if worst and isinstance(worst.got, str) else "is infinitely far from float64"
+        yield f"{output.name} {'is NaN' if worst and worst.got != worst.got else how} in {subject}."
+    if worst:
+        got, reference = told_apart(worst.got, worst.reference)
+        apart = f" ({number(worst.ulps)} ULPs)" if worst.ulps is not None and worst.ulps < float("inf") else ""
+        share = (
+            f"{percent(output.outside)} of its elements are outside. "
+            if not output.metrics or output.ratio == float("inf")
+            else ""
+        )
+        passing = f" It would pass with {output.passing}." if output.passing else ""
+        yield f"{share}The worst, at {list(worst.index)}, is {got} for {reference}{apart}.{passing}"
+
+
+def place_of(node: NodeResult, iteration: tuple[int, ...] = ()) -> str:
+    """Such as `node_pow_5 (Pow) in block.1/layer_norm, modeling_t5.py:66`."""
+    text = f"{node.name} ({node.op})"
+    module = "/".join(node.module)
+    if module and module not in node.name:
+        text += f" in {'/'.join(node.module[-3:])}"
+    if iteration:
+        text += f", iteration {', '.join(map(str, iteration))}"
+    return f"{text}, {node.source}" if node.source else text
+
+
+def findings(report: Report) -> Iterator[Paragraph]:
+    if report.comparison:
+        yield from _comparison(report)
+    if report.culprit:
+        yield from _culprit(report, report.culprit)
+    if crossing := report.first_crossing:
+        heals = f". It heals at {crossing.heals_at}" if crossing.heals_at else ""
+        text = f"{place_of(report.by_name[crossing.node], crossing.iteration)}: {crossing.detail}{heals}."
+        yield Paragraph("Crossing", f"First at {text}")
+    if report.verdict == "pass" and (overflows := [node.name for node in report.nodes if node.overflows]):
+        yield Paragraph("Overflow", f"In {listed(overflows, 3)}. It is harmless on this data.")
+    if report.failing_rows and (report.rows or 0) > 1:
+        rows = report.failing_rows
+        share = percent(len(rows) / (report.rows or 1))
+        yield Paragraph("Rows", f"{len(rows):,} of {report.rows:,} fail ({share}): {listed(rows, 10)}.")
+    if report.row_groups:
+        groups = [f"{g.node} for {counted(len(g.rows), 'row')} (first: {g.rows[0]})" for g in report.row_groups]
+        yield Paragraph("", f"Their culprits differ. Among those bisected: {'; '.join(groups)}.")
+    if unchecked := [node for node in report.nodes if node.unchecked]:
+        yield Paragraph(
+            "UNCHECKED",
+            f"{listed([node.name for node in unchecked])}: {unchecked[0].unchecked}. The reference ran onnxruntime's "
+            "kernel there, so an error in it cannot be seen. Add a float64 function with --plugin.",
+        )
+    for note in report.notes:
+        yield Paragraph("Note", note)
+    options = report.setup.options
+    if report.verdict == "pass" and "deployed" not in report.setup.subject and not options.get("against"):
+        yield Paragraph("Note", "This ran unoptimised. To test the optimised session, add --deployed.")
+
+
+def _culprit(report: Report, culprit: Culprit) -> Iterator[Paragraph]:
+    node = report.by_name[culprit.node]
+    yield Paragraph("Culprit", f"{place_of(node, culprit.iteration)}, found in {counted(len(report.probes), 'probe')}")
+    if node.code:
+        yield Paragraph("  code", node.code)
+    yield Paragraph("  cause", f"{culprit.cause}: {culprit.evidence}")
+    if culprit.fused_into and culprit.fused_into not in culprit.evidence:
+        yield Paragraph("", f"In the session it becomes {culprit.fused_into}.")
+    if culprit.first_straw:
+        yield Paragraph("", f"The outputs already fail after {culprit.first_straw}, but by far less.")
+    yield Paragraph("  remedy", culprit.remedy)
+    if command := next_command(report):
+        yield Paragraph("  try", command, is_command=True)
+
+
+def _comparison(report: Report) -> Iterator[Paragraph]:
+    comparison = report.comparison
+    assert comparison is not None
+    if comparison.node in report.by_name:
+        layer = f", which is its {comparison.layer}" if comparison.layer else ""
+        yield Paragraph("Differs", f"First at {place_of(report.by_name[comparison.node])}{layer}")
+    if comparison.detail:
+        yield Paragraph("  why" if comparison.node else "Compared", comparison.detail)
+    pairs = (
+        ("it against float64", comparison.it_vs_float64),
+        ("onnxruntime against float64", comparison.onnxruntime_vs_float64),
+        ("it against onnxruntime", comparison.it_vs_onnxruntime),
+    )
+    if errors := [f"{name} {number(error, 2)}" for name, error in pairs if error is not None]:
+        yield Paragraph("  errors", ", ".join(errors))
+
+
+def next_command(report: Report) -> str | None:
+    """`fix` where a wider format can help, and otherwise a repro."""
+    setup, options = report.setup, dict(report.setup.options)
+    if (
+        not setup.model
+        or setup.data is None
+        or not report.culprit
+        or options.get("reference")
+        or options.get("against")
+    ):
+        return None
+    precision = options.pop("precision", None) or ("float32" if setup.subject == "float32" else None)
+    for name in "exhaustive", "rank", "budget":
+        options.pop(name, None)
+    inputs = [setup.model, *setup.data]
+    can_fix = setup.subject in ("float32", "float16", "bfloat16", "int8") and not options.get("strict")
+    if can_fix and precision:
+        output = f"{PurePath(setup.model).stem}.{'fixed' if precision == 'float32' else precision}.onnx"
+        words = ["fix", *inputs, "--precision", precision, *flags_of(options), "-o", output]
+    else:
+        words = [*inputs, *(["--precision", precision] if precision else []), *flags_of(options), "--repro", "repro"]
+    return shlex.join(["bisect-prec", *words])

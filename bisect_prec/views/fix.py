@@ -1,0 +1,37 @@
+"""The result of `fix` in words."""
+
+import json
+from collections.abc import Iterator
+
+from ..export.fix import Fix
+from ..wording import counted, listed, number, percent
+from .findings import Paragraph
+
+
+def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
+    if fix.path is None:
+        yield Paragraph("FAIL", f"No set of wide nodes meets the tolerance in {fix.precision}, so nothing was written.")
+        yield from (Paragraph("", note) for note in fix.notes)
+        return
+    passes = fix.ratio_after is not None and fix.ratio_after <= 1
+    kept = f"{counted(len(fix.keep), 'node')} kept in {fix.wide}" if fix.keep else "no node kept wide"
+    yield Paragraph("PASS" if passes else "FAIL", f"Wrote {fix.path} in {fix.precision}, with {kept}.")
+    if not fix.finished:
+        yield Paragraph("Unfinished", "The search was stopped. This set is verified, but a smaller one may pass too.")
+    yield Paragraph(
+        "Error",
+        f"{number(fix.ratio_before, 2)} times the tolerance with none kept, and "
+        f"{number(fix.ratio_after or 0, 2)} in the "
+        f"written file, with real rounding at each node ({counted(fix.evaluations, 'evaluation')}).",
+    )
+    if fix.bytes_before and fix.bytes_after:
+        share = percent(fix.bytes_after / fix.bytes_before)
+        yield Paragraph("Size", f"{fix.bytes_after:,} bytes, which is {share} of {fix.bytes_before:,}.")
+    if fix.required:
+        yield Paragraph(
+            "Note", f"Kept because they compute sizes or have no {fix.precision} form: {listed(fix.required)}."
+        )
+    yield from (Paragraph("Note", note) for note in fix.notes)
+    if fix.keep:
+        argument = "nodes_to_exclude" if fix.precision == "int8" else "node_block_list"
+        yield Paragraph("Keep", f"{argument}={json.dumps(fix.keep)}", is_command=True)

@@ -1,0 +1,100 @@
+"""The first screen: the answer, then the tree, in about 40 lines for any model."""
+
+import io
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from ..report import Report
+from ..wording import counted, number, percent
+from .findings import Paragraph, findings, headline
+from .marks import VERDICT_STYLES, error_text, plain
+from .tree import tree_lines
+
+_SCREEN_LINES, _LEAST_TREE_LINES = 40, 12
+_LABEL = 10
+_LABEL_STYLES = {"Culprit": "bold red", "UNCHECKED": "bold yellow reverse", "Note": "dim"}
+_TABLE_ROWS = 5
+
+
+def paragraph_lines(paragraphs: Iterable[Paragraph], console: Console) -> list[Text]:
+    """Wrapped under a hanging label."""
+    lines = []
+    for label, text, is_command in paragraphs:
+        style = VERDICT_STYLES.get(label.lower()) or _LABEL_STYLES.get(label, "bold" if label[:1].isupper() else "dim")
+        indent = max(_LABEL, len(label) + 2)
+        body = plain(text, "cyan" if is_command else "dim" if label == "Note" else "")
+        if label == "  cause":
+            body.stylize("bold", 0, text.index(":"))
+        for position, line in enumerate([body] if is_command else body.wrap(console, max(console.width - indent, 20))):
+            line.rstrip()
+            head = "" if position else label
+            lines.append(Text.assemble((head, style), " " * (indent - len(head)), line))
+    return lines
+
+
+def answer_lines(report: Report, console: Console) -> list[Text]:
+    first, *rest = headline(report)
+    top = [Paragraph(report.verdict.upper(), first), *(Paragraph(" " * len(report.verdict), text) for text in rest)]
+    found = paragraph_lines(findings(report), console)
+    return [*paragraph_lines(top, console), *([Text(), *found] if found else [])]
+
+
+def report_lines(report: Report, console: Console, every_node: bool = False) -> list[Text]:
+    lines = answer_lines(report, console)
+    most = None if every_node else _TABLE_ROWS
+    for table in _ranking(report, console.width, most), _quantization(report, console.width, most):
+        lines += [Text(), *table] if table else []
+    if report.nodes and (every_node or any(node.total is not None for node in report.nodes)):
+        room = None if every_node else max(_SCREEN_LINES - len(lines) - 1, _LEAST_TREE_LINES)
+        lines += [Text(), *tree_lines(report, console.width, room)]
+    return lines
+
+
+def short_report(report: Report) -> str:
+    """The answer without the tree, as plain text."""
+    console = Console(file=io.StringIO(), width=100)
+    return "\n".join(line.plain for line in answer_lines(report, console))
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> list[Text]:
+    """The first column is a name, which loses its beginning if it is too long."""
+    if not rows:
+        return []
+    widths = [max(len(row[column]) for row in (header, *rows)) + 2 for column in range(1, len(header))]
+    names = [plain(row[0]).plain for row in (header, *rows)]
+    room = max(min(width - sum(widths), max(map(len, names))), 10)
+    lines = []
+    for name, row in zip(names, (header, *rows), strict=True):
+        line = Text(name if len(name) <= room else "…" + name[1 - room :], "bold" if row is header else "")
+        line.truncate(room, pad=True)
+        lines.append(line.append("".join(cell.rjust(w) for cell, w in zip(row[1:], widths, strict=True))))
+    return lines
+
+
+def _ranking(report: Report, width: int, most: int | None) -> list[Text]:
+    rows = []
+    for effect in (report.ranking or ())[:most]:
+        node = report.by_name[effect.node]
+        rows.append((node.name, *map(error_text, (effect.effect, node.total, node.local))))
+    for effect in (report.module_ranking or ())[: most and 3]:
+        rows.append((f"{effect.node}/ ({counted(effect.nodes, 'node')})", error_text(effect.effect), "", ""))
+    return _table(("Effect on the output (relative L2)", "effect", "total", "local"), rows, width)
+
+
+def _quantization(report: Report, width: int, most: int | None) -> list[Text]:
+    fits = {fit.tensor: fit for node in report.nodes for fit in node.quantization}
+    rows = [
+        (
+            fit.tensor,
+            f"{number(fit.true_low)}…{number(fit.true_high)}",
+            f"{number(fit.low)}…{number(fit.high)}",
+            number(fit.step, 2),
+            percent(fit.clipped),
+            f"{fit.sqnr:.0f} dB",
+            "clipping" if fit.clipping_loss > 0.5 else "step",
+        )
+        for fit in sorted(fits.values(), key=lambda fit: fit.sqnr)[:most]
+    ]
+    return _table(("Worst grids", "true range", "threshold", "step", "clipped", "SQNR", "loss"), rows, width)
