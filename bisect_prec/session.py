@@ -71,10 +71,16 @@ class Session:
 
     @property
     def input_files(self) -> list[Path]:
-        return [*self.model.files, *self.dataset.files, *self.bench.files]
+        against = self.settings.against or ""
+        other = [Path(name) for name in (against, against.rpartition(":")[0]) if os.path.isfile(name)]
+        return [*self.model.files, *self.dataset.files, *self.bench.files, *other]
 
     @cached_property
     def _investigation(self) -> Investigation:
+        if self.settings.against:
+            from .analysis.compare import compare
+
+            return compare(self.bench, self.dataset, self.settings, self._tell)
         return investigate(self.bench, self.dataset, self.settings, self._tell)
 
     @cached_property

@@ -1,3 +1,33 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+from typing import NamedTuple
+
+import pytest
+
+
+class Finished(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def words(self):
+        """The output with its line breaks undone."""
+        return " ".join(self.out.split())
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command line in this process. An internal error is raised, not printed."""
+    from bisect_prec.cli import run
+
+    monkeypatch.setenv("BISECT_PREC_DEBUG", "1")
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def call(*arguments):
+        code = run([str(argument) for argument in arguments])
+        return Finished(code, *capsys.readouterr())
+
+    return call
