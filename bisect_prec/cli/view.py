@@ -53,6 +53,13 @@ def save_html(report: "Report", path: Path) -> None:
 
 
 def explore(report: "Report", session: "Session | None", path: Path | None) -> None:
+    """What was saved is told again afterwards, since the TUI's screen is gone by then."""
     from ..views.tui import Explorer
+    from ..wording import printable
 
-    Explorer(report, session, path).run()
+    explorer = Explorer(report, session, path)
+    explorer.run()
+    if explorer.return_code:  # Textual has printed the error, and 1 would be read as a verdict
+        raise typer.Exit(2)
+    for text in explorer.main.written:
+        print(printable(text))

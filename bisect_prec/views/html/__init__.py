@@ -1,0 +1,5 @@
+"""A report as one HTML file that needs no network."""
+
+from .page import render_html
+
+__all__ = ["render_html"]

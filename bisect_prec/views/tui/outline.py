@@ -1,0 +1,128 @@
+"""Which rows the tree shows, in which order, and where its cursor is. Nothing here draws."""
+
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import NamedTuple
+
+from ...grouping import Group, group_nodes, members_of
+from ...report import Report
+from ..marks import marks_of
+
+Item = Group | int
+# A node is quiet if it uses at most this share of its tolerance.
+QUIET = 0.25
+
+
+class Row(NamedTuple):
+    item: Item
+    guide: str
+
+
+class Outline:
+    def __init__(self, report: Report) -> None:
+        self.order = "graph order"
+        self.hides_quiet = False
+        self.rows: list[Row] = []
+        self.cursor = 0
+        self._open = {""}
+        self.load(report)
+
+    def load(self, report: Report) -> None:
+        """Take another report on the same nodes, keeping the folds and the cursor."""
+        self.report, self.marks = report, marks_of(report)
+        self._modules = group_nodes(report.nodes, PurePath(report.setup.model or "model").stem)
+        effects = {effect.node: effect.effect for effect in report.ranking or ()}
+        self._keys: dict[str, list[float]] = {
+            "graph order": [],
+            "total error": [node.total or 0 for node in report.nodes],
+            "local error": [node.local or 0 for node in report.nodes],
+            "gain": [node.gain or 0 for node in report.nodes],
+            **({"effect": [effects.get(node.name, 0) for node in report.nodes]} if effects else {}),
+        }
+        self._arrange()
+
+    @property
+    def item(self) -> Item:
+        return self.rows[self.cursor].item
+
+    @property
+    def members(self) -> list[int]:
+        return members_of(self.item)
+
+    def is_open(self, group: Group) -> bool:
+        return group.name in self._open
+
+    def move(self, rows: int) -> None:
+        self.cursor = min(max(self.cursor + rows, 0), len(self.rows) - 1)
+
+    def reveal(self, item: Item) -> None:
+        """Put the cursor on a node or a module, opening all that holds it."""
+        key = _key(item) if _key(item) in self._parents else ""
+        holder = self._parents.get(key)
+        while holder:
+            self._open.add(holder.name)
+            holder = self._parents.get(holder.name)
+        self.rows = list(self._rows(self._root, "", ""))
+        self.cursor = next(position for position, row in enumerate(self.rows) if _key(row.item) == key)
+
+    def toggle(self) -> None:
+        if isinstance(self.item, Group):
+            self._open ^= {self.item.name}
+            self.reveal(self.item)
+
+    def step_in(self) -> None:
+        if isinstance(self.item, Group) and self.is_open(self.item):
+            self.move(1)
+        else:
+            self.toggle()
+
+    def step_out(self) -> None:
+        if isinstance(self.item, Group) and self.is_open(self.item):
+            self.toggle()
+        else:
+            self.reveal(self._parents.get(_key(self.item), self._root))
+
+    def next_order(self) -> None:
+        orders = list(self._keys)
+        self.order = orders[(orders.index(self.order) + 1) % len(orders)]
+        self._arrange()
+
+    def toggle_quiet(self) -> None:
+        self.hides_quiet = not self.hides_quiet
+        self._arrange()
+
+    def _arrange(self) -> None:
+        self._root = self._arranged(self._modules, self.hides_quiet)
+        self._parents = {_key(child): group for group in self._root.groups() for child in group.children}
+        self.reveal(self.item if self.rows else self._root)
+
+    def _arranged(self, group: Group, hide: bool) -> Group:
+        """A module's quiet children become one more module, so that they are counted and can be opened."""
+        children, keys = group.children, self._keys[self.order]
+        if keys:
+            children = sorted(children, key=lambda child: -max(keys[index] for index in members_of(child)))
+        shown: list[Item] = []
+        quiet: list[Item] = []
+        for child in children:
+            is_hidden = hide and all(map(self._is_quiet, members_of(child)))
+            arranged = self._arranged(child, hide and not is_hidden) if isinstance(child, Group) else child
+            (quiet if is_hidden else shown).append(arranged)
+        if quiet:
+            shown.append(Group("… quiet", f"{group.name or group.label} (its quiet nodes)", quiet))
+        return Group(group.label, group.name, shown)
+
+    def _is_quiet(self, index: int) -> bool:
+        node = self.report.nodes[index]
+        return (node.ratio or 0) <= QUIET and node.name not in self.marks
+
+    def _rows(self, item: Item, guide: str, indent: str) -> Iterator[Row]:
+        yield Row(item, guide)
+        if isinstance(item, Group) and self.is_open(item):
+            for child in item.children:
+                branch, stem = ("└ ", "  ") if child is item.children[-1] else ("├ ", "│ ")
+                yield from self._rows(child, indent + branch, indent + stem)
+
+
+def _key(item: Item) -> str | int:
+    """Modules are made anew for each order, so they are known by name."""
+    return item.name if isinstance(item, Group) else item

@@ -1,0 +1,193 @@
+"""The lines of the detail panes."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.text import Text
+
+from ...grouping import Group
+from ...report import NodeResult, OutputResult, Report
+from ...wording import counted, listed, percent
+from .. import details
+from ..findings import Paragraph, findings, headline
+from ..links import Links
+from ..marks import BARS, VERDICT_STYLES, error_text, marks_of, plain, ratio_style
+from .heatmap import HeatMap
+from .lines import HIGHLIGHT, clickable
+
+_LABEL = 10
+_LISTED = 6
+_LABEL_STYLES = {"cause": "bold red", "Culprit": "bold red", "UNCHECKED": "bold yellow reverse"}
+
+
+class Trial(NamedTuple):
+    """A what-if that has been run."""
+
+    nodes: frozenset[int]
+    wide: str
+    ratio: float
+    outputs: tuple[OutputResult, ...]
+    raised: str | None
+
+
+class Panes:
+    def __init__(self, report: Report, links: Links, console: Console) -> None:
+        self._report, self._links, self._console = report, links, console
+        self._marks = marks_of(report)
+
+    def node(self, index: int, width: int) -> list[Text]:
+        node = self._report.nodes[index]
+        title = Text.assemble(plain(node.name, "bold"), plain(f"  {node.op}", "cyan"))
+        if (module := "/".join(node.module)) not in node.name:
+            title.append_text(plain(f"  in {module}", "dim"))
+        lines = [*self._wrapped(title, width), *self._paragraphs(details.node_facts(node, self._report), width)]
+        lines += _gauge(node, width)
+        lines += _histogram(node, width)
+        lines += self._listed("reads", self._links.producers[index], "total", width)
+        return lines + self._listed("feeds", self._links.consumers[index], "total", width)
+
+    def module(self, group: Group, width: int) -> list[Text]:
+        facts = details.module_facts(group.name, [self._report.nodes[index] for index in group.members], self._report)
+        return [
+            *self._wrapped(plain(group.name or group.label, "bold"), width),
+            *self._paragraphs(facts, width),
+            *self._listed("adds most", details.largest_local(group.members, self._report), "local", width),
+        ]
+
+    def heat_map(self, heat: HeatMap, width: int, height: int) -> list[Text]:
+        caption = self.note(heat.caption(), width)
+        room = height - len(caption)
+        room = max(room - len(heat.worst), min(room, 14))
+        worst = (Paragraph("" if rank else "worst", details.element_text(e)) for rank, e in enumerate(heat.worst))
+        return [*caption, *heat.lines(width, room), *self._paragraphs(worst, width)]
+
+    def probes(self, cursor: int | None, width: int) -> list[Text]:
+        if not self._report.probes:
+            return self.note("Nothing was bisected. Only a failure is.", width)
+        lines = self.note(details.PROBES_EXPLAINED, width)
+        for count, probe in enumerate(self._report.probes, 1):
+            index = self._links.index[probe.node]
+            line = Text.assemble(
+                (f"{count:>3} ", "dim"),
+                (f"{probe.verdict:<8}", VERDICT_STYLES.get(probe.verdict, "dim")),
+                plain(f"{details.probe_result(probe):<22} "),
+                (f"{probe.index:>5} ", "dim"),
+            )
+            line.append_text(self._link(index, width - line.cell_len))
+            lines.append(Text.assemble(line, style=HIGHLIGHT) if index == cursor else line)
+        return lines
+
+    def findings(self, width: int) -> list[Text]:
+        report = self._report
+        top = Paragraph(report.verdict.upper(), " ".join(headline(report)))
+        return self._paragraphs([top, *findings(report)], width)
+
+    def what_if(self, wide: frozenset[int], trials: Sequence[Trial], width: int) -> list[Text]:
+        """The newest trial comes first."""
+        lines = []
+        if not wide:
+            lines += self.note("Mark nodes or modules with m. Then w runs them in the next wider format.", width)
+        elif not (trials and trials[-1].nodes == wide):
+            lines += self._paragraphs([Paragraph("marked", f"{self._names(wide)}. Press w to try them.")], width)
+        for trial in reversed(trials):
+            result = f"It stops: {trial.raised}" if trial.raised else details.against_tolerance(trial.ratio)
+            told = [Paragraph("FAIL" if trial.ratio > 1 else "PASS", f"{result}, with these in {trial.wide}:")]
+            told.append(Paragraph("", self._names(trial.nodes)))
+            if trial is trials[-1]:
+                told += map(self._change, trial.outputs)
+            lines += self._paragraphs(told, width)
+        if trials:
+            lines += self.note(
+                "Measured on the traced batch. e writes the marks as a model, and checks it on all the data.", width
+            )
+        return lines
+
+    def note(self, text: str, width: int) -> list[Text]:
+        return self._wrapped(plain(text, "dim"), width)
+
+    def _change(self, output: OutputResult) -> Paragraph:
+        now = f"{output.name}: {details.against_tolerance(output.ratio)}, relative L2 {error_text(output.l2)}"
+        before = next((old for old in self._report.outputs if old.name == output.name), None)
+        was = f" (was {details.against_tolerance(before.ratio)}, {error_text(before.l2)})" if before else ""
+        return Paragraph("output", now + was)
+
+    def _names(self, indices: frozenset[int]) -> str:
+        names = [self._report.nodes[index].name for index in sorted(indices)]
+        return f"{counted(len(names), 'node')} ({listed(names)})"
+
+    def _link(self, index: int, width: int) -> Text:
+        """A name that is too long loses its beginning, which it shares with its neighbours."""
+        name = self._report.nodes[index].name
+        mark = f" ◀ {self._marks[name]}" if name in self._marks else ""
+        text, room = plain(name).plain, max(width - len(mark), 8)
+        link = clickable(Text(text if len(text) <= room else "…" + text[1 - room :], "underline"), f"go({index})")
+        return Text.assemble(link, (mark, "yellow"))
+
+    def _listed(self, label: str, indices: Sequence[int], figure: str, width: int) -> list[Text]:
+        lines: list[Text] = []
+        for index in indices[:_LISTED]:
+            node = self._report.nodes[index]
+            line = Text.assemble((f"{'' if lines else label:{_LABEL}}", "dim"))
+            if (error := getattr(node, figure)) is not None:
+                line.append(f"{error_text(error):<8}", ratio_style(node.ratio) if figure == "total" else "")
+            lines.append(line + self._link(index, width - line.cell_len))
+        if len(indices) > _LISTED:
+            lines.append(Text(f"{'':{_LABEL}}and {len(indices) - _LISTED:,} more", "dim"))
+        return lines
+
+    def _paragraphs(self, paragraphs: Iterable[Paragraph], width: int) -> list[Text]:
+        lines = []
+        for label, text, is_command in paragraphs:
+            style = VERDICT_STYLES.get(label.lower()) or _LABEL_STYLES.get(label, "dim")
+            indent = max(_LABEL, len(label) + 1)
+            for position, line in enumerate(self._wrapped(plain(text, "cyan" if is_command else ""), width - indent)):
+                lines.append(Text.assemble((f"{'' if position else label:{indent}}", style), line))
+        return lines
+
+    def _wrapped(self, text: Text, width: int) -> list[Text]:
+        return [text] if text.cell_len <= width else list(text.wrap(self._console, max(width, 8)))
+
+
+def _gauge(node: NodeResult, width: int) -> list[Text]:
+    gauge = details.gauge_of(node)
+    if gauge is None:
+        return []
+    cells = min(width - _LABEL - len(gauge.smallest) - len(gauge.largest) - 4, 40)
+    style = "red" if gauge.reach > 1 else "yellow" if gauge.reach < gauge.normal else "green"
+    line = Text.assemble(" " * _LABEL, (f"{gauge.smallest} ", "dim"))
+    for cell in range(cells):
+        is_subnormal = cell / cells < gauge.normal
+        reached = cell / cells <= gauge.reach
+        line.append(("┅" if is_subnormal else "━") if reached else "·", style if reached else "dim")
+    return [Text.assemble(line, "┫", ("▶" if gauge.reach > 1 else "", "bold red"), (f" {gauge.largest}", "dim"))]
+
+
+def _histogram(node: NodeResult, width: int) -> list[Text]:
+    """A bin that holds anything gets a bar, because one bad element is enough to fail."""
+    counts, heads = node.ulps, ["ULPs", "(sample)" if details.is_sampled(node) else ""]
+    total, cell = sum(counts), min((width - _LABEL) // len(details.ULP_LABELS), 6)
+    if not total:
+        return []
+    bins = list(zip(details.ULP_LABELS, counts, strict=False))
+    if cell < 5:
+        return [
+            Text.assemble((f"{'' if position else 'ULPs':{_LABEL}}", "dim"), f"{label:>5} {percent(count / total)}")
+            for position, (label, count) in enumerate(item for item in bins if item[1])
+        ]
+    lines, rows = [], len(heads)
+    for row, head in zip(reversed(range(rows)), heads, strict=True):
+        line = Text.assemble((f"{head:{_LABEL}}", "dim"))
+        for label, count in bins:
+            filled = min(math.ceil(8 * rows * count / max(counts)) - 8 * row, 8)
+            line.append(
+                (BARS[filled - 1] if filled > 0 else " ") * (cell - 1) + " ", "red" if label == "inf" else "cyan"
+            )
+        lines.append(line)
+    shares = ("" if not count else "<1%" if count < total / 100 else f"{count / total:.0%}" for _, count in bins)
+    return [
+        *lines,
+        Text(" " * _LABEL + "".join(f"{label:{cell}}" for label, _ in bins)),
+        Text(" " * _LABEL + "".join(f"{share:{cell}}" for share in shares), "dim"),
+    ]

@@ -1,0 +1,108 @@
+"""The error along the graph on a log scale, with the tolerance, the findings and the cursor."""
+
+import math
+
+from rich.segment import Segment
+from rich.style import Style
+from rich.text import Text
+from textual import events
+from textual.strip import Strip
+from textual.widget import Widget
+
+from ...report import Report
+from ...wording import number
+from ..marks import BARS
+from ..profile import NO_INTERMEDIATES, columns_of, decades, worst_per_column
+from .lines import HIGHLIGHT, strip_of
+from .outline import Outline
+
+_AXIS = 10
+# Only what rises above the tolerance is red, so that the line still shows where bars cover it.
+_WITHIN = "#4f7f6b"
+_CURSOR_BAR = Style(color="#9cc7ff")
+
+
+def plot_lines(report: Report, width: int, height: int) -> list[Text]:
+    """The tolerance lies between two rows, so that a bar rises above it only if its node crosses."""
+    nodes, rows, columns = report.nodes, height - 1, width - _AXIS
+    if rows < 2 or columns < 1 or not nodes:
+        return []
+    if all(node.ratio is None for node in nodes):
+        return [Text(NO_INTERMEDIATES, "dim"), *[Text()] * (rows - 1), _findings(report, columns)]
+    down, up = decades(nodes)
+    below = min(max(round(rows * down / (down + up)), 1), rows - 1)
+    per_row = math.ceil(2 * max(down / below, up / (rows - below))) / 2
+
+    def eighths(ratio: float | None) -> int:
+        if not ratio or not ratio > 0:
+            return 0
+        level = 8 * (below + min(math.log10(ratio) / per_row, rows))
+        return max(math.ceil(level), 8 * below + 1 if ratio > 1 else 1)
+
+    ratios = [nodes[index].ratio for index in worst_per_column(nodes, columns)]
+    lines = []
+    for row in reversed(range(rows)):
+        # A label gives the value at the foot of its row.
+        label = "tolerance" if row == below else f"{number(10 ** ((row - below) * per_row), 1)}x"
+        line = Text.assemble((f"{label if row in (0, below, rows - 1) else '':>{_AXIS - 1}} ", "dim"))
+        for ratio in ratios:
+            if (filled := min(eighths(ratio) - 8 * row, 8)) > 0:
+                line.append(BARS[filled - 1], "red" if row >= below else _WITHIN)
+            else:
+                line.append("_" if row == below else " ")
+        lines.append(line)
+    return [*lines, _findings(report, columns)]
+
+
+def _findings(report: Report, columns: int) -> Text:
+    """A marker under each finding, named on whichever side has room."""
+    names = [node.name for node in report.nodes]
+    cells = [(" ", "")] * columns
+    found = ((report.first_crossing, "△", "first crossing", "yellow"), (report.culprit, "▲", "culprit", "bold red"))
+    placed = []
+    for finding, marker, label, style in found:
+        if finding:
+            span = columns_of(names.index(finding.node), len(names), columns)
+            column = span[len(span) // 2]
+            cells[column] = marker, style
+            placed.append((column, label, style))
+    for column, label, style in reversed(placed):
+        for text in label, label.split()[-1]:
+            starts = (column + 1, column - len(text) - 2)
+            free = [s for s in starts if s >= 0 and cells[s : s + len(text) + 2] == [(" ", "")] * (len(text) + 2)]
+            if free:
+                cells[free[0] + 1 : free[0] + 1 + len(text)] = [(letter, style) for letter in text]
+                break
+    return Text.assemble(" " * _AXIS, *cells)
+
+
+class Plot(Widget):
+    def __init__(self, outline: Outline) -> None:
+        super().__init__(id="plot")
+        self._outline = outline
+        self._strips: list[Strip] = []
+
+    def redraw(self) -> None:
+        self._strips = [strip_of(line, self.app.console) for line in plot_lines(self._outline.report, *self.size)]
+        self.refresh()
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    def render_line(self, y: int) -> Strip:
+        width, members = self.size.width, self._outline.members
+        line = (self._strips[y] if y < len(self._strips) else Strip([])).crop_extend(0, width, None)
+        if self._strips and members:
+            count, columns = len(self._outline.report.nodes), width - _AXIS
+            start = _AXIS + columns_of(members[0], count, columns).start
+            stop = _AXIS + columns_of(members[-1], count, columns).stop
+            chosen = line.crop(start, stop).apply_style(HIGHLIGHT)
+            if len(members) == 1 and y < len(self._strips) - 1:
+                chosen = Strip(Segment.apply_style(chosen, post_style=_CURSOR_BAR))
+            line = Strip.join((line.crop(0, start), chosen, line.crop(stop)))
+        return line.apply_style(self.rich_style)
+
+    async def on_click(self, event: events.Click) -> None:
+        if self._strips and event.x >= _AXIS:
+            index = worst_per_column(self._outline.report.nodes, self.size.width - _AXIS)[event.x - _AXIS]
+            await self.app.run_action(f"go({index})", self.screen)

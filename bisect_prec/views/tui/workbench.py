@@ -1,0 +1,237 @@
+"""The main screen's actions that need the model: heat maps, what-ifs, a new tolerance, and saving."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+from textual.geometry import Size
+
+from ...errors import InputError
+from ...report import NodeResult, Report
+from ...wording import counted
+from ..details import against_tolerance
+from ..findings import headline
+from .browser import Browser
+from .dialogs import Prompt
+from .heatmap import HeatMap
+from .jobs import CANCELLED, Job, Jobs
+from .keys import PANES
+from .panes import Trial
+
+if TYPE_CHECKING:
+    from ...session import Session
+
+_TICK_SECONDS = 0.2
+
+
+class Workbench(Browser):
+    def __init__(self, report: Report, session: "Session | None", report_path: Path | None) -> None:
+        super().__init__(report)
+        self.jobs = Jobs(self, report, session, report_path)
+        self.trials: list[Trial] = []
+        self.written: list[str] = []
+        """What was saved, in words."""
+        self._heat_node: int | None = None
+        self._heat: HeatMap | str | None = None
+        """That node's map, why it has none, or None while it is read."""
+        self._last_seen: int | None = None
+
+    def on_mount(self) -> None:
+        self.set_interval(_TICK_SECONDS, self._tick)
+
+    def on_unmount(self) -> None:
+        self.jobs.cancel()
+
+    def _tick(self) -> None:
+        """Show progress, and read the tensors of a node once the cursor rests on it."""
+        if self.node == self._last_seen != self._heat_node:
+            self._read_tensors()
+        self._last_seen = self.node
+        if self.jobs.running:
+            self.footer.redraw()
+
+    def progress_text(self) -> str:
+        return self.jobs.status()
+
+    def pane_lines(self, room: Size) -> list[Text]:
+        if self.pane == "What-if":
+            return self.panes.what_if(frozenset(self.wide), self.trials, room.width)
+        if self.pane != "Heat map":
+            return super().pane_lines(room)
+        heat = self._heat if self.node == self._heat_node else None
+        if self.node is None:
+            heat = "Put the cursor on a node to see where in its tensor the error is."
+        if isinstance(heat, HeatMap):
+            return self.panes.heat_map(heat, *room)
+        return self.panes.note(heat or "Reading the tensors…", room.width)
+
+    def _is_free(self) -> bool:
+        if self.jobs.is_busy:
+            self.complain("One job runs at a time. Wait for this one, or cancel it.")
+        return not self.jobs.is_busy
+
+    def _start(self, job: Job) -> None:
+        if self._heat is None:
+            self._heat_node = None
+        self.jobs.start(job)
+        self.say("")
+
+    def action_cancel(self) -> None:
+        self.jobs.cancel()
+        self.say("")
+
+    def action_pane(self, position: int) -> None:
+        if isinstance(self._heat, str):
+            self._heat_node = self._heat = None
+        super().action_pane(position)
+        if self.node != self._heat_node:
+            self._read_tensors()
+
+    def _read_tensors(self) -> None:
+        index = self.node
+        if self.pane != "Heat map" or index is None or self.jobs.is_busy:
+            return
+        node = self.report.nodes[index]
+
+        def show(heat: HeatMap | str) -> None:
+            self._heat_node, self._heat = index, f"{heat} Press 2 to try again." if heat == CANCELLED else heat
+            self.detail.redraw()
+            self.footer.redraw()
+
+        self._heat_node, self._heat = index, None
+        self.jobs.start(Job("Heat map", lambda session: _heat_map(session, node), show, show, gives_way=True))
+
+    def action_axis(self, side: int) -> None:
+        if self.pane == "Heat map" and self.node == self._heat_node and isinstance(self._heat, HeatMap):
+            self._heat.next_axis(side)
+        self.action_pane(PANES.index("Heat map"))
+
+    def action_mark(self) -> None:
+        members = self.outline.members
+        if self.wide.issuperset(members):
+            self.wide.difference_update(members)
+        else:
+            self.wide.update(members)
+        self.modules.redraw(everything=True)
+        self.follow(f"{counted(len(self.wide), 'node')} marked as wide. w tries it, and e writes that model.")
+
+    def action_unmark_all(self) -> None:
+        self.wide.clear()
+        self.modules.redraw(everything=True)
+        self.follow()
+
+    def _marked_names(self) -> list[str]:
+        return [self.report.nodes[index].name for index in sorted(self.wide)]
+
+    def action_what_if(self) -> None:
+        if not self.wide:
+            return self.complain("Mark a node or a module with m first.")
+        nodes, names = frozenset(self.wide), self._marked_names()
+
+        def work(session: "Session") -> Trial:
+            result = session.what_if(names)
+            return Trial(nodes, result.wide, result.ratio, result.outputs, result.raised)
+
+        def done(trial: Trial) -> None:
+            self.trials.append(trial)
+            self.action_pane(PANES.index("What-if"))
+
+        if self._is_free():
+            self._start(Job("What-if", work, done, self.complain))
+
+    def _ask(self, question: str, suggestion: str, job_for: Callable[[str], Job]) -> None:
+        def answered(answer: str | None) -> None:
+            try:
+                if answer is not None:
+                    self._start(job_for(answer))
+            except InputError as error:
+                self.complain(str(error))
+
+        if self._is_free():
+            self.app.push_screen(Prompt(question, suggestion), answered)
+
+    def action_tolerance(self) -> None:
+        def job_for(answer: str) -> Job:
+            rtol, atol = _tolerance(answer)
+
+            def work(session: "Session") -> tuple["Session", Report]:
+                changed = session.with_tolerance(rtol, atol)
+                return changed, changed.report
+
+            return Job("New tolerance", work, done, self.complain)
+
+        def done(result: tuple["Session", Report]) -> None:
+            self.jobs.session, report = result
+            self.trials.clear()
+            self.load(report)
+            culprit = f" The culprit is {report.culprit.node}; c goes there." if report.culprit else ""
+            self.say(f"{report.verdict.upper()}: {headline(report)[0]}{culprit}")
+
+        setup = self.report.setup
+        now = " ".join(f"{limit:g}" for limit in (setup.rtol, setup.atol) if limit is not None)
+        self._ask("The tolerance, as RTOL or RTOL ATOL. Leave it empty for the default.", now, job_for)
+
+    def action_repro(self) -> None:
+        names = [self.report.nodes[index].name for index in self.outline.members]
+        what = f"{names[0] if len(names) == 1 else counted(len(names), 'node')} with the recorded inputs"
+        if self.report.culprit and names == [self.report.culprit.node]:
+            names, what = [], "a minimal repro of the culprit"
+
+        def job_for(answer: str) -> Job:
+            folder = _path(answer)
+            return Job("Repro", lambda s: str(s.save_repro(folder, names)), self._wrote, self.complain, writes=True)
+
+        self._ask(f"Save {what} in this new folder:", _unused("repro", ""), job_for)
+
+    def action_export(self) -> None:
+        names, setup = self._marked_names(), self.report.setup
+
+        def job_for(answer: str) -> Job:
+            path = _path(answer)
+            return Job("Export", lambda s: _export(s, path, names), self._wrote, self.complain, writes=True)
+
+        question = f"Write the model in {setup.subject}, with {counted(len(names), 'marked node')} kept wide, to:"
+        self._ask(question, _unused(f"{PurePath(setup.model or 'model').stem}.mixed", ".onnx"), job_for)
+
+    def _wrote(self, text: str) -> None:
+        self.written.append(text)
+        self.say(text, "bold")
+
+
+def _heat_map(session: "Session", node: NodeResult) -> HeatMap:
+    got, reference = session.tensors(node.name)
+    return HeatMap(node, got, reference, session.case.mask)
+
+
+def _export(session: "Session", path: Path, keep: list[str]) -> str:
+    fix = session.save_converted(path, keep)
+    verdict = "fails" if (fix.ratio_after or 0) > 1 else "passes"
+    required = f", {len(fix.required):,} of them because they must be" if fix.required else ""
+    written = f"Wrote {path} in {fix.precision}, with {counted(len(fix.keep), 'node')} kept in {fix.wide}{required}."
+    return " ".join([written, f"It {verdict}: {against_tolerance(fix.ratio_after)}.", *fix.notes])
+
+
+def _tolerance(text: str) -> tuple[float | None, float | None]:
+    try:
+        limits = [float(word) for word in text.split()]
+    except ValueError:
+        limits = [math.nan]
+    if len(limits) > 2 or not all(0 <= limit < math.inf for limit in limits):
+        raise InputError(f"{text} is not a tolerance. Give one or two numbers from zero up, as in 0.01 1e-4.")
+    rtol, atol = [*limits, None, None][:2]
+    return rtol, atol
+
+
+def _path(answer: str) -> Path:
+    if not answer:
+        raise InputError("No name was given, so nothing was written.")
+    return Path(os.path.expanduser(answer))
+
+
+def _unused(stem: str, suffix: str) -> str:
+    names = (f"{stem}{f'-{count}' if count > 1 else ''}{suffix}" for count in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
