@@ -1,0 +1,1 @@
+"""The steps of a comparison with another implementation. `analysis.compare` runs them."""

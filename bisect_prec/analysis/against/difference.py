@@ -1,0 +1,216 @@
+"""Whether rounding explains one tensor of another implementation, given its tensors before it."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ...graph.evaluate import Engine
+from ...graph.roles import is_random
+from ...numerics.error import deviation, distances, finite_magnitudes, unravel
+from ...numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, is_float
+from ...reference.engine import Reference
+from ...runtime.precision import Uniform
+from ...subjects.emulated import Ideal
+from ...wording import counted, number, percent, shape_text, told_apart
+from .coarse import coarse_engines
+from .replay import Measured, Replay
+
+
+class Difference(NamedTuple):
+    kind: Literal["rounding", "logic", "unknown"]
+    text: str
+
+
+class _Grid(NamedTuple):
+    """Steps in units of one rounding. Narrow formats get less, since their kernels work in float32 inside."""
+
+    step: float
+    narrow_step: float
+    sum_step: float
+
+
+# Within the reach of the first grid is rounding, and beyond that of the second is not.
+_USUAL, _UTMOST = _Grid(8, 1, 1), _Grid(128, 4, 16)
+# A few trials see less than the worst case, and two implementations differ by a few times.
+_SLACK, _ALIKE = 3, 8
+_FEW = 16
+
+
+def explain_difference(replay: Replay, measured: Measured, has_known_format: bool) -> Difference:
+    ideal = replay.rerun(measured.tensor, replay.case.bench.reference)
+    if ideal is None:
+        return Difference("unknown", "float64 cannot go on from its earlier values, so this layer cannot be tested.")
+    with np.errstate(all="ignore"):
+        return _Inquiry(replay, measured, ideal, has_known_format).answer()
+
+
+class _Inquiry:
+    def __init__(self, replay: Replay, measured: Measured, ideal: Array, has_known_format: bool) -> None:
+        self._replay, self._bench, self._measured = replay, replay.case.bench, measured
+        self._got, self._ideal = replay.masked(replay.values[measured.tensor]), ideal
+        self._ours = replay.rerun(measured.tensor, self._bench.emulation)
+        fmt = self._bench.format
+        wider = (f for f in (FLOAT32, FLOAT16, BFLOAT16) if f.unit_roundoff > fmt.unit_roundoff)
+        self._narrower = [] if has_known_format or not is_float(ideal) else list(wider)
+
+    def answer(self) -> Difference:
+        nodes = [inner for node in self._replay.stretch(self._measured.tensor) for inner in node.walk()]
+        if random := next(filter(is_random, nodes), None):
+            return Difference("unknown", f"{random.name} draws random numbers, which two implementations do not share.")
+        if self._got.shape != self._ideal.shape:
+            return self._other_shape()
+        if self._bench.description.startswith("int8"):
+            return self._on_grids()
+        fmt = self._bench.format
+        unusual = self._beyond(_USUAL, fmt, self._distance > 0)
+        if not unusual.any():
+            return Difference("rounding", f"{self._figures} That is within what {fmt.name} rounding can do here.")
+        for narrow in filter(self._is_written_in, self._narrower):
+            if not self._beyond(_USUAL, narrow, unusual).any():
+                return Difference(
+                    "rounding",
+                    f"{self._figures} Its values are all {narrow.name} numbers, and within what that format's "
+                    f"rounding can do here. To judge it as such, add --precision {narrow.name}.",
+                )
+        ours = self._apart(self._ours, self._ideal)
+        shared = (self._apart(self._got, self._ours) == 0) | ((self._distance <= _ALIKE * ours) & np.isfinite(ours))
+        if not (unusual & ~shared).any():
+            return Difference(
+                "unknown", f"{self._figures} Rounding does not explain either, so the two may share an approximation."
+            )
+        beyond = self._beyond(_UTMOST, fmt, unusual & ~shared)
+        if not beyond.any():
+            return Difference(
+                "unknown", f"{self._figures} That is more than {fmt.name} usually loses here, but a poor kernel could."
+            )
+        return self._not_this_format(unusual, beyond)
+
+    def _not_this_format(self, unusual: Array, beyond: Array) -> Difference:
+        if is_float(self._got) and not np.isfinite(self._got[beyond]).all() and self._is_right_where_finite(beyond):
+            return Difference(
+                "unknown",
+                f"{self._example(beyond)} Its formula may overflow inside, where onnxruntime's does not.",
+            )
+        if self._is_reordered():
+            return Difference("logic", "It has the right values in another order. Check the layout of its axes.")
+        # A narrower format would disturb nearly every element, each in its own way.
+        if unusual.sum() > np.count_nonzero(self._ideal) / 2 and not self._is_systematic():
+            for narrow in self._narrower:
+                if self._l2(self._got) <= 4 * self._l2(self._rounded_to(narrow)):
+                    return Difference(
+                        "unknown",
+                        f"{self._figures} That is too much for {self._bench.format.name}, but {narrow.name} inside it "
+                        "could do that. Say which format it computes in with --precision.",
+                    )
+        return Difference(
+            "logic",
+            f"{self._figures} {percent(float(beyond.mean()))} of the elements are out of rounding's reach. "
+            f"{self._example(beyond)}",
+        )
+
+    def _other_shape(self) -> Difference:
+        text = f"It has the shape {shape_text(self._got.shape)}, and float64 has {shape_text(self._ideal.shape)}."
+        if self._ours is not None and self._ours.shape == self._got.shape:
+            return Difference("rounding", f"{text} onnxruntime's rounding gives its shape too.")
+        results = (self._replay.rerun(self._measured.tensor, e) for e in self._engines(_UTMOST, self._bench.format))
+        if any(result is None or result.shape != self._ideal.shape for result in results):
+            return Difference("unknown", f"{text} Rounding can change this shape.")
+        return Difference("logic", text)
+
+    def _on_grids(self) -> Difference:
+        """A code can go either way in two sound implementations, so only the size of the error says anything."""
+        theirs, ours = self._l2(self._got), max(self._l2(self._ours), _USUAL.step * FLOAT32.unit_roundoff)
+        text = f"Its relative L2 error here is {number(theirs, 2)}, and onnxruntime's is {number(ours, 2)}."
+        if theirs <= _SLACK * ours < np.inf:
+            return Difference("rounding", text)
+        return Difference("logic" if theirs > max(_SLACK * _ALIKE * ours, 0.1) else "unknown", text)
+
+    @cached_property
+    def _distance(self) -> Array:
+        return self._apart(self._got, self._ideal)
+
+    def _apart(self, a: Array | None, b: Array | None) -> Array:
+        if a is None or b is None or a.shape != b.shape:
+            return np.full(self._ideal.shape, np.inf)
+        return distances(a, b) if is_float(self._ideal) else np.where(a != b, np.inf, 0.0)
+
+    def _engines(self, grid: _Grid, fmt: Format) -> Iterator[Engine]:
+        is_narrow = fmt.unit_roundoff > FLOAT32.unit_roundoff
+        step = fmt.unit_roundoff * (grid.narrow_step if is_narrow else grid.step)
+        return coarse_engines(self._bench.reference, step, grid.sum_step * min(fmt.unit_roundoff, 2.0**-24))
+
+    def _beyond(self, grid: _Grid, fmt: Format, suspects: Array) -> Array:
+        """Those of the suspect elements that rounding on this grid does not reach."""
+        if is_float(self._ideal):
+            step = fmt.unit_roundoff * (grid.narrow_step if fmt.unit_roundoff > FLOAT32.unit_roundoff else grid.step)
+            least = step * (finite_magnitudes(self._ideal) + self._measured.size) + fmt.smallest_subnormal
+            suspects = suspects & (self._distance > least)
+        # Correct rounding to the format itself adds what a grid lacks: overflow and underflow.
+        rounded = self._rounded_to(fmt)
+        reach = self._apart(rounded, self._ideal)
+        alike = self._apart(self._got, rounded) == 0
+        suspects = suspects & ~alike & ~((self._distance <= _SLACK * reach) & np.isfinite(reach))
+        for engine in self._engines(grid, fmt):
+            if not suspects.any():
+                break
+            moved = self._replay.rerun(self._measured.tensor, engine)
+            if moved is not None and moved.shape == self._ideal.shape:
+                reach = self._apart(moved, self._ideal)
+                # A trial that leaves an operator's domain explains only a result that is not finite either.
+                comparable = np.isfinite(reach) | np.isinf(self._distance)
+                suspects = suspects & ~((self._distance <= _SLACK * reach) & comparable)
+        return np.asarray(suspects)
+
+    def _rounded_to(self, fmt: Format) -> Array | None:
+        reference = self._bench.reference
+        assert isinstance(reference, Reference)
+        engine = self._bench.emulation.ideal() if fmt is self._bench.format else Ideal(reference, Uniform(fmt))
+        return self._replay.rerun(self._measured.tensor, engine)
+
+    def _is_written_in(self, fmt: Format) -> bool:
+        got = self._got
+        is_telling = got.itemsize == 2 or np.unique(got[got != np.rint(got)]).size >= _FEW // 2
+        return is_telling and np.array_equal(fmt.round(got), got, equal_nan=True)
+
+    def _is_right_where_finite(self, beyond: Array) -> bool:
+        """An overflow also leaves zeros, where something was divided by it."""
+        values = self._got[beyond]
+        return not values[np.isfinite(values)].any()
+
+    def _is_reordered(self) -> bool:
+        if not is_float(self._ideal) or np.unique(self._ideal).size < _FEW // 2:
+            return False
+        got, ideal = np.sort(self._got, None), np.sort(self._ideal, None)
+        return deviation(got, ideal, self._measured.size).error <= min(100 * self._bench.format.unit_roundoff, 1e-3)
+
+    def _is_systematic(self) -> bool:
+        """Whether the error follows the value, as that of a wrong factor or curve does."""
+        if not self._narrower:
+            return False
+        values, first = np.unique(self._ideal, return_index=True)
+        errors = (self._got.ravel()[first] - values) / (np.abs(values) + self._measured.size)
+        return values.size >= _FEW and bool(np.sum(np.diff(errors) ** 2) < 0.2 * np.sum(errors**2))
+
+    def _l2(self, values: Array | None) -> float:
+        return np.inf if values is None else deviation(values, self._ideal, self._measured.size, (1, 1)).l2
+
+    @cached_property
+    def _figures(self) -> str:
+        size = self._measured.size
+        if not is_float(self._ideal):
+            ours = np.count_nonzero(self._apart(self._ours, self._ideal))
+            wrong = counted(int(np.count_nonzero(self._distance)), "value")
+            return f"From the same inputs, it differs from float64 in {wrong}, and onnxruntime in {ours:,}."
+        theirs = number(deviation(self._got, self._ideal, size).error, 2)
+        if self._ours is None:
+            return f"From the same inputs, its error is {theirs}, and onnxruntime raises."
+        usual = number(deviation(self._ours, self._ideal, size).error, 2)
+        return f"From the same inputs, its error is {theirs}, and onnxruntime's is {usual}."
+
+    def _example(self, chosen: Array) -> str:
+        at = int(np.where(chosen, self._distance, -1).argmax())
+        values = self._got.item(at), self._ideal.item(at)
+        got, ideal = told_apart(*values) if is_float(self._ideal) else values
+        return f"At {list(unravel(at, self._got.shape))} it has {got} for {ideal}."
