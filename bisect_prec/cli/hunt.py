@@ -1,0 +1,98 @@
+"""bisect-prec hunt MODEL"""
+
+import shlex
+from dataclasses import replace
+from json import dumps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..errors import InputError
+from ..jsonform import to_json
+from ..settings import Settings, flags_of
+from .options import DEPLOYING, GENERATING, JUDGING, LOADING, Json, Model, with_settings
+
+if TYPE_CHECKING:
+    from ..analysis.hunt import SeedSearch
+    from ..report import Report
+    from ..session import Session
+
+
+@with_settings(*GENERATING, *JUDGING, "reference", "exhaustive", "budget", *DEPLOYING, *LOADING)
+def hunt(
+    model: Model,
+    seeds: Annotated[int, typer.Option(metavar="N", help="How many seeds to try, from --seed upwards.")] = 1000,
+    *,
+    settings: Settings,
+    push: Annotated[int, typer.Option(metavar="N", help="How many moves to try on the worst inputs, or 0.")] = 1000,
+    save_pushed: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Save the pushed input.")] = None,
+    json: Json = None,
+) -> None:
+    """Try random inputs seed by seed, push the worst further within their ranges, and bisect what fails.
+
+    The seeds and the pushing each stop after --budget seconds.
+    Exit codes: 0 nothing failed, 1 a seed or the pushed input fails, 2 inconclusive or bad input.
+    """
+    from rich.text import Text
+
+    from ..analysis.hunt import run_hunt
+    from ..analysis.trial import Trials, for_data
+    from ..export.arrays import save_npz
+    from ..files import check_writable, write_atomically
+    from ..session import Session
+    from ..views.findings import Paragraph
+    from ..views.hunt import Replays, hunt_paragraphs
+    from ..views.terminal import report_lines
+    from .console import Terminal
+
+    if seeds < 1 or push < 0:
+        raise InputError("--seeds must be at least 1, and --push at least 0.")
+    if save_pushed and not push:
+        raise InputError("--push 0 leaves nothing for --save-pushed to save. Leave one out.")
+    with Terminal() as terminal:
+        session = Session(model, None, settings, terminal)
+        check_writable([json, save_pushed], session.input_files)
+        trials = Trials(session.model, session.dataset, session.bench, settings)
+        found, feeds = run_hunt(trials, range(settings.seed, settings.seed + seeds), push, settings.budget, terminal)
+
+        worst, pushed = found.seeds.worst, found.pushed and found.pushed.worst
+        replays = Replays(_command([model], replace(settings, seed=worst.seed)) if worst else None, None)
+        if pushed and feeds and save_pushed:
+            save_npz(save_pushed, feeds.items())
+            replays = replays._replace(pushed=_command([model, save_pushed], for_data(settings, pushed.seed)))
+        if pushed and found.only_pushed_fails:
+            report = Session(session.model, save_pushed or feeds, for_data(settings, pushed.seed), terminal).report
+        else:
+            report = _seed_report(session, found.seeds)
+        if json:
+            figures = to_json(found) | {
+                "bisected": "pushed" if found.only_pushed_fails else "seed",
+                "replay": replays._asdict(),
+            }
+            write_atomically(json, dumps(to_json(report) | {"hunt": figures}, allow_nan=False).encode())
+
+        terminal.say(*hunt_paragraphs(found, report, replays))
+        if save_pushed and not pushed:
+            terminal.say(Paragraph("Note", f"No input was worse than the seeds, so {save_pushed} was not written."))
+        if worst and report.verdict == "fail":
+            title = "The pushed input" if found.only_pushed_fails else f"Seed {worst.seed}"
+            terminal.show([Text(), Text(f"{title}, bisected:", "bold"), *report_lines(report, terminal.console)])
+    raise typer.Exit(report.exit_code)
+
+
+def _seed_report(session: "Session", seeds: "SeedSearch") -> "Report":
+    """The worst seed's report. It is no pass if another seed could not be judged, or if this one failed before."""
+    seed = seeds.worst.seed if seeds.worst else seeds.undefined[-1]
+    report = session.changed(replace(session.settings, seed=seed)).report
+
+    if report.verdict != "pass" or not (seeds.undefined or seeds.failing):
+        return report
+    if seeds.failing:
+        return replace(report, verdict="inconclusive", undefined=f"Seed {seed} failed once, and then passed.")
+    return replace(report, verdict="inconclusive", undefined=f"For seed {seeds.undefined[0]}, {seeds.why_undefined}")
+
+
+def _command(files: list[Path], settings: Settings) -> str:
+    options = {name: value for name, value in settings.changed().items() if name not in ("budget", "seed")}
+    return shlex.join(["bisect-prec", *map(str, files), *flags_of(to_json(options) | {"seed": settings.seed})])
