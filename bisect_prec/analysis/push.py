@@ -17,11 +17,11 @@ Rng = np.random.Generator
 def _nudge(values: Array, low: float, high: float, rng: Rng) -> Array:
     """Towards an unlucky rounding, a threshold or a pole, with steps of every size."""
     step = (high - low) * 10 ** rng.uniform(-5, -0.5)
-    return np.asarray(values + step * rng.standard_normal(values.shape))
+    return values + step * rng.standard_normal(len(values))
 
 
 def _redraw(values: Array, low: float, high: float, rng: Rng) -> Array:
-    return rng.uniform(low, high, values.shape)
+    return rng.uniform(low, high, len(values))
 
 
 def _spread(values: Array, low: float, high: float, rng: Rng) -> Array:
