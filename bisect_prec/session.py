@@ -122,7 +122,7 @@ class Session:
     def what_if(self, wide: Collection[str]) -> WhatIf:
         """The outputs of the traced batch when these nodes run in the next wider format."""
         self._tell("Running the what-if", 0, None)
-        outcome = self._widening.outcome(self.case, wide)
+        outcome = self._widening.outcome(self.case, wide, self._tell)
         raised = str(outcome.raised) if outcome.raised else None
         return WhatIf(outcome.ratio, describe_outputs(outcome, self.case), raised, self._widening.format.name)
 

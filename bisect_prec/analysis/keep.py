@@ -12,6 +12,7 @@ from ..graph.model import Model, Node, Values
 from ..graph.types import FLOAT_TYPES
 from ..numerics.error import finite_range
 from ..numerics.formats import FLOAT32, FLOAT64, Format, is_float
+from ..progress import Progress, silent
 from ..report import Report
 from ..runtime.precision import Uniform
 from ..subjects.emulated import Emulated
@@ -118,14 +119,17 @@ class Widening:
             Emulated(narrow.reference, self.precision) if isinstance(narrow, Emulated) else case.bench.reference
         )
 
-    def outcome(self, case: Case, keep: Collection[str]) -> Outcome:
+    def outcome(self, case: Case, keep: Collection[str], progress: Progress = silent) -> Outcome:
         names, model = frozenset(keep), case.model
         if unknown := names - model.by_name.keys():
             raise InputError(f"The model has no node {min(unknown)}.")
         run = Run(model, as_declared(case.batch.feeds, model), usual_trips=case.usual_trips)
-        return case.attempt(
-            lambda: as_declared(run.finish(lambda node: self.engine if node.name in names else self._narrow), model)
-        )
+
+        def rule(node: Node) -> Engine:
+            progress("Running", node.index, len(model.nodes))
+            return self.engine if node.name in names else self._narrow
+
+        return case.attempt(lambda: as_declared(run.finish(rule), model))
 
 
 def as_declared(values: Values, model: Model) -> Values:

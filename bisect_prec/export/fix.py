@@ -196,9 +196,13 @@ class Fixer:
         original = self._narrow.reference
         engine = Emulated(Reference(Kernels(written, original.kernels.libraries), original.seed), AsStored(written))
 
+        def rule(node: Node) -> Emulated:
+            self._case.progress("Verifying", node.index, len(written.nodes))
+            return engine
+
         def judged(case: Case) -> tuple[float, Case]:
             run = Run(written, as_declared(case.batch.feeds, written))
-            return case.attempt(lambda: run.finish(lambda node: engine)).ratio, case
+            return case.attempt(lambda: run.finish(rule)).ratio, case
 
         cases = (
             (Case(self._bench, batch, self._case.progress) for batch in self._batches())
