@@ -49,13 +49,13 @@ def _split_name(argument: str, model: Model) -> tuple[str, str] | None:
 def _expand(argument: str) -> list[Path]:
     if os.path.exists(argument):
         return [Path(argument)]
-    matches = _in_natural_order([Path(match) for match in glob.glob(argument, recursive=True)])
+    matches = in_natural_order([Path(match) for match in glob.glob(argument, recursive=True)])
     if not matches:
         raise InputError(f"There is no data file {argument}. Check the path.")
     return matches
 
 
-def _in_natural_order(paths: list[Path]) -> list[Path]:
+def in_natural_order(paths: list[Path]) -> list[Path]:
     """sample_2 before sample_10."""
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))
 
@@ -64,7 +64,7 @@ def _array_files(folder: Path) -> list[Path]:
     files = [path for path in folder.glob("[!.]*") if path.suffix.lower() in (".npy", ".npz")]
     if not files:
         raise InputError(f"{folder} holds no .npy, .npz or input_N.pb files. Check the path.")
-    return _in_natural_order(files)
+    return in_natural_order(files)
 
 
 def _parts_in(path: Path, model: Model) -> list[Part]:
@@ -83,7 +83,7 @@ def _parts_in(path: Path, model: Model) -> list[Part]:
 
 
 def _parts_in_folder(folder: Path, model: Model) -> list[Part]:
-    if sets := _in_natural_order([path for path in folder.glob("test_data_set_*") if path.is_dir()]):
+    if sets := in_natural_order([path for path in folder.glob("test_data_set_*") if path.is_dir()]):
         return [part for path in sets for part in _parts_in_folder(path, model)]
     if protos := numbered_protos(folder, "input"):
         return [Part(str(folder), partial(read_numbered, protos, model.graph.inputs), tuple(protos))]
@@ -95,7 +95,7 @@ def _parts_in_folder(folder: Path, model: Model) -> list[Part]:
 
 
 def numbered_protos(folder: Path, kind: str) -> list[Path]:
-    return _in_natural_order(list(folder.glob(f"{kind}_*.pb")))
+    return in_natural_order(list(folder.glob(f"{kind}_*.pb")))
 
 
 def read_numbered(paths: Sequence[Path], names: Sequence[str]) -> Mapping[str, Array]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...data.arrays import polygraphy_array, read_json, read_sample, read_tensor_proto, reading
-from ...data.sources import _in_natural_order, numbered_protos
+from ...data.sources import in_natural_order, numbered_protos
 from ...errors import InputError
 from ...graph.model import Model
 from ...wording import listed
@@ -37,11 +37,11 @@ def read_protos(paths: list[Path], model: Model) -> Take:
 
 
 def read_folder(folder: Path, model: Model) -> list[Take]:
-    if sets := _in_natural_order([path for path in folder.glob("test_data_set_*") if path.is_dir()]):
+    if sets := in_natural_order([path for path in folder.glob("test_data_set_*") if path.is_dir()]):
         return [take for path in sets for take in read_folder(path, model)]
     if outputs := numbered_protos(folder, "output"):
         return [read_protos([*numbered_protos(folder, "input"), *outputs], model)]
-    if files := _in_natural_order(list(folder.glob("[!.]*.np[yz]"))):
+    if files := in_natural_order(list(folder.glob("[!.]*.np[yz]"))):
         return [read_arrays(path, model) for path in files]
     raise InputError(f"{folder} holds no output_N.pb, .npz or .npy files. Check the path.")
 
