@@ -72,7 +72,8 @@ class Session:
     @property
     def input_files(self) -> list[Path]:
         against = self.settings.against or ""
-        other = [Path(name) for name in (against, against.rpartition(":")[0]) if os.path.isfile(name)]
+        names = dict.fromkeys(against.rsplit(":", suffixes)[0] for suffixes in range(3))
+        other = [Path(name) for name in names if os.path.isfile(name)]
         return [*self.model.files, *self.dataset.files, *self.bench.files, *other]
 
     @cached_property
@@ -115,6 +116,8 @@ class Session:
 
     @cached_property
     def _widening(self) -> Widening:
+        if self.settings.against:
+            raise InputError("Another implementation cannot run single nodes wide. Run it again without --against.")
         if self.bench.subject is not self.bench.emulation:
             raise InputError("A deployed session cannot run single nodes wide. Run it again without --deployed.")
         return Widening(self.case)
@@ -128,6 +131,8 @@ class Session:
 
     def tensors(self, node: str) -> tuple[Array, Array]:
         """The subject's and the reference's value of the output, and iteration, that the report shows."""
+        if self.settings.against:
+            raise InputError("Another implementation's tensors are not kept. Open its recording to see them.")
         result = self.report.by_name[node]
         if result.tensor is None:
             raise InputError(f"The subject shows no value for {node}.")

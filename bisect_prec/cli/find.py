@@ -68,6 +68,8 @@ def find(
         raise InputError("--only chooses what --save-tensors saves. Add --save-tensors FILE.npz.")
     if tensors and settings.is_deployed:
         raise InputError("A deployed session shows no intermediates. Leave out --save-tensors or --deployed.")
+    if tensors and settings.against:
+        raise InputError("--save-tensors saves our own run, not another implementation's. Leave out it or --against.")
     if tui:
         require_terminal()
     with Terminal() as terminal:
