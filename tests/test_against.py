@@ -71,7 +71,7 @@ def test_three_errors_are_measured(against):
     found = report.comparison
     assert (report.verdict, found.compared, found.node, report.failing_rows) == ("pass", 4, None, ())
     assert 0 < found.it_vs_float64 < 1e-5 and 0 < found.onnxruntime_vs_float64 < 1e-5 and found.it_vs_onnxruntime < 1e-5
-    assert "4 of its 5 tensors matched by name. Left out: Hidden." in report.notes
+    assert "4 tensors matched by name, of 5 that it shows. Left out: Hidden." in report.notes
 
 
 @pytest.mark.parametrize("layer", ["hidden", "active", "logits", "y"])
@@ -294,3 +294,19 @@ def test_a_second_engine_as_a_module(tmp_path, monkeypatch, cli):
     assert cli(model, data, "--against", "on_tract:run").code == 0
     tight = cli(model, data, "--against", "on_tract:run", "--rtol", "1e-9", "--atol", "0")
     assert tight.code == 1 and "Rounding explains it." in tight.words
+
+
+def test_algebra_that_cancels_differently_is_not_called_logic(against):
+    model = parse(
+        "g (float[N] x) => (float[N] y) { since = Sub(x, start)  y = Mul(since, rate) }", start=1.7e9, rate=0.3
+    )
+    x, rate = (1.7e9 + 128 * np.arange(8)).astype(np.float32), np.float32(0.3)
+    report = against({"y": x * rate - np.float32(1.7e9) * rate}, model, x, precision="float32")
+    assert report.verdict == "fail" and report.comparison.explanation != "logic"
+
+
+def test_onnxruntimes_tensors_are_not_saved_as_the_subjects(tmp_path, cli):
+    np.savez(tmp_path / "recorded.npz", **in_numpy())
+    files = save(tmp_path, network(), {"x": X})
+    done = cli(*files, "--against", tmp_path / "recorded.npz", "--save-tensors", tmp_path / "tensors.npz")
+    assert done.code == 2 and not (tmp_path / "tensors.npz").exists()

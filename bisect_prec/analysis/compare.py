@@ -117,7 +117,7 @@ class _Comparer:
             undefined=undefined,
             rows=None if ratios is None else len(ratios),
             failing_rows=None if ratios is None else tuple(np.flatnonzero(ratios > 1).tolist()),
-            comparison=self._comparison(replay, located),
+            comparison=self._comparison(replay, None if undefined else located),
             notes=(*self._notes(replay), *self._foreign.notes, *_batch_notes(case, several, rows)),
             nodes=tuple(replace(node, unchecked=unchecked.get(node.name)) for node in nodes),
         )
@@ -181,7 +181,7 @@ class _Comparer:
         model, names = self._model, self._foreign.names
         given = [name for name in names if name not in model.graph.inputs and name not in model.weights]
         how = "by order, type and size" if self._foreign.layers else "by name"
-        text = f"{len(replay.measured):,} of its {counted(len(given), 'tensor')} matched {how}."
+        text = f"{counted(len(replay.measured), 'tensor')} matched {how}, of {len(given):,} that it shows."
         unmatched = [name for name in given if name not in replay.values]
         yield text + (f" Left out: {listed(unmatched, 3)}." if unmatched else "")
         if missing := [name for name in model.graph.outputs if name not in self._judged]:

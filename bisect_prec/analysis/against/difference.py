@@ -1,12 +1,12 @@
 """Whether rounding explains one tensor of another implementation, given its tensors before it."""
 
+import itertools
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ...graph.evaluate import Engine
 from ...graph.roles import is_random
 from ...numerics.error import deviation, distances, finite_magnitudes, unravel
 from ...numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, is_float
@@ -14,7 +14,7 @@ from ...reference.engine import Reference
 from ...runtime.precision import Uniform
 from ...subjects.emulated import Ideal
 from ...wording import counted, number, percent, shape_text, told_apart
-from .coarse import coarse_engines
+from .coarse import Steps, coarse_engines
 from .replay import Measured, Replay
 
 
@@ -23,19 +23,23 @@ class Difference(NamedTuple):
     text: str
 
 
-class _Grid(NamedTuple):
-    """Steps in units of one rounding. Narrow formats get less, since their kernels work in float32 inside."""
-
-    step: float
-    narrow_step: float
-    sum_step: float
+def _usual(fmt: Format) -> Steps:
+    """Within the reach of this grid is rounding. Kernels for narrow formats work in float32 inside."""
+    unit = fmt.unit_roundoff
+    return Steps(unit, FLOAT32.unit_roundoff) if unit > FLOAT32.unit_roundoff else Steps(8 * unit, unit)
 
 
-# Within the reach of the first grid is rounding, and beyond that of the second is not.
-_USUAL, _UTMOST = _Grid(8, 1, 1), _Grid(128, 4, 16)
+def _utmost(fmt: Format) -> Steps:
+    """Beyond the reach of this grid is not."""
+    step, per_term, _ = _usual(fmt)
+    return Steps(step * (4 if fmt.unit_roundoff > FLOAT32.unit_roundoff else 16), 16 * per_term, allows_shortcuts=True)
+
+
 # A few trials see less than the worst case, and two implementations differ by a few times.
 _SLACK, _ALIKE = 3, 8
 _FEW = 16
+# Where rounding alone gives this error, no digit is left to testify against the logic.
+_RUINED = 0.25
 
 
 def explain_difference(replay: Replay, measured: Measured, has_known_format: bool) -> Difference:
@@ -64,11 +68,11 @@ class _Inquiry:
         if self._bench.description.startswith("int8"):
             return self._on_grids()
         fmt = self._bench.format
-        unusual = self._beyond(_USUAL, fmt, self._distance > 0)
+        unusual = self._beyond(fmt, self._distance > 0)
         if not unusual.any():
             return Difference("rounding", f"{self._figures} That is within what {fmt.name} rounding can do here.")
         for narrow in filter(self._is_written_in, self._narrower):
-            if not self._beyond(_USUAL, narrow, unusual).any():
+            if not self._beyond(narrow, unusual).any():
                 return Difference(
                     "rounding",
                     f"{self._figures} Its values are all {narrow.name} numbers, and within what that format's "
@@ -78,50 +82,52 @@ class _Inquiry:
         shared = (self._apart(self._got, self._ours) == 0) | ((self._distance <= _ALIKE * ours) & np.isfinite(ours))
         if not (unusual & ~shared).any():
             return Difference(
-                "unknown", f"{self._figures} Rounding does not explain either, so the two may share an approximation."
+                "unknown", f"{self._figures} Both are beyond the usual rounding, and may share an approximation."
             )
-        beyond = self._beyond(_UTMOST, fmt, unusual & ~shared)
+        is_reordered = self._is_reordered()
+        if not is_reordered and (hidden := self._hidden_format(unusual)):
+            return Difference(
+                "unknown",
+                f"{self._figures} That is more than {fmt.name} usually loses here, and {hidden.name} inside it could "
+                "do that. Say which format it computes in with --precision.",
+            )
+        beyond = self._beyond(fmt, unusual & ~shared, utmost=True)
         if not beyond.any():
             return Difference(
                 "unknown", f"{self._figures} That is more than {fmt.name} usually loses here, but a poor kernel could."
             )
-        return self._not_this_format(unusual, beyond)
-
-    def _not_this_format(self, unusual: Array, beyond: Array) -> Difference:
+        if is_reordered:
+            return Difference("logic", "It has the right values in another order. Check the layout of its axes.")
         if is_float(self._got) and not np.isfinite(self._got[beyond]).all() and self._is_right_where_finite(beyond):
             return Difference(
                 "unknown",
                 f"{self._example(beyond)} Its formula may overflow inside, where onnxruntime's does not.",
             )
-        if self._is_reordered():
-            return Difference("logic", "It has the right values in another order. Check the layout of its axes.")
-        # A narrower format would disturb nearly every element, each in its own way.
-        if unusual.sum() > np.count_nonzero(self._ideal) / 2 and not self._is_systematic():
-            for narrow in self._narrower:
-                if self._l2(self._got) <= 4 * self._l2(self._rounded_to(narrow)):
-                    return Difference(
-                        "unknown",
-                        f"{self._figures} That is too much for {self._bench.format.name}, but {narrow.name} inside it "
-                        "could do that. Say which format it computes in with --precision.",
-                    )
         return Difference(
             "logic",
             f"{self._figures} {percent(float(beyond.mean()))} of the elements are out of rounding's reach. "
             f"{self._example(beyond)}",
         )
 
+    def _hidden_format(self, unusual: Array) -> Format | None:
+        """A narrower format inside it would disturb nearly every element, each in its own way."""
+        if not self._narrower or unusual.sum() <= np.count_nonzero(self._ideal) / 2 or self._is_systematic():
+            return None
+        error = self._l2(self._got)
+        return next((fmt for fmt in self._narrower if error <= 4 * self._l2(self._rounded_to(fmt)) < np.inf), None)
+
     def _other_shape(self) -> Difference:
         text = f"It has the shape {shape_text(self._got.shape)}, and float64 has {shape_text(self._ideal.shape)}."
         if self._ours is not None and self._ours.shape == self._got.shape:
             return Difference("rounding", f"{text} onnxruntime's rounding gives its shape too.")
-        results = (self._replay.rerun(self._measured.tensor, e) for e in self._engines(_UTMOST, self._bench.format))
+        results = self._trials(_utmost(self._bench.format))
         if any(result is None or result.shape != self._ideal.shape for result in results):
             return Difference("unknown", f"{text} Rounding can change this shape.")
         return Difference("logic", text)
 
     def _on_grids(self) -> Difference:
         """A code can go either way in two sound implementations, so only the size of the error says anything."""
-        theirs, ours = self._l2(self._got), max(self._l2(self._ours), _USUAL.step * FLOAT32.unit_roundoff)
+        theirs, ours = self._l2(self._got), max(self._l2(self._ours), _usual(FLOAT32).usual)
         text = f"Its relative L2 error here is {number(theirs, 2)}, and onnxruntime's is {number(ours, 2)}."
         if theirs <= _SLACK * ours < np.inf:
             return Difference("rounding", text)
@@ -136,31 +142,26 @@ class _Inquiry:
             return np.full(self._ideal.shape, np.inf)
         return distances(a, b) if is_float(self._ideal) else np.where(a != b, np.inf, 0.0)
 
-    def _engines(self, grid: _Grid, fmt: Format) -> Iterator[Engine]:
-        is_narrow = fmt.unit_roundoff > FLOAT32.unit_roundoff
-        step = fmt.unit_roundoff * (grid.narrow_step if is_narrow else grid.step)
-        return coarse_engines(self._bench.reference, step, grid.sum_step * min(fmt.unit_roundoff, 2.0**-24))
+    def _trials(self, steps: Steps) -> Iterator[Array | None]:
+        return (self._replay.rerun(self._measured.tensor, e) for e in coarse_engines(self._bench.reference, steps))
 
-    def _beyond(self, grid: _Grid, fmt: Format, suspects: Array) -> Array:
-        """Those of the suspect elements that rounding on this grid does not reach."""
+    def _beyond(self, fmt: Format, suspects: Array, utmost: bool = False) -> Array:
+        """Those of the suspect elements that rounding does not reach."""
+        steps, scale = _utmost(fmt) if utmost else _usual(fmt), np.ones(())
         if is_float(self._ideal):
-            step = fmt.unit_roundoff * (grid.narrow_step if fmt.unit_roundoff > FLOAT32.unit_roundoff else grid.step)
-            least = step * (finite_magnitudes(self._ideal) + self._measured.size) + fmt.smallest_subnormal
-            suspects = suspects & (self._distance > least)
+            scale = finite_magnitudes(self._ideal) + self._measured.size
+            suspects = suspects & (self._distance > steps.usual * scale + fmt.smallest_subnormal)
         # Correct rounding to the format itself adds what a grid lacks: overflow and underflow.
         rounded = self._rounded_to(fmt)
-        reach = self._apart(rounded, self._ideal)
-        alike = self._apart(self._got, rounded) == 0
-        suspects = suspects & ~alike & ~((self._distance <= _SLACK * reach) & np.isfinite(reach))
-        for engine in self._engines(grid, fmt):
-            if not suspects.any():
-                break
-            moved = self._replay.rerun(self._measured.tensor, engine)
+        suspects = suspects & (self._apart(self._got, rounded) > 0)
+        for moved in itertools.chain([rounded], self._trials(steps)):
             if moved is not None and moved.shape == self._ideal.shape:
                 reach = self._apart(moved, self._ideal)
+                reached = (self._distance <= _SLACK * reach) | (utmost & (reach > _RUINED * scale))
                 # A trial that leaves an operator's domain explains only a result that is not finite either.
-                comparable = np.isfinite(reach) | np.isinf(self._distance)
-                suspects = suspects & ~((self._distance <= _SLACK * reach) & comparable)
+                suspects = suspects & ~(reached & (np.isfinite(reach) | np.isinf(self._distance)))
+            if not suspects.any():
+                break
         return np.asarray(suspects)
 
     def _rounded_to(self, fmt: Format) -> Array | None:
@@ -187,8 +188,6 @@ class _Inquiry:
 
     def _is_systematic(self) -> bool:
         """Whether the error follows the value, as that of a wrong factor or curve does."""
-        if not self._narrower:
-            return False
         values, first = np.unique(self._ideal, return_index=True)
         errors = (self._got.ravel()[first] - values) / (np.abs(values) + self._measured.size)
         return values.size >= _FEW and bool(np.sum(np.diff(errors) ** 2) < 0.2 * np.sum(errors**2))
