@@ -1,5 +1,6 @@
 """bisect-prec view REPORT.json"""
 
+import gc
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -58,6 +59,7 @@ def explore(report: "Report", session: "Session | None", path: Path | None) -> N
     from ..wording import printable
 
     explorer = Explorer(report, session, path)
+    gc.freeze()  # or each full collection walks the report and the model, and the cursor stalls
     explorer.run()
     if explorer.return_code:  # Textual has printed the error, and 1 would be read as a verdict
         raise typer.Exit(2)

@@ -6,9 +6,9 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Container, Vertical
 from textual.geometry import Size
 from textual.screen import Screen
+from textual.widget import Widget
 
 from ...grouping import Group
 from ...report import Report
@@ -26,7 +26,12 @@ from .tree import ModuleTree
 _MESSAGE_LINES = 6
 
 
+class _Box(Widget):
+    BLANK = True  # its children cover it, so there is nothing to render
+
+
 class Browser(Screen[None], inherit_bindings=False):
+    BLANK = True
     BINDINGS: ClassVar[list[BindingType]] = BINDINGS
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (120, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-short"), (36, "-tall")]  # noqa: RUF012
@@ -56,14 +61,13 @@ class Browser(Screen[None], inherit_bindings=False):
         self.outline.load(report)
         self.verdict.redraw()
         self.plot.redraw()
+        self.modules.forget_lines()
         self.follow()
 
     def compose(self) -> ComposeResult:
         yield self.verdict
         yield self.plot
-        with Container(id="body"):
-            yield self.modules
-            yield Vertical(self.tabs, self.detail, id="side")
+        yield _Box(self.modules, _Box(self.tabs, self.detail, id="side"), id="body")
         yield self.footer
 
     @property
@@ -86,8 +90,8 @@ class Browser(Screen[None], inherit_bindings=False):
     def complain(self, message: str) -> None:
         self.say(message, "yellow")
 
-    def progress_text(self) -> str:
-        return ""
+    def job_text(self) -> Text:
+        return Text()
 
     def pane_lines(self, room: Size) -> list[Text]:
         item = self.outline.item
@@ -111,10 +115,9 @@ class Browser(Screen[None], inherit_bindings=False):
         return [Text.assemble(*tabs)]
 
     def _footer_lines(self, room: Size) -> list[Text]:
-        """A message and a job's progress take the place of the hints."""
-        lines = list(self.message.wrap(self.app.console, room.width))[:_MESSAGE_LINES] if self.message else []
-        if progress := self.progress_text():
-            lines.append(clickable(plain(progress, "cyan"), "cancel"))
+        """A message and a job's progress or result take the place of the hints."""
+        texts = filter(None, (self.message, clickable(self.job_text(), "cancel")))
+        lines = [line for text in texts for line in text.wrap(self.app.console, room.width)][:_MESSAGE_LINES]
         if not lines:
             lines = [Text()]
             for key, word, action in HINTS:
@@ -202,7 +205,7 @@ class Browser(Screen[None], inherit_bindings=False):
             position = (here + direction) % len(stops)
             self.action_go(stops[position])
             line = len(self.detail.lines) - len(stops) + position
-            self.detail.scroll_to(y=line - self.detail.size.height // 2, animate=False)
+            self.detail.show_from(line - self.detail.size.height // 2)
 
     def action_upstream(self) -> None:
         if self.node is None:
@@ -240,14 +243,14 @@ class Browser(Screen[None], inherit_bindings=False):
 
     def action_pane(self, position: int) -> None:
         self.pane = PANES[position]
-        self.detail.scroll_to(y=0, animate=False, immediate=True)
+        self.detail.show_from(0)
         self.follow()
 
     def action_next_pane(self, direction: int) -> None:
         self.action_pane((PANES.index(self.pane) + direction) % len(PANES))
 
     def action_read(self, direction: int) -> None:
-        self.detail.scroll_relative(y=direction * max(self.detail.size.height // 2, 1), animate=False, immediate=True)
+        self.detail.show_from(self.detail.top + direction * max(self.detail.size.height // 2, 1))
 
     def action_zoom(self) -> None:
         self.toggle_class("-zoomed")

@@ -1,6 +1,5 @@
 """Which rows the tree shows, in which order, and where its cursor is. Nothing here draws."""
 
-from collections.abc import Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -25,6 +24,7 @@ class Outline:
         self.rows: list[Row] = []
         self.cursor = 0
         self._open = {""}
+        self._positions: dict[str | int, int] = {}
         self.load(report)
 
     def load(self, report: Report) -> None:
@@ -58,17 +58,18 @@ class Outline:
     def reveal(self, item: Item) -> None:
         """Put the cursor on a node or a module, opening all that holds it."""
         key = _key(item) if _key(item) in self._parents else ""
-        holder = self._parents.get(key)
-        while holder:
-            self._open.add(holder.name)
-            holder = self._parents.get(holder.name)
-        self.rows = list(self._rows(self._root, "", ""))
-        self.cursor = next(position for position, row in enumerate(self.rows) if _key(row.item) == key)
+        if key not in self._positions:
+            holder = self._parents.get(key)
+            while holder:
+                self._open.add(holder.name)
+                holder = self._parents.get(holder.name)
+            self._list_rows()
+        self.cursor = self._positions[key]
 
     def toggle(self) -> None:
         if isinstance(self.item, Group):
             self._open ^= {self.item.name}
-            self.reveal(self.item)
+            self._list_rows()
 
     def step_in(self) -> None:
         if isinstance(self.item, Group) and self.is_open(self.item):
@@ -94,7 +95,14 @@ class Outline:
     def _arrange(self) -> None:
         self._root = self._arranged(self._modules, self.hides_quiet)
         self._parents = {_key(child): group for group in self._root.groups() for child in group.children}
-        self.reveal(self.item if self.rows else self._root)
+        item = self.item if self.rows else self._root
+        self._list_rows()
+        self.reveal(item)
+
+    def _list_rows(self) -> None:
+        self.rows = []
+        self._add_rows(self._root, "", "")
+        self._positions = {_key(row.item): position for position, row in enumerate(self.rows)}
 
     def _arranged(self, group: Group, hide: bool) -> Group:
         """A module's quiet children become one more module, so that they are counted and can be opened."""
@@ -113,14 +121,14 @@ class Outline:
 
     def _is_quiet(self, index: int) -> bool:
         node = self.report.nodes[index]
-        return (node.ratio or 0) <= QUIET and node.name not in self.marks
+        return node.ratio is not None and node.ratio <= QUIET and node.name not in self.marks
 
-    def _rows(self, item: Item, guide: str, indent: str) -> Iterator[Row]:
-        yield Row(item, guide)
+    def _add_rows(self, item: Item, guide: str, indent: str) -> None:
+        self.rows.append(Row(item, guide))
         if isinstance(item, Group) and self.is_open(item):
             for child in item.children:
                 branch, stem = ("└ ", "  ") if child is item.children[-1] else ("├ ", "│ ")
-                yield from self._rows(child, indent + branch, indent + stem)
+                self._add_rows(child, indent + branch, indent + stem)
 
 
 def _key(item: Item) -> str | int:

@@ -1,19 +1,17 @@
 """The error along the graph on a log scale, with the tolerance, the findings and the cursor."""
 
 import math
+from collections.abc import Hashable
 
-from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 from textual import events
-from textual.strip import Strip
-from textual.widget import Widget
 
 from ...report import Report
 from ...wording import number
 from ..marks import BARS
 from ..profile import NO_INTERMEDIATES, columns_of, decades, worst_per_column
-from .lines import HIGHLIGHT, strip_of
+from .lines import HIGHLIGHT, Painted
 from .outline import Outline
 
 _AXIS = 10
@@ -39,17 +37,16 @@ def plot_lines(report: Report, width: int, height: int) -> list[Text]:
         level = 8 * (below + min(math.log10(ratio) / per_row, rows))
         return max(math.ceil(level), 8 * below + 1 if ratio > 1 else 1)
 
-    ratios = [nodes[index].ratio for index in worst_per_column(nodes, columns)]
+    levels = [eighths(nodes[index].ratio) for index in worst_per_column(nodes, columns)]
     lines = []
     for row in reversed(range(rows)):
         # A label gives the value at the foot of its row.
         label = "tolerance" if row == below else f"{number(10 ** ((row - below) * per_row), 1)}x"
         line = Text.assemble((f"{label if row in (0, below, rows - 1) else '':>{_AXIS - 1}} ", "dim"))
-        for ratio in ratios:
-            if (filled := min(eighths(ratio) - 8 * row, 8)) > 0:
-                line.append(BARS[filled - 1], "red" if row >= below else _WITHIN)
-            else:
-                line.append("_" if row == below else " ")
+        empty = "_" if row == below else " "
+        cells = ((empty + BARS)[min(max(level - 8 * row, 0), 8)] for level in levels)
+        line.append("".join(cells), "red" if row >= below else _WITHIN)
+        line.highlight_regex("_+", "white")
         lines.append(line)
     return [*lines, _findings(report, columns)]
 
@@ -76,33 +73,38 @@ def _findings(report: Report, columns: int) -> Text:
     return Text.assemble(" " * _AXIS, *cells)
 
 
-class Plot(Widget):
+class Plot(Painted):
     def __init__(self, outline: Outline) -> None:
-        super().__init__(id="plot")
+        super().__init__("plot")
         self._outline = outline
-        self._strips: list[Strip] = []
+        self._lines: list[Text] = []
 
     def redraw(self) -> None:
-        self._strips = [strip_of(line, self.app.console) for line in plot_lines(self._outline.report, *self.size)]
-        self.refresh()
+        self._lines = plot_lines(self._outline.report, *self.room)
+        self.forget_lines()
 
     def on_resize(self) -> None:
         self.redraw()
 
-    def render_line(self, y: int) -> Strip:
-        width, members = self.size.width, self._outline.members
-        line = (self._strips[y] if y < len(self._strips) else Strip([])).crop_extend(0, width, None)
-        if self._strips and members:
-            count, columns = len(self._outline.report.nodes), width - _AXIS
-            start = _AXIS + columns_of(members[0], count, columns).start
-            stop = _AXIS + columns_of(members[-1], count, columns).stop
-            chosen = line.crop(start, stop).apply_style(HIGHLIGHT)
-            if len(members) == 1 and y < len(self._strips) - 1:
-                chosen = Strip(Segment.apply_style(chosen, post_style=_CURSOR_BAR))
-            line = Strip.join((line.crop(0, start), chosen, line.crop(stop)))
-        return line.apply_style(self.rich_style)
+    def _chosen(self) -> tuple[int, int, bool]:
+        """The columns of the cursor's nodes, and whether it is on just one."""
+        members, count, columns = self._outline.members, len(self._outline.report.nodes), self.room.width - _AXIS
+        first, last = (columns_of(members[end], count, columns) for end in (0, -1))
+        return _AXIS + first.start, _AXIS + last.stop, len(members) == 1
+
+    def line_count(self) -> int:
+        return len(self._lines)
+
+    def key_at(self, y: int) -> Hashable:
+        return y, self._chosen()
+
+    def text_at(self, y: int) -> Text:
+        line, (start, stop, is_node) = self._lines[y].copy(), self._chosen()
+        line.pad_right(max(stop - line.cell_len, 0))
+        line.stylize(HIGHLIGHT + _CURSOR_BAR if is_node and y < len(self._lines) - 1 else HIGHLIGHT, start, stop)
+        return line
 
     async def on_click(self, event: events.Click) -> None:
-        if self._strips and event.x >= _AXIS:
-            index = worst_per_column(self._outline.report.nodes, self.size.width - _AXIS)[event.x - _AXIS]
+        if self._lines and _AXIS <= event.x < self.room.width:
+            index = worst_per_column(self._outline.report.nodes, self.room.width - _AXIS)[event.x - _AXIS]
             await self.app.run_action(f"go({index})", self.screen)

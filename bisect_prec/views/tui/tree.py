@@ -1,48 +1,41 @@
 """The module tree. Only the rows in sight are drawn, so its speed does not depend on the model's size."""
 
-from collections.abc import Set
+from collections.abc import Hashable, Set
 
 from rich.text import Text
 from textual import events
-from textual.geometry import Region, Size, Spacing
 from textual.message import Message
-from textual.scroll_view import ScrollView
-from textual.strip import Strip
 
 from ...grouping import Group, members_of, short_name
 from ..marks import error_text, plain, ratio_style, strip, worst
-from .lines import HIGHLIGHT, strip_of
+from .lines import HIGHLIGHT, Painted
 from .outline import Outline, Row
 
 _FIGURE = 8
 
 
-class ModuleTree(ScrollView, can_focus=False):
+class ModuleTree(Painted):
     class Clicked(Message):
         """The outline's cursor or folds were changed with the mouse."""
 
     def __init__(self, outline: Outline, wide: Set[int]) -> None:
-        super().__init__(id="tree")
+        super().__init__("tree")
         self._outline, self._wide = outline, wide
-        self._rows: list[Row] = []
-        self._strips: dict[int, Strip] = {}
 
-    def redraw(self, everything: bool = False) -> None:
-        outline = self._outline
-        if everything or outline.rows is not self._rows:
-            self._rows, self._strips = outline.rows, {}
-            self.virtual_size = Size(0, len(outline.rows) + 1)
-        # The header covers the first line, and a little context stays around the cursor.
-        margin = min(self.size.height // 4, 4)
-        region, spacing = Region(0, outline.cursor + 1, 1, 1), Spacing(margin + 1, 0, margin, 0)
-        self.scroll_to_region(region, spacing=spacing, animate=False, immediate=True, force=True, x_axis=False)
-        self.refresh()
+    def redraw(self, centred: bool = False) -> None:
+        """A step scrolls just enough to keep some context around the cursor, and a jump centres it."""
+        cursor, rows = self._outline.cursor, self.size.height - 1
+        margin = min(rows // 3, 4)
+        if centred or not -1 <= cursor - self.top <= rows:
+            self.show_from(cursor - rows // 2)
+        else:
+            self.show_from(min(max(self.top, cursor + margin + 1 - rows), cursor - margin))
 
     def on_resize(self) -> None:
-        self.redraw(everything=True)
+        self.redraw(centred=True)
 
     def on_click(self, event: events.Click) -> None:
-        outline, position = self._outline, event.y - 1 + self.scroll_offset.y
+        outline, position = self._outline, self._position(event.y)
         if event.y and position < len(outline.rows):
             folds = position == outline.cursor or event.style.meta.get("fold")
             outline.cursor = position
@@ -50,20 +43,28 @@ class ModuleTree(ScrollView, can_focus=False):
                 outline.toggle()
             self.post_message(self.Clicked())
 
-    def render_line(self, y: int) -> Strip:
-        position, width = y - 1 + self.scroll_offset.y, self.scrollable_content_region.width
+    def _position(self, y: int) -> int:
+        return y - 1 + self.top
+
+    def line_count(self) -> int:
+        return len(self._outline.rows) + 1
+
+    def key_at(self, y: int) -> Hashable:
+        outline, position = self._outline, self._position(y)
         if y == 0:
-            line = strip_of(self._header(width), self.app.console)
-        elif position >= len(self._rows):
-            line = Strip([])
-        else:
-            if position not in self._strips:
-                self._strips[position] = strip_of(self._row(self._rows[position], width), self.app.console)
-            line = self._strips[position]
-        line = line.crop_extend(0, width, None)
-        return (line.apply_style(HIGHLIGHT) if y and position == self._outline.cursor else line).apply_style(
-            self.rich_style
-        )
+            return outline.order, outline.hides_quiet
+        row = outline.rows[position]
+        return row, isinstance(row.item, Group) and outline.is_open(row.item), position == outline.cursor
+
+    def text_at(self, y: int) -> Text:
+        outline, position, width = self._outline, self._position(y), self.room.width
+        if y == 0:
+            return self._header(width)
+        line = self._row(outline.rows[position], width)
+        if position == outline.cursor:
+            line.truncate(width, pad=True)
+            line.stylize(HIGHLIGHT)
+        return line
 
     def _header(self, width: int) -> Text:
         outline, (label_width, _) = self._outline, _widths(width)

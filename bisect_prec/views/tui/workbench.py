@@ -15,6 +15,7 @@ from ...report import NodeResult, Report
 from ...wording import counted
 from ..details import against_tolerance
 from ..findings import headline
+from ..marks import plain
 from .browser import Browser
 from .dialogs import Prompt
 from .heatmap import HeatMap
@@ -39,6 +40,7 @@ class Workbench(Browser):
         self._heat: HeatMap | str | None = None
         """That node's map, why it has none, or None while it is read."""
         self._last_seen: int | None = None
+        self._result = Text()
 
     def on_mount(self) -> None:
         self.set_interval(_TICK_SECONDS, self._tick)
@@ -54,8 +56,19 @@ class Workbench(Browser):
         if self.jobs.running:
             self.footer.redraw()
 
-    def progress_text(self) -> str:
-        return self.jobs.status()
+    def job_text(self) -> Text:
+        return plain(self.jobs.status(), "cyan") or self._result.copy()
+
+    def _tell(self, result: str, style: str = "bold") -> None:
+        """A job may end while the cursor moves, so its result stays until Esc or the next job."""
+        self._result = Text.assemble(plain(result, style), (" (Esc)", "dim"))
+        self.say("")
+
+    def _failed(self, problem: str) -> None:
+        if problem == CANCELLED:
+            self.complain(problem)
+        else:
+            self._tell(problem, "yellow")
 
     def pane_lines(self, room: Size) -> list[Text]:
         if self.pane == "What-if":
@@ -77,10 +90,12 @@ class Workbench(Browser):
     def _start(self, job: Job) -> None:
         if self._heat is None:
             self._heat_node = None
+        self._result = Text()
         self.jobs.start(job)
         self.say("")
 
     def action_cancel(self) -> None:
+        self._result = Text()
         self.jobs.cancel()
         self.say("")
 
@@ -116,12 +131,12 @@ class Workbench(Browser):
             self.wide.difference_update(members)
         else:
             self.wide.update(members)
-        self.modules.redraw(everything=True)
+        self.modules.forget_lines()
         self.follow(f"{counted(len(self.wide), 'node')} marked as wide. w tries it, and e writes that model.")
 
     def action_unmark_all(self) -> None:
         self.wide.clear()
-        self.modules.redraw(everything=True)
+        self.modules.forget_lines()
         self.follow()
 
     def _marked_names(self) -> list[str]:
@@ -141,7 +156,7 @@ class Workbench(Browser):
             self.action_pane(PANES.index("What-if"))
 
         if self._is_free():
-            self._start(Job("What-if", work, done, self.complain))
+            self._start(Job("What-if", work, done, self._failed))
 
     def _ask(self, question: str, suggestion: str, job_for: Callable[[str], Job]) -> None:
         def answered(answer: str | None) -> None:
@@ -162,14 +177,14 @@ class Workbench(Browser):
                 changed = session.with_tolerance(rtol, atol)
                 return changed, changed.report
 
-            return Job("New tolerance", work, done, self.complain)
+            return Job("New tolerance", work, done, self._failed)
 
         def done(result: tuple["Session", Report]) -> None:
             self.jobs.session, report = result
             self.trials.clear()
             self.load(report)
             culprit = f" The culprit is {report.culprit.node}; c goes there." if report.culprit else ""
-            self.say(f"{report.verdict.upper()}: {headline(report)[0]}{culprit}")
+            self._tell(f"{report.verdict.upper()}: {headline(report)[0]}{culprit}")
 
         setup = self.report.setup
         now = " ".join(f"{limit:g}" for limit in (setup.rtol, setup.atol) if limit is not None)
@@ -183,7 +198,7 @@ class Workbench(Browser):
 
         def job_for(answer: str) -> Job:
             folder = _path(answer)
-            return Job("Repro", lambda s: str(s.save_repro(folder, names)), self._wrote, self.complain, writes=True)
+            return Job("Repro", lambda s: str(s.save_repro(folder, names)), self._wrote, self._failed, writes=True)
 
         self._ask(f"Save {what} in this new folder:", _unused("repro", ""), job_for)
 
@@ -192,14 +207,14 @@ class Workbench(Browser):
 
         def job_for(answer: str) -> Job:
             path = _path(answer)
-            return Job("Export", lambda s: _export(s, path, names), self._wrote, self.complain, writes=True)
+            return Job("Export", lambda s: _export(s, path, names), self._wrote, self._failed, writes=True)
 
         question = f"Write the model in {setup.subject}, with {counted(len(names), 'marked node')} kept wide, to:"
         self._ask(question, _unused(f"{PurePath(setup.model or 'model').stem}.mixed", ".onnx"), job_for)
 
     def _wrote(self, text: str) -> None:
         self.written.append(text)
-        self.say(text, "bold")
+        self._tell(text)
 
 
 def _heat_map(session: "Session", node: NodeResult) -> HeatMap:
