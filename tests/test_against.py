@@ -97,6 +97,15 @@ def test_a_fault_after_a_failure_from_rounding_is_not_called_rounding(against):
     assert against(in_numpy(), rtol=1e-9, atol=1e-9).comparison.explanation == "rounding"
 
 
+def test_a_milder_fault_in_another_batch_is_not_called_rounding(against):
+    model = parse("g (float[N, 1] x) => (float[N, 1] y) { near = Add(x, c)  y = Sub(near, c) }", c=1)
+    x = np.array([[1e-7], [1e-7], [2], [2]], np.float32)
+    y = (x + 1 - 1) * np.float32([[1], [1], [1], [1.02]])
+    report = against({"y": y}, model, x, batch_size=2, rtol=1e-3, atol=0)
+    assert (report.outputs[0].worst.index, report.comparison.explanation) == ((0, 0), "logic")
+    assert any("another that fails (from row 2" in note for note in report.notes)
+
+
 def test_a_long_sum_in_another_order_is_rounding(against):
     x = np.abs(normal(2, 200_000))
     model = parse("g (float[N, K] x) => (float[N, 1] y) { y = ReduceSum(x, axis) }", axis=np.array([1]))
@@ -115,6 +124,16 @@ def test_values_in_a_narrower_format_are_rounding(against):
 def test_a_narrower_format_that_does_not_show_is_unknown(against):
     report = against(in_numpy(hidden=lambda _: bfloat16(X) @ bfloat16(W)))
     assert (report.comparison.node, report.comparison.explanation) == ("hidden", "unknown")
+
+
+def test_a_narrower_format_is_considered_although_a_mask_constant_would_overflow_it(against):
+    model = parse(
+        "g (float[N, 24] x) => (float[N, 32] y) { h = MatMul(x, w)  mask = Mul(zero, least)  y = Add(h, mask) }",
+        w=W,
+        zero=0,
+        least=np.finfo(np.float32).min,
+    )
+    assert against({"y": X @ bfloat16(W)}, model).comparison.explanation == "unknown"
 
 
 def test_a_softmax_that_overflows_inside_is_unknown(against):
@@ -210,6 +229,11 @@ def test_channels_last_tensors_are_read_by_their_shape(against):
 def test_a_recording_that_does_not_fit_is_refused(against, tensors, message):
     with pytest.raises(bisect_prec.InputError, match=message):
         against(tensors)
+
+
+def test_a_recording_is_not_compared_with_random_inputs(against):
+    with pytest.raises(bisect_prec.InputError, match="the inputs that it was recorded on"):
+        against(in_numpy(), network(12), data=None)
 
 
 def test_rows_that_mix_must_be_batched_alike(against):

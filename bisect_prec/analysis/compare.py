@@ -19,6 +19,7 @@ from ..progress import Progress
 from ..report import Comparison, Crossing, Report, Verdict
 from ..settings import Settings
 from ..subjects.foreign import open_source
+from ..subjects.foreign.recording import Recording
 from ..subjects.foreign.source import Foreign, Shape, Shown
 from ..wording import counted, listed
 from .against.locate import Located, describe, locate, three_ways
@@ -28,9 +29,7 @@ from .investigate import Investigation, _batch_notes, _check_mask, _undefined, i
 from .measure import describe_crossing, outline
 from .outputs import describe_outputs
 from .rows import independent_rows, shared_rows
-from .screen import BatchResult, Screening, batches_of, screen
-
-_EXPLAINED_BATCHES = 3
+from .screen import BatchResult, Placed, Screening, batches_of, screen
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +46,8 @@ def compare(bench: Bench, dataset: Dataset, settings: Settings, progress: Progre
     batches = batches_of(dataset, bench, settings)
     first = Case(bench, next(batches), progress)
     foreign = open_source(settings.against, bench.model, first.batch.feeds, partial(_shapes, first), settings.budget)
+    if isinstance(foreign, Recording) and dataset.arguments == () and bench.model.graph.inputs:
+        raise InputError(f"{settings.against} is a recording. Pass the inputs that it was recorded on as DATA.")
     with closing(foreign):
         comparer = _Comparer(bench, foreign, settings, progress)
         report, batch = comparer.report(itertools.chain([first.batch], batches))
@@ -92,7 +93,7 @@ class _Comparer:
         with ThreadPoolExecutor(1) as executor:
             screening = screen(self.bench, self._answered(batches), (executor, _result_of, 1), self._progress)
         self._foreign.check_finished()
-        replay, located = self._examine(screening)
+        placed, replay, located = self._examine(screening)
         case, outcome, model = replay.case, screening.outcome, self.bench.model
         _check_mask(case)
         rows = independent_rows(case)
@@ -109,6 +110,13 @@ class _Comparer:
         fails = outcome.fails or (self._settings.strict and crossing is not None)
         unchecked = self.bench.unchecked
         verdict: Verdict = "inconclusive" if undefined or (unchecked and not fails) else "fail" if fails else "pass"
+        batch_notes = _batch_notes(case, several, rows)
+        if placed is not screening.worst[0]:
+            place = placed.batch.label if rows is None else f"from row {placed.first_row:,} of the data"
+            batch_notes[0] = (
+                f"Rounding explains the worst of {screening.batches:,} batches, so the figures are of another "
+                f"that fails ({place})."
+            )
         ratios = None if rows is None else screening.row_ratios
         report = Report(
             verdict=verdict,
@@ -118,7 +126,7 @@ class _Comparer:
             rows=None if ratios is None else len(ratios),
             failing_rows=None if ratios is None else tuple(np.flatnonzero(ratios > 1).tolist()),
             comparison=self._comparison(replay, None if undefined else located),
-            notes=(*self._notes(replay), *self._foreign.notes, *_batch_notes(case, several, rows)),
+            notes=(*self._notes(replay), *self._foreign.notes, *batch_notes),
             nodes=tuple(replace(node, unchecked=unchecked.get(node.name)) for node in nodes),
         )
         return report, case.batch
@@ -145,26 +153,25 @@ class _Comparer:
                     "Pass the data that it was recorded on."
                 )
 
-    def _examine(self, screening: Screening) -> tuple[Replay, Located | None]:
+    def _examine(self, screening: Screening) -> tuple[Placed, Replay, Located | None]:
         """The worst batch, unless rounding explains it and not another failing one."""
         bench = replace(self.bench, criterion=screening.criterion)
         has_known_format = self._foreign.has_known_format or bool(self._settings.precision)
-        worst, *others = screening.worst
-        findings = []
-        for position, placed in enumerate([worst, *others[:: -max(len(others) // 2, 1)]][:_EXPLAINED_BATCHES]):
+
+        def examine(placed: Placed) -> tuple[Placed, Replay, Located | None]:
             batch = placed.batch
             assert isinstance(batch, _Answered)
             case = Case(bench, batch, self._progress, batch.result.expected)
             replay = Replay(case, batch.shown, self._tensors, self._foreign.layers)
             replay.trace()
-            located = locate(replay, screening.outcome.fails and placed.ratio > 1, has_known_format)
-            if not position or (located and located.doubt):
-                findings = [(placed, replay, located)]
-            if not screening.outcome.fails or (located and located.doubt):
-                break
-        placed, replay, located = findings[0]
-        screening.worst = [placed]
-        return replay, located
+            return placed, replay, locate(replay, screening.outcome.fails and placed.ratio > 1, has_known_format)
+
+        worst, *others = screening.worst
+        first = examine(worst)
+        # The mildest failure and a middling one, since another fault usually has another size.
+        more = others[:: -max(len(others) // 2, 1)][:2] if screening.outcome.fails else []
+        examined = itertools.chain([first], map(examine, more))
+        return next((found for found in examined if found[2] and found[2].doubt), first)
 
     def _first_crossing(self, replay: Replay) -> Crossing | None:
         result = next((result for result in replay.results.values() if result.crosses), None)

@@ -82,7 +82,8 @@ class _Inquiry:
         shared = (self._apart(self._got, self._ours) == 0) | ((self._distance <= _ALIKE * ours) & np.isfinite(ours))
         if not (unusual & ~shared).any():
             return Difference(
-                "unknown", f"{self._figures} Both are beyond the usual rounding, and may share an approximation."
+                "unknown",
+                f"{self._figures} That is more than rounding usually does here, but near what onnxruntime does.",
             )
         is_reordered = self._is_reordered()
         if not is_reordered and (hidden := self._hidden_format(unusual)):
@@ -113,8 +114,9 @@ class _Inquiry:
         """A narrower format inside it would disturb nearly every element, each in its own way."""
         if not self._narrower or unusual.sum() <= np.count_nonzero(self._ideal) / 2 or self._is_systematic():
             return None
-        error = self._l2(self._got)
-        return next((fmt for fmt in self._narrower if error <= 4 * self._l2(self._rounded_to(fmt)) < np.inf), None)
+        # Engines keep mask constants and the like in range, so only the digits count.
+        errors = ((fmt, self._l2(self._rounded_to(fmt.without_overflow()))) for fmt in self._narrower)
+        return next((fmt for fmt, error in errors if self._l2(self._got) <= 4 * error < np.inf), None)
 
     def _other_shape(self) -> Difference:
         text = f"It has the shape {shape_text(self._got.shape)}, and float64 has {shape_text(self._ideal.shape)}."

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...numerics.error import deviation
 from ...report import Comparison
+from ...subjects.foreign.recording import Recording
 from ...subjects.foreign.source import Foreign
 from ...wording import counted, listed
 from .coarse import is_exact
@@ -88,6 +89,9 @@ def describe(replay: Replay, located: Located, foreign: Foreign, comparison: Com
     elif len(stretch) > 1:
         names = listed(stretch) if len(stretch) <= 4 else f"{stretch[0]} to {stretch[-1]}"
         sentences.append(f"This covers {counted(len(stretch), 'node')} with no value shown between them: {names}.")
+    unseen = replay.case.batch.feeds.keys() - set(foreign.names) if isinstance(foreign, Recording) else set()
+    if kind == "logic" and measured is replay.measured[0] and unseen:
+        sentences.append("A recording made on other data would look the same.")
     if later:
         sentences.append(f"The outputs fail only from {later.node.name} on.")
     return replace(

@@ -27,6 +27,8 @@ def open_source(
     if os.path.isdir(source):
         return Recording(source, read_folder(path, model))
     if library := _LIBRARY.fullmatch(source):
+        if not os.path.isfile(library[1]):
+            raise InputError(f"There is no library {library[1]}. Check the path.")
         if not library[2]:
             raise InputError(f"Name the library's function: --against {library[1]}:SYMBOL.")
         return Library(Path(library[1]), library[2], library[3] or "", model, shapes(), patience)
