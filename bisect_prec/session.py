@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from . import __version__
 from .analysis.case import Case
 from .analysis.investigate import Investigation, investigate, worst_case
@@ -54,6 +56,9 @@ class Session:
     ) -> None:
         self.settings, self.progress, self._data = settings, progress, data
         progress("Loading", 0, None)
+        # Freeing one large block makes glibc keep such blocks from then on. Otherwise it returns every
+        # tensor's pages to the system, and faulting them in again takes a quarter of the run.
+        np.empty(31 << 20, np.uint8)
         limits = Limits(settings.max_elements, settings.max_iterations, settings.max_depth)
         self.model = model if isinstance(model, Model) else load_model(model, limits)
         self.dataset = Dataset(data, self.model, settings)
@@ -74,6 +79,7 @@ class Session:
         against = self.settings.against or ""
         names = dict.fromkeys(against.rsplit(":", suffixes)[0] for suffixes in range(3))
         other = [Path(name) for name in names if os.path.isfile(name)]
+        other += Path(against).glob("**/output_*.pb") if os.path.isdir(against) else ()
         return [*self.model.files, *self.dataset.files, *self.bench.files, *other]
 
     @cached_property

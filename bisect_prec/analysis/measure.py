@@ -1,5 +1,6 @@
 """One node's total, local and inherited error, from its step in both runs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from ..graph.modules import origin_of
 from ..graph.roles import is_quantized
 from ..numerics import error as errors
 from ..numerics.criterion import counted_positions, mask_applies
-from ..numerics.error import Deviation, are_real, as_tensor, deviation
-from ..numerics.formats import Array, Format, is_float
+from ..numerics.error import are_real, as_tensor, deviation
+from ..numerics.formats import Array, Format, inverse, is_float, memory_order
 from ..numerics.grid import Grid
 from ..numerics.tolerance import typical_size
 from ..report import Element, NodeResult, Quantization
@@ -102,20 +103,34 @@ class Meter:
         node, criterion = exact.node, self._bench.criterion
         name = node.outputs[slot]
         got, reference, ideal = self._comparable(node, name, rounded.outputs[slot], exact.outputs[slot], alone[slot])
+        shape, order = reference.shape, memory_order(reference)
+        same_shapes = got.shape == ideal.shape == shape
+        if same_shapes:
+            got, reference, ideal = _each_once(
+                lambda x: np.asarray(x.transpose(order), order="C"), got, reference, ideal
+            )
+        else:
+            order = sorted(order)
         real = are_real(got, reference)
         basis = criterion.bases.get(name)
         size = basis.size if basis else typical_size(reference) if real else 1.0
         tolerance = criterion.tolerance_for(name)
-        total = deviation(got, reference, size, (tolerance.rtol, tolerance.atol_for(size)))
-        if ideal is got or ideal is reference:
-            local, inherited = (0.0, total.error) if ideal is got else (total.error, 0.0)
-        else:
-            local, inherited = deviation(got, ideal, size).error, deviation(ideal, reference, size).error
+        bound = tolerance.rtol, tolerance.atol_for(size)
+        is_split = ideal is not got and ideal is not reference
+        is_fused = is_split and real and same_shapes
+        total = deviation(got, reference, size, bound, ideal if is_fused else None)
+        local, inherited = (0.0, total.error) if ideal is got else (total.error, 0.0)
+        if is_split:
+            local, inherited = total.near, total.far
+        # Far from the reference, its magnitudes no longer say what one rounding is.
+        if is_split and not (is_fused and inherited < 0.1):
+            local = deviation(got, ideal, size).error
+            inherited = inherited if is_fused else deviation(ideal, reference, size).error
         self._errors[name] = total.error
         l2_limit = criterion.inner_l2_limit
         result: dict[str, Any] = {
             "tensor": name,
-            "shape": reference.shape,
+            "shape": shape,
             "format": "string" if got.dtype.hasobject else got.dtype.name,
             "total": total.error,
             "local": local,
@@ -132,7 +147,9 @@ class Meter:
         if got.shape != reference.shape:
             result["worst"] = (Element((), f"shape {shape_text(got.shape)}", shape_text(reference.shape)),)
         elif total.error:
-            result["worst"] = (element_at(total, got, reference, fmt),)
+            index = errors.unravel(total.position, got.shape)
+            original = tuple(index[axis] for axis in inverse(order))
+            result["worst"] = (element(original, got.item(index), reference.item(index), fmt),)
         if fmt and got.shape == reference.shape:
             result["ulps"] = errors.ulp_histogram(got, reference, fmt)
         return result
@@ -160,10 +177,14 @@ def _overflows(got: Array, ideal: Array, inputs: list[Value], fmt: Format | None
     return max(ends) > fmt.largest
 
 
-def element_at(found: Deviation, got: Array, reference: Array, fmt: Format | None) -> Element:
-    return element(
-        errors.unravel(found.position, got.shape), got.item(found.position), reference.item(found.position), fmt
-    )
+def _each_once(change: Callable[[Array], Array], *arrays: Array) -> list[Array]:
+    """Views of the same memory give one and the same result."""
+    changed: dict[tuple[Any, ...], Array] = {}
+    keys = [(array.ctypes.data, array.strides, array.dtype) for array in arrays]
+    for key, array in zip(keys, arrays, strict=True):
+        if key not in changed:
+            changed[key] = change(array)
+    return [changed[key] for key in keys]
 
 
 def element(index: tuple[int, ...], got: Any, reference: Any, fmt: Format | None) -> Element:
@@ -176,7 +197,7 @@ def describe_crossing(result: NodeResult) -> str:
     if not result.worst:
         return "outside the tolerance"
     got, reference = told_apart(result.worst[0].got, result.worst[0].reference)
-    return f"{got} for {reference}"
+    return f"gives {got} for {reference}"
 
 
 @np.errstate(all="ignore")

@@ -10,6 +10,7 @@ from ..wording import listed
 from .export import export, type_of
 from .load import load_exported
 from .model import Graph, Model, Node, Values
+from .types import FLOAT_TYPES
 
 
 def find_node(model: Model, name: str) -> Node:
@@ -24,7 +25,7 @@ def find_node(model: Model, name: str) -> Node:
 
 def subgraph(model: Model, nodes: Iterable[Node], outputs: Sequence[str] | None = None) -> Graph:
     """By default its outputs are the model's own, and those of the nodes that nothing in it reads."""
-    chosen = sorted({node.top for node in nodes}, key=lambda node: node.index)
+    chosen = sorted({node.top for node in _with_dequantizers(model, nodes)}, key=lambda node: node.index)
     made = {name for node in chosen for name in node.outputs}
     read = dict.fromkeys(name for node in chosen for name in node.reads)
     if outputs is None:
@@ -34,6 +35,18 @@ def subgraph(model: Model, nodes: Iterable[Node], outputs: Sequence[str] | None 
     return Graph(chosen, [name for name in read if name not in made and name not in model.weights], list(outputs))
 
 
+def _with_dequantizers(model: Model, nodes: Iterable[Node]) -> set[Node]:
+    """No cut falls between a quantiser and the nodes that turn its codes back into real values."""
+    chosen = set(nodes)
+    pending = [node.outputs[0] for node in chosen if not node.rounds_in_reference]
+    while pending:
+        for reader in set(model.consumers.get(pending.pop(), ())) - chosen:
+            if reader.op not in ("Shape", "Size"):
+                chosen.add(reader)
+                pending += (name for name in reader.outputs if name and model.types[name] not in FLOAT_TYPES)
+    return chosen
+
+
 def span(model: Model, first: Node | None, last: Node | None) -> Graph:
     """The nodes from one to another in order. Its outputs are all that the rest of the model needs."""
     nodes = model.graph.nodes
@@ -41,8 +54,11 @@ def span(model: Model, first: Node | None, last: Node | None) -> Graph:
     if start >= stop:
         raise InputError("There is no node from --from to --to. Swap them, as the nodes run in the other order.")
     needed = {*(name for node in nodes[stop:] for name in node.reads), *model.graph.outputs, *nodes[stop - 1].outputs}
-    chosen = nodes[start:stop]
-    return subgraph(model, chosen, [name for node in chosen for name in node.outputs if name and name in needed])
+    graph = subgraph(model, nodes[start:stop])
+    made = [name for node in graph.nodes for name in node.outputs if name]
+    is_codes = {node.outputs[0] for node in graph.nodes if not node.rounds_in_reference}
+    outputs = [name for name in made if name in graph.outputs or (name in needed and name not in is_codes)]
+    return replace(graph, outputs=outputs)
 
 
 def with_interface(model: Model, values: Values) -> Model:

@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 from ..errors import InputError
 from .build import GraphBuilder
+from .embedded import parse_lazily
 from .export import Exported
 from .limits import Limits
 from .model import Model, Weight
@@ -57,13 +58,14 @@ def _build(proto: onnx.ModelProto, path: Path | None, limits: Limits, held: dict
 
 def _parse(path: Path) -> onnx.ModelProto:
     try:
-        content = path.read_bytes()
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            raise InputError(f"{path} is a pipe or a device. Save the model to a file first.")
+        with path.open("rb") as stream:
+            if problem := _other_format(stream.read(64), path):
+                raise InputError(f"{path} {problem}")
+        return parse_lazily(path)
     except OSError as error:
         raise InputError(f"Cannot read the model {path}: {error.strerror}. Check the path.") from error
-    if problem := _other_format(content[:64], path):
-        raise InputError(f"{path} {problem}")
-    try:
-        return onnx.ModelProto.FromString(content)
     except DecodeError as error:
         raise InputError(
             f"{path} cannot be parsed: it is cut short, or is not an ONNX model. Export or download it again."

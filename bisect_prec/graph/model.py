@@ -20,7 +20,7 @@ Values = dict[str, Value]
 
 @dataclass(frozen=True)
 class Weight:
-    """An initializer or a Constant. An external one is mapped for each read and unmapped after it."""
+    """An initializer or a Constant. A large one is mapped for each read and unmapped after it."""
 
     elem_type: int
     shape: tuple[int, ...]

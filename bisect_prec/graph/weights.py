@@ -13,6 +13,7 @@ from onnx import NodeProto, SparseTensorProto, TensorProto
 
 from ..errors import InputError
 from ..numerics.formats import Array
+from .embedded import IN_MODEL_FILE
 from .limits import Limits, check_elements
 from .model import Weight
 
@@ -26,7 +27,7 @@ class WeightReader:
         self._held = held
         self._model_path = model_path
         self._limits = limits
-        self._files: dict[str, Path] = {}
+        self._files = {IN_MODEL_FILE: model_path} if model_path else {}
 
     def dense(self, tensor: TensorProto) -> Weight:
         if any(dim < 0 for dim in tensor.dims):
@@ -67,8 +68,8 @@ class WeightReader:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(elem_type)
         bits = _PACKED_BITS.get(TensorProto.DataType.Name(elem_type), 8 * dtype.itemsize)
         length = (math.prod(shape) * bits + 7) // 8
-        if dtype.hasobject or offset < 0:
-            raise ValueError(f"weight {tensor.name} has an impossible external data entry")
+        if dtype.hasobject or offset < 0 or (location == IN_MODEL_FILE and int(entries["length"]) != length):
+            raise ValueError(f"the bytes of weight {tensor.name} do not fit its shape and type")
         if int(entries.get("length", length)) < length or offset + length > file.stat().st_size:
             raise InputError(
                 f"The external data file {location} is too short: weight {tensor.name} needs {length:,} "
@@ -87,9 +88,10 @@ class WeightReader:
             if bits < 8:
                 packed = TensorProto(data_type=elem_type, dims=shape, raw_data=data.tobytes())
                 return onnx.numpy_helper.to_array(packed)
-            return np.require(data.view(dtype), requirements="A").reshape(shape)
+            # Floats may stay unaligned, so that a Gather never copies its table: every kernel gets a rounded copy.
+            return np.require(data.view(dtype), requirements=None if dtype.kind == "f" else "A").reshape(shape)
 
-        return Weight(elem_type, shape, read, file)
+        return Weight(elem_type, shape, read, None if location == IN_MODEL_FILE else file)
 
     def _locate(self, location: str, weight: str) -> Path:
         if self._model_path is None:

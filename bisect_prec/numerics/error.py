@@ -4,6 +4,7 @@
 the reference's typical size. It is relative for large elements and absolute for those near zero.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from .tolerance import sample_positions
 
 # A histogram's bin i counts errors up to ULP_EDGES[i]. Two more hold the larger and the non-finite ones.
 ULP_EDGES = (0.0, 0.5, 1.0, 2.0, 4.0, 16.0, 64.0, 256.0, 4096.0, 65536.0)
+_BIN_TOPS = np.array([*ULP_EDGES, np.finfo(np.float64).max])
+_HISTOGRAM_SAMPLE = 512
 
 
 class Deviation(NamedTuple):
@@ -23,6 +26,9 @@ class Deviation(NamedTuple):
     """The worst |got - ref| / (atol + rtol * |ref|)."""
     l2: float = 0.0
     """||got - ref|| / ||ref||."""
+    near: float = 0.0
+    far: float = 0.0
+    """The errors from `got` to a tensor between the two, and from that to the reference."""
 
 
 NO_DEVIATION = Deviation(0.0, 0)
@@ -49,15 +55,16 @@ def are_real(got: Array, reference: Array) -> bool:
 def distances(got: Array, reference: Array) -> Array:
     """|got - ref| in float64: zero for equal infinities and NaNs, infinite for any other non-finite pair."""
     distance = np.asarray(np.abs(widen(got) - widen(reference)), dtype=np.float64)
-    odd = ~np.isfinite(distance)
-    if odd.any():
+    if not distance.max(initial=0) < np.inf:
+        odd = ~np.isfinite(distance)
         a, b = got[odd].astype(np.float64), reference[odd].astype(np.float64)
         distance[odd] = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.inf)
     return distance
 
 
 def finite_magnitudes(reference: Array) -> Array:
-    return np.nan_to_num(np.abs(reference.astype(np.float64, copy=False)), nan=0, posinf=0)
+    magnitudes = np.abs(reference.astype(np.float64, copy=False))
+    return np.where(magnitudes < np.inf, magnitudes, 0.0)
 
 
 def ratios(distance: Array, bound: Array | float) -> Array:
@@ -66,9 +73,12 @@ def ratios(distance: Array, bound: Array | float) -> Array:
 
 
 @np.errstate(all="ignore")
-def deviation(got: Array, reference: Array, size: float, bound: tuple[float, float] | None = None) -> Deviation:
-    """With `bound`, an (rtol, atol) pair, the ratio and the L2 error are filled in too."""
-    if got is reference:
+def deviation(
+    got: Array, reference: Array, size: float, bound: tuple[float, float] | None = None, between: Array | None = None
+) -> Deviation:
+    """With `bound`, an (rtol, atol) pair, the ratio and the L2 error are filled in too. With a third tensor
+    of the same shape `between` them, so are the errors on either side of it, all in one pass over memory."""
+    if got is reference and between is None:
         return NO_DEVIATION
     if got.shape != reference.shape:
         return MISMATCH
@@ -76,28 +86,50 @@ def deviation(got: Array, reference: Array, size: float, bound: tuple[float, flo
         unequal = np.ravel(got != reference)
         return MISMATCH._replace(position=int(unequal.argmax())) if unequal.any() else NO_DEVIATION
     flat_got, flat_reference = got.reshape(-1), reference.reshape(-1)
-    error = ratio = noise = signal = 0.0
+    flat_between = None if between is None else between.reshape(-1)
+    # The default tolerance is rtol * (|ref| + size), so its ratio is the error over rtol.
+    rtol, atol = bound or (1.0, size)
+    is_scaled_error = rtol > 0 and math.isclose(atol, rtol * size, rel_tol=1e-12)
+    error = ratio = noise = signal = near = far = 0.0
     position = 0
     for start in range(0, flat_got.size, BLOCK):
-        a = flat_got[start : start + BLOCK].astype(np.float64)
+        a = flat_got[start : start + BLOCK].astype(np.float64, copy=False)
         b = flat_reference[start : start + BLOCK].astype(np.float64, copy=False)
-        distance, magnitude = np.abs(np.subtract(a, b, out=a), out=a), np.abs(b)
-        errors = magnitude + size
-        worst = np.divide(distance, errors, out=errors).argmax()
-        if errors[worst] != errors[worst]:
-            distance, magnitude = distances(flat_got[start : start + BLOCK], b), finite_magnitudes(b)
-            errors = distance / (magnitude + size)
-            worst = errors.argmax()
-        if errors[worst] > error:
-            error, position = float(errors[worst]), start + int(worst)
+        magnitude = np.abs(b)
+        power = float(np.einsum("i,i", b, b))
+        if not power < np.inf:
+            magnitude = finite_magnitudes(b)
+            power = float(np.einsum("i,i", magnitude, magnitude))
+        scale = magnitude + size
+        distance, worst, at = _worst(a, b, scale)
+        if worst > error:
+            error, position = worst, start + at
         if bound:
+            signal += power
             noise += float(np.einsum("i,i", distance, distance))
-            signal += float(np.einsum("i,i", magnitude, magnitude))
-            magnitude *= bound[0]
-            magnitude += bound[1]
+        if not is_scaled_error:
+            magnitude *= rtol
+            magnitude += atol
             # fmax passes over the NaN of 0 / 0.
             ratio = float(np.fmax.reduce(np.divide(distance, magnitude, out=magnitude), initial=ratio))
-    return Deviation(error, position, ratio, relative_norm(noise, signal))
+        if flat_between is not None:
+            middle = flat_between[start : start + BLOCK].astype(np.float64, copy=False)
+            near, far = max(near, _worst(a, middle, scale)[1]), max(far, _worst(middle, b, scale)[1])
+    return Deviation(
+        error, position, error / rtol if is_scaled_error else ratio, relative_norm(noise, signal), near, far
+    )
+
+
+def _worst(a: Array, b: Array, scale: Array) -> tuple[Array, float, int]:
+    """The distances, and the largest scaled one with its position."""
+    distance = a - b
+    errors = np.abs(distance, out=distance) / scale
+    at = int(errors.argmax())
+    if errors[at] != errors[at]:
+        distance = distances(a, b)
+        errors = distance / scale
+        at = int(errors.argmax())
+    return distance, float(errors[at]), at
 
 
 def relative_norm(noise: float, signal: float) -> float:
@@ -120,9 +152,9 @@ def ulps(got: Any, reference: Any, fmt: Format) -> Array:
 
 def ulp_histogram(got: Array, reference: Array, fmt: Format) -> tuple[int, ...]:
     """Counts by ULP_EDGES, over an even sample of a large tensor."""
-    chosen = sample_positions(got.size)
+    chosen = sample_positions(got.size, _HISTOGRAM_SAMPLE)
     errors = ulps(got.reshape(-1)[chosen], reference.reshape(-1)[chosen], fmt)
-    bins = np.searchsorted((*ULP_EDGES, np.finfo(np.float64).max), errors)
+    bins = _BIN_TOPS.searchsorted(errors)
     return tuple(np.bincount(bins, minlength=len(ULP_EDGES) + 2).tolist())
 
 
@@ -130,7 +162,7 @@ def finite_range(values: Array) -> tuple[float, float]:
     if values.dtype.kind != "f":
         values = values.astype(np.float64)
     low, high = (values.min(), values.max()) if values.size else (0.0, 0.0)
-    if np.isfinite(low) and np.isfinite(high):
+    if math.isfinite(low) and math.isfinite(high):
         return float(low), float(high)
     return finite_range(values[np.isfinite(values)])
 

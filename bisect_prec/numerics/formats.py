@@ -32,6 +32,16 @@ def widen(value: Any) -> Any:
     return [widen(item) for item in value] if isinstance(value, list) else value
 
 
+def memory_order(values: Array) -> list[int]:
+    """The axes from the slowest to the fastest. Walking a transposed view in this order copies nothing."""
+    axes = range(values.ndim)
+    return list(axes) if values.flags.c_contiguous else sorted(axes, key=lambda axis: -abs(values.strides[axis]))
+
+
+def inverse(order: list[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
 class Rounder(Protocol):
     """A set of representable numbers: a float format or an integer grid."""
 
@@ -74,7 +84,7 @@ class Format:
 
     def spacing(self, values: Any) -> Array:
         """The size of one ULP at each value."""
-        magnitude = np.clip(np.abs(values, dtype=np.float64), self.smallest_normal, self.largest)
+        magnitude = np.minimum(np.maximum(np.abs(values, dtype=np.float64), self.smallest_normal), self.largest)
         return np.ldexp(1.0, np.frexp(magnitude)[1] - 1 - self.fraction_bits)
 
     def without_overflow(self) -> "Format":
@@ -86,16 +96,17 @@ class Format:
     def round(self, values: Array) -> Array:
         """Round once, to nearest even, straight from the values' own type."""
         if self is FLOAT64 or self is FLOAT32:
-            return values.astype(np.float64 if self is FLOAT64 else np.float32, copy=False)
+            return values.astype(np.float64 if self is FLOAT64 else np.float32, copy=not values.flags.aligned)
         fits_float32 = self._max_exponent <= 127 and self.min_exponent >= -126
         narrow = fits_float32 and self._max_exponent < 100 and is_float(values) and values.itemsize <= 4
-        flat = np.ravel(values)
+        order = memory_order(values)
+        flat = np.ravel(values.transpose(order))
         rounded = np.empty(flat.size, np.float32 if fits_float32 else np.float64)
         with np.errstate(all="ignore"):
             for start in range(0, flat.size, BLOCK):
                 block = flat[start : start + BLOCK].astype(np.float32 if narrow else np.float64, copy=False)
                 rounded[start : start + BLOCK] = self._round_block(block)
-        return rounded.reshape(values.shape)
+        return rounded.reshape([values.shape[axis] for axis in order]).transpose(inverse(order))
 
     def _round_block(self, block: Array) -> Array:
         # Adding 1.5 * 2^(e + p - m) to a number with exponent e, in a type with p fraction bits, leaves

@@ -1,14 +1,13 @@
 """How far an element may be from its reference, and the typical size that the default rests on."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from .formats import Array, Format
 
 SAMPLE = 2048
-# Golden-ratio steps fall evenly on the rows and columns of any shape, where a fixed stride would not.
-_SPREAD = np.sort(np.arange(SAMPLE) * (5**0.5 - 1) / 2 % 1)
 _NEVER_HUGE = 32.0
 
 
@@ -25,12 +24,16 @@ class Tolerance:
         return self.rtol * size + self.format.smallest_subnormal if self.atol is None else self.atol
 
 
-def sample_positions(count: int) -> Array | slice:
-    return slice(None) if count <= SAMPLE else (_SPREAD * count).astype(np.intp)
+@lru_cache(256)
+def sample_positions(count: int, most: int = SAMPLE) -> Array | slice:
+    if count <= most:
+        return slice(None)
+    # Golden-ratio steps fall evenly on the rows and columns of any shape, where a fixed stride would not.
+    return np.sort(np.arange(most) * (5**0.5 - 1) / 2 % 1 * count).astype(np.intp)
 
 
-def typical_size(reference: Array) -> float:
-    """The median of the non-zero magnitudes, leaving out mask constants and huge columns."""
+def typical_size(reference: Array, quantile: float = 0.5) -> float:
+    """The median, or another quantile, of the non-zero magnitudes, leaving out mask constants and huge columns."""
     flat = reference.reshape(-1)
     magnitudes = _usable(flat[sample_positions(flat.size)])
     if magnitudes.size < 64 and flat.size > SAMPLE:
@@ -38,16 +41,16 @@ def typical_size(reference: Array) -> float:
     if not magnitudes.size:
         return 1.0
     magnitudes.sort()
-    median = float(magnitudes[(magnitudes.size - 1) // 2])
-    if median <= _NEVER_HUGE:
-        return median
+    typical = float(magnitudes[int((magnitudes.size - 1) * quantile)])
+    if typical <= _NEVER_HUGE:
+        return typical
     # Values of one scale thin out evenly towards zero: the r-th smallest of n is near scale * r / n.
     # Far more small ones than that are a group of their own. The margin shrinks as r makes it surer.
     rank = np.arange(1, magnitudes.size + 1)
     scales = magnitudes * (magnitudes.size / rank) * 4 * 1000 ** (1 / rank)
     ordinary = np.searchsorted(magnitudes, max(scales.min(), _NEVER_HUGE), side="right")
     # Never below 1: a group that small may be noise around zero.
-    return max(float(magnitudes[(ordinary - 1) // 2]), 1.0)
+    return max(float(magnitudes[int((ordinary - 1) * quantile)]), 1.0)
 
 
 def _usable(values: Array) -> Array:

@@ -28,7 +28,6 @@ class Reference:
         self._as_stored = RoundedKernels(kernels, AsStored(self.model))
         self._in_float32 = RoundedKernels(kernels, AsStored(self.model, double_as=FLOAT32))
         self._caches: dict[Node, dict[str, Any]] = defaultdict(dict)
-        self._widened: tuple[Node | None, dict[str, Value]] = None, {}
         load_operators(self.model.opsets)
 
     def operator(self, node: Node) -> Operator | None:
@@ -62,7 +61,7 @@ class Reference:
             context = {key: self._context(key, node, iteration, rounding) for key in operator.context}
             keywords = keywords | context
         if operator.widen:
-            inputs = [self._widen(node, name, value) for name, value in zip(node.inputs, inputs, strict=True)]
+            inputs = widen(inputs)
         while inputs and not node.inputs[len(inputs) - 1]:
             inputs = inputs[:-1]
         result = operator.function(*inputs, **keywords)
@@ -76,17 +75,6 @@ class Reference:
         if key == "cache":
             return self._caches[node]
         return {"outputs": len(node.outputs), "opset": node.opset, "rounding": rounding}[key]
-
-    def _widen(self, node: Node, name: str, value: Value) -> Value:
-        """The trace runs each node twice in a row, so the last node's weights are kept wide."""
-        if self._widened[0] is not node:
-            self._widened = node, {}
-        if name not in self.model.weights or value.dtype == np.float64:
-            return widen(value)
-        kept = self._widened[1]
-        if name not in kept or kept[name][0] is not value:
-            kept[name] = value, widen(value)
-        return kept[name][1]
 
     def _fall_back(self, node: Node, inputs: list[Value], iteration: Iteration, why: str) -> list[Value]:
         if self.touches_floats(node):

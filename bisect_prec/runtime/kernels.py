@@ -21,6 +21,7 @@ _PREPACKING = frozenset(
 )
 # Sessions that hold weights are kept for the next run until they add up to this.
 _CACHED_WEIGHT_BYTES = 256 << 20
+_SESSION_BYTES = 32 << 10
 
 _SIXTEEN_BIT = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
@@ -54,7 +55,7 @@ class Kernels:
         if session is None:
             weights = {f"in{slot}": read(slot) for slot in packed}
             session = self._create(node, dict(zip(feeds, types, strict=True)), weights, double)
-            size = sum(weight.nbytes for weight in weights.values())
+            size = sum(_SESSION_BYTES + weight.nbytes for weight in weights.values())
             if is_stored and self._cached_bytes + size <= _CACHED_WEIGHT_BYTES:
                 self._sessions[key] = session
                 self._cached_bytes += size

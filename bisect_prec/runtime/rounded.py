@@ -57,7 +57,7 @@ class RoundedKernels:
 
     def is_rounded(self, value: Array, rounder: Rounder) -> bool:
         """Whether this very array was written in that format. False says nothing of its values."""
-        if rounder is FLOAT32 and value.dtype == np.float32:
+        if rounder is FLOAT32 and value.dtype == np.float32 and value.flags.aligned:
             return True
         return self._rounded.get((id(value), rounder)) is value
 

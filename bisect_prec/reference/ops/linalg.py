@@ -4,7 +4,10 @@ import math
 
 import numpy as np
 
+from bisect_prec.numerics.formats import is_float, widen
 from bisect_prec.reference.registry import Array, operator
+
+_WIDENED_AT_ONCE = 1 << 20
 
 
 def _for_blas(x: Array) -> Array:
@@ -14,16 +17,21 @@ def _for_blas(x: Array) -> Array:
     return np.ascontiguousarray(x)
 
 
-@operator("MatMul")
+@operator("MatMul", widen=False)
 def matmul(a: Array, b: Array) -> Array:
     if a.ndim > 2 and b.ndim == 2:
         # One large product reads the weights once, where numpy would read them for each sample.
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
-    return _for_blas(a) @ _for_blas(b)
+    a = _for_blas(widen(a))
+    if b.ndim == 2 and b.dtype != np.float64 and b.size > 2 * _WIDENED_AT_ONCE:
+        # A vocabulary-sized weight is widened a few columns at a time, and never held whole in float64.
+        step = max(_WIDENED_AT_ONCE // len(b), 256)
+        return np.concatenate([a @ widen(b[:, start : start + step]) for start in range(0, b.shape[1], step)], -1)
+    return a @ _for_blas(widen(b))
 
 
-@operator("Gemm")
+@operator("Gemm", widen=False)
 def gemm(
     a: Array,
     b: Array,
@@ -39,8 +47,8 @@ def gemm(
         result = alpha * result
     # As in BLAS, beta = 0 means that C is not read, even if it holds NaN.
     if c is not None and beta != 0:
-        result = result + np.broadcast_to(c if beta == 1 else beta * c, result.shape)
-    return result.astype(a.dtype, copy=False)
+        result = result + np.broadcast_to(c if beta == 1 else beta * widen(c), result.shape)
+    return result if is_float(a) else result.astype(a.dtype)
 
 
 @operator("Einsum")
