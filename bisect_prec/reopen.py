@@ -28,7 +28,10 @@ def reopen(report: Report, report_path: Path | None = None, progress: Progress =
     folders = [Path(setup.folder or "."), *([report_path.parent] if report_path else []), Path()]
     problems = [next(filter(None, (_problem(source, folder) for source in setup.sources)), None) for folder in folders]
     if all(problems):
-        raise InputError(f"{problems[0]} Put it back, or run the analysis again.")
+        # A changed file says more than one that is not where the report was made.
+        raise InputError(
+            f"{min(problems, key=lambda text: str(text).endswith('missing.'))} Put it back, or run the analysis again."
+        )
     folder = folders[problems.index(None)]
 
     def moved(argument: str) -> str:

@@ -25,8 +25,13 @@ _ORDINARY = 16
 _JUMP = 8
 # These turn a small value's relative error into a large absolute one, without adding to it.
 _EXPOSING = frozenset("Div Reciprocal Log Sqrt Pow Mul".split())
+# These pick or shrink elements. That can change a tensor's typical size, but magnifies nothing.
+_SELECTING = frozenset(
+    "Relu LeakyRelu PRelu Clip Min Max Where Gather GatherElements GatherND Slice Split Concat Pad ScatterND "
+    "MaxPool ReduceMin ReduceMax Loop Scan If".split()
+)
 _ADDITIONS = frozenset("Add Sub Sum".split())
-_LONG_SUMS = frozenset(
+LONG_SUMS = frozenset(
     "ReduceSum ReduceMean ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum CumSum MatMul Gemm Einsum Conv "
     "GlobalAveragePool AveragePool".split()
 )
@@ -135,8 +140,8 @@ class _Diagnosis:
             return None
         if self._is_ill_conditioned(miss):
             return None
-        if self.node.op in _LONG_SUMS and is_float(origin.inputs[0]) and miss.ulps is not None:
-            terms = _terms_per_element(self.node, origin.inputs, ideal[0])
+        if self.node.op in LONG_SUMS and is_float(origin.inputs[0]) and miss.ulps is not None:
+            terms = terms_per_element(self.node, origin.inputs, ideal[0])
             if miss.ulps <= terms:
                 return explain.long_sum(self.node, terms, miss)
         return explain.kernel(self.node, miss, self.format, self._largest_gain)
@@ -202,7 +207,8 @@ class _Diagnosis:
 
     @cached_property
     def _largest_gain(self) -> Gain | None:
-        gain = max(self._gains, key=lambda gain: gain.factor, default=None)
+        gains = (gain for gain in self._gains if gain.change.node.op not in _SELECTING)
+        gain = max(gains, key=lambda gain: gain.factor, default=None)
         return gain if gain and gain.factor >= _JUMP else None
 
     @cached_property
@@ -217,7 +223,10 @@ class _Diagnosis:
         top = self._largest_gain
         if not (self._is_magnified and top):
             return None
-        sums = [g for g in self._gains if g.change.node.op in SUMS and g.factor >= max(_JUMP, min(64, top.factor / 8))]
+        # In a long chain of modest gains, a subtraction is only one of many.
+        overall = max(change.error for change in self.path if change.error < np.inf or change is self.path[0])
+        least = max(_JUMP, min(64, top.factor / 8), min(overall / self.format.unit_roundoff, 1e9) ** (1 / 3))
+        sums = [gain for gain in self._gains if gain.change.node.op in SUMS and gain.factor >= least]
         if sums:
             factor, change = max(sums, key=lambda gain: gain.factor)
             return explain.cancellation(change.node, change.operands, factor, self.format)
@@ -225,7 +234,8 @@ class _Diagnosis:
         if top.change.node.op in _EXPOSING and top.change.operands:
             carried = max(abs(new - old) / abs(old) if old else 0.0 for new, old in top.change.operands)
             for change in reversed(self.path[: self.path.index(top.change)]):
-                if change.node.op in _ADDITIONS and change.relative >= carried / 8 >= 2 * self.format.unit_roundoff:
+                carries = change.relative >= carried / 8 >= 2 * self.format.unit_roundoff
+                if change.node.op in _ADDITIONS and carries and _cancels(change):
                     factor = change.relative / self.format.unit_roundoff
                     return explain.cancellation(change.node, change.relative_operands, factor, self.format)
         return None
@@ -281,6 +291,13 @@ class _Pinned:
         return [pinned.get(slot, value) for slot, value in enumerate(self._engine.run(node, inputs, iteration))]
 
 
+def _cancels(addition: Change) -> bool:
+    """Whether the terms at its worst element are far larger than their sum."""
+    terms = [old for _, old in addition.relative_operands]
+    total = terms[0] - terms[1] if addition.node.op == "Sub" and len(terms) == 2 else sum(terms)
+    return max(map(abs, terms), default=0) > _JUMP * abs(total)
+
+
 def _unbounded(fmt: Format) -> Format:
     return fmt.without_overflow().without_underflow()
 
@@ -293,7 +310,7 @@ def _same(a: Value, b: Value) -> bool:
     return isinstance(a, np.ndarray) and np.array_equal(a, b, equal_nan=is_float(a))
 
 
-def _terms_per_element(node: Node, inputs: list[Value], result: Value) -> int:
+def terms_per_element(node: Node, inputs: list[Value], result: Value) -> int:
     if node.op == "Conv":
         return int(inputs[1][0].size)
     if node.op in ("MatMul", "Gemm", "CumSum", "Einsum"):

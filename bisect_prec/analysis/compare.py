@@ -25,7 +25,7 @@ from ..wording import counted, listed
 from .against.locate import Located, describe, locate, three_ways
 from .against.replay import Replay, read_like
 from .case import Bench, Case
-from .investigate import Investigation, _batch_notes, _check_mask, _undefined, investigate
+from .investigate import Investigation, batch_notes, check_mask, investigate, undefined_output
 from .measure import describe_crossing, outline
 from .outputs import describe_outputs
 from .rows import independent_rows, shared_rows
@@ -95,7 +95,7 @@ class _Comparer:
         self._foreign.check_finished()
         placed, replay, located = self._examine(screening)
         case, outcome, model = replay.case, screening.outcome, self.bench.model
-        _check_mask(case)
+        check_mask(case)
         rows = independent_rows(case)
         if outcome.fails and rows is None and self._foreign.was_cut:
             raise InputError(
@@ -106,11 +106,11 @@ class _Comparer:
         nodes = [results.get(node) or outline(node, model) for node in model.nodes]
         crossing = self._first_crossing(replay)
         several = screening if screening.batches > 1 else None
-        undefined = _undefined(case, several)
+        undefined = undefined_output(case, several)
         fails = outcome.fails or (self._settings.strict and crossing is not None)
         unchecked = self.bench.unchecked
         verdict: Verdict = "inconclusive" if undefined or (unchecked and not fails) else "fail" if fails else "pass"
-        batch_notes = _batch_notes(case, several, rows)
+        batch_notes = batch_notes(case, several, rows)
         if placed is not screening.worst[0]:
             place = placed.batch.label if rows is None else f"from row {placed.first_row:,} of the data"
             batch_notes[0] = (

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..graph.model import Model
 from ..numerics.formats import Array
-from ..report import Culprit, RowGroup
+from ..report import Culprit, NodeResult, RowGroup
 from .bisect import Prober
 from .case import Case, Outcome
 from .screen import Placed
@@ -13,12 +14,14 @@ from .screen import Placed
 MAX_GROUPS = 4
 
 
-def group_rows(prober: Prober, culprit: Culprit, batches: Sequence[Placed]) -> tuple[RowGroup, ...]:
+def group_rows(
+    prober: Prober, culprit: Culprit, nodes: Sequence[NodeResult], batches: Sequence[Placed]
+) -> tuple[RowGroup, ...]:
     """The culprits of the failing rows of these batches, or nothing if they all have the same one.
 
     `prober` belongs to the first batch. Under drift each row has its own last straw, which says nothing.
     """
-    if culprit.cause == "accumulation":
+    if culprit.cause in ("accumulation", "quantization"):
         return ()
     case = prober.case
     found: dict[int, list[int]] = {case.model.by_name[culprit.node].index: []}
@@ -27,8 +30,21 @@ def group_rows(prober: Prober, culprit: Culprit, batches: Sequence[Placed]) -> t
             other = Case(case.bench, placed.batch, case.progress)
             prober = Prober(other, other.whole())
         _assign(prober, placed.first_row, found)
-    groups = [RowGroup(case.model.nodes[index].name, tuple(sorted(rows))) for index, rows in found.items() if rows]
+    same_fault = _same_fault(case.model, culprit, nodes)
+    rows_of: dict[str, list[int]] = {}
+    for index, rows in found.items():
+        rows_of.setdefault(culprit.node if index in same_fault else nodes[index].name, []).extend(rows)
+    groups = [RowGroup(name, tuple(sorted(rows))) for name, rows in rows_of.items() if rows]
     return tuple(groups) if len(groups) > 1 else ()
+
+
+def _same_fault(model: Model, culprit: Culprit, nodes: Sequence[NodeResult]) -> set[int]:
+    """Ordinary roundings that meet the same magnifier are one fault, whichever comes first in a row."""
+    if culprit.cause in ("overflow", "underflow", "kernel"):
+        return set()
+    magnifier = model.by_name[culprit.magnifier or culprit.node]
+    feeding = (inner for node in model.ancestors(magnifier.top.outputs) for inner in node.walk())
+    return {node.index for node in feeding if node is magnifier or not nodes[node.index].crosses}
 
 
 def _assign(prober: Prober, first_row: int, found: dict[int, list[int]]) -> None:

@@ -61,10 +61,10 @@ def worst_case(bench: Bench, dataset: Dataset, settings: Settings, progress: Pro
 def investigate(bench: Bench, dataset: Dataset, settings: Settings, progress: Progress) -> Investigation:
     case, screening = worst_case(bench, dataset, settings, progress)
     traced = _trace(case)
-    _check_mask(case)
+    check_mask(case)
     outcome = screening.outcome if screening else traced.outcome
     rows = independent_rows(case)
-    notes = _batch_notes(case, screening, rows)
+    notes = batch_notes(case, screening, rows)
 
     culprit, probes, prober = None, tuple[Probe, ...](), None
     if outcome.fails and traced.outcome.fails:
@@ -85,10 +85,10 @@ def investigate(bench: Bench, dataset: Dataset, settings: Settings, progress: Pr
         failing_rows = tuple(np.flatnonzero(row_ratios > 1).tolist())
         if prober and culprit and len(failing_rows) > 1:
             groups = group_rows(
-                prober, culprit, screening.worst if screening else [Placed(case.batch, 0, outcome.ratio)]
+                prober, culprit, traced.nodes, screening.worst if screening else [Placed(case.batch, 0, outcome.ratio)]
             )
 
-    undefined = _undefined(case, screening)
+    undefined = undefined_output(case, screening)
     ranking = rank(case, traced.nodes, settings.budget) if settings.rank else None
     fails = outcome.fails or (settings.strict and traced.first_crossing is not None)
     verdict: Verdict = "inconclusive" if undefined or (bench.unchecked and not fails) else "fail" if fails else "pass"
@@ -141,7 +141,7 @@ def _blame_crossing(case: Case, traced: Trace, settings: Settings) -> tuple[Culp
     return (_blame(prober, traced, settings), prober.probes()) if prober.whole.fails else (None, ())
 
 
-def _check_mask(case: Case) -> None:
+def check_mask(case: Case) -> None:
     shapes = [as_tensor(value).shape for value in case.expected.values()]
     if case.mask is not None and not any(mask_applies(case.mask, shape) for shape in shapes):
         raise InputError(
@@ -150,13 +150,13 @@ def _check_mask(case: Case) -> None:
         )
 
 
-def _undefined(case: Case, screening: Screening | None) -> str | None:
+def undefined_output(case: Case, screening: Screening | None) -> str | None:
     if screening:
         return explain_nan(Case(case.bench, screening.undefined)) if screening.undefined else None
     return explain_nan(case) if has_unexplained_nan(case.batch.feeds, case.expected) else None
 
 
-def _batch_notes(case: Case, screening: Screening | None, rows: int | None) -> list[str]:
+def batch_notes(case: Case, screening: Screening | None, rows: int | None) -> list[str]:
     padded = screening.padded if screening else case.batch if case.batch.real_rows else None
     if padded and rows is None:
         shapes = ", ".join(f"{name} {list(np.shape(value))}" for name, value in padded.feeds.items())

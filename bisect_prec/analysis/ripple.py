@@ -30,6 +30,9 @@ _STEPS = frozenset(
     "TreeEnsembleClassifier LabelEncoder OneHotEncoder Bernoulli".split()
 )
 _JUMPS = frozenset("Mod ThresholdedRelu Shrink GridSample".split())
+# Changes are measured against a tensor's larger values. An activation that shrinks most of its elements
+# would otherwise seem to magnify the error of the rest.
+_LARGE_VALUES = 0.9
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ def _record(ripple: Ripple, old: Step, new: Step) -> float:
     for slot, name in enumerate(node.outputs):
         got, exact = as_tensor(new.outputs[slot]), as_tensor(old.outputs[slot])
         real = are_real(got, exact)
-        found = deviation(got, exact, typical_size(exact) if real else 1.0)
+        found = deviation(got, exact, typical_size(exact, _LARGE_VALUES) if real else 1.0)
         if not found.error:
             continue
         if got.shape != exact.shape:

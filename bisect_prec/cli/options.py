@@ -84,7 +84,7 @@ _FLAGS = {
     "strict": _Flag(bool, "", "Fail on any crossing, even one that heals."),
     "exhaustive": _Flag(bool, "", "Probe every prefix, to find the shortest that fails."),
     "rank": _Flag(bool, "", "Order nodes and modules by their measured effect on the outputs."),
-    "budget": _Flag(float, "SECONDS", "Time for each search: ranking, shrinking or fixing."),
+    "budget": _Flag(float, "SECONDS", "Time for each search: ranking, shrinking, fixing or hunting."),
     "reference": _Flag(str, "MODEL", "The original that a quantised or 16-bit model was converted from."),
     "calibration": _Flag(str, "METHOD", "For int8: minmax, entropy[:BINS] or percentile[:P]."),
     "deployed": _Flag(bool, "", "Test one optimised onnxruntime session, with its fusions."),

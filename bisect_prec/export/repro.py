@@ -181,7 +181,7 @@ def _readme(model: Model, names: Sequence[str], case: Case, culprit: Culprit | N
     nodes = [case.model.by_name[name] for name in names[:40]]
     parts = [f"# {'Wrong result: ' + culprit.cause if culprit else 'A part of a model'} in {case.bench.description}"]
     if culprit:
-        parts.append(block(f"{culprit.node}: {culprit.evidence}", f"Remedy: {culprit.remedy}"))
+        parts.append(block(f"In the full model, at {culprit.node}: {culprit.evidence}", f"Remedy: {culprit.remedy}"))
     parts += [
         "## To reproduce\n\nWith numpy and onnxruntime installed, `python repro.py` exits with 1 while "
         "there is a fault:",

@@ -90,8 +90,8 @@ def findings(report: Report) -> Iterator[Paragraph]:
     if report.culprit:
         yield from _culprit(report, report.culprit)
     if crossing := report.first_crossing:
-        heals = f". It heals at {crossing.heals_at}" if crossing.heals_at else ""
-        text = f"{place_of(report.by_name[crossing.node], crossing.iteration)}: {crossing.detail}{heals}."
+        heals = f"; it heals at {crossing.heals_at}" if crossing.heals_at else ""
+        text = f"{place_of(report.by_name[crossing.node], crossing.iteration)}: {crossing.detail}{heals}"
         yield Paragraph("Crossing", f"First at {text}")
     if report.verdict == "pass" and (overflows := [node.name for node in report.nodes if node.overflows]):
         yield Paragraph("Overflow", f"In {listed(overflows, 3)}. It is harmless on this data.")

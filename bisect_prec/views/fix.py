@@ -20,9 +20,8 @@ def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
         yield Paragraph("Unfinished", "The search was stopped. This set is verified, but a smaller one may pass too.")
     yield Paragraph(
         "Error",
-        f"{number(fix.ratio_before, 2)} times the tolerance with none kept, and "
-        f"{number(fix.ratio_after or 0, 2)} in the "
-        f"written file, with real rounding at each node ({counted(fix.evaluations, 'evaluation')}).",
+        f"{_times(fix.ratio_before)} with none kept, and {_times(fix.ratio_after or 0)} in the written file, "
+        f"with real rounding at each node ({counted(fix.evaluations, 'evaluation')}).",
     )
     if fix.bytes_before and fix.bytes_after:
         share = percent(fix.bytes_after / fix.bytes_before)
@@ -35,3 +34,7 @@ def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
     if fix.keep:
         argument = "nodes_to_exclude" if fix.precision == "int8" else "node_block_list"
         yield Paragraph("Keep", f"{argument}={json.dumps(fix.keep)}", is_command=True)
+
+
+def _times(ratio: float) -> str:
+    return f"{number(ratio, 2)}x the tolerance" if ratio < float("inf") else "Not finite"

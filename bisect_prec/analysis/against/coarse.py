@@ -15,7 +15,7 @@ from ...graph.model import Node, Value
 from ...graph.roles import is_random, is_size_input
 from ...numerics.formats import is_float
 from ...reference.registry import find_operator
-from ..cause import _LONG_SUMS, _terms_per_element
+from ..cause import LONG_SUMS, terms_per_element
 
 # In pairs half a step apart, which move each value in opposite directions.
 _SHIFTS = tuple(sixteenths / 16 for sixteenths in (1, 9, 5, 13, 3, 11, 7, 15))
@@ -50,8 +50,8 @@ class Coarse:
         if is_exact(node):
             return self._reference.run(node, inputs, iteration)
         step, per_term, allows_shortcuts = self._steps
-        if node.op in _LONG_SUMS and node not in self._terms:
-            self._terms[node] = _terms_per_element(node, inputs, self._reference.run(node, inputs, iteration)[0])
+        if node.op in LONG_SUMS and node not in self._terms:
+            self._terms[node] = terms_per_element(node, inputs, self._reference.run(node, inputs, iteration)[0])
         # The errors of n additions grow as sqrt(n), or as a share of n where the terms are alike.
         terms = self._terms.get(node, 0)
         read_step, write_step = max(step, per_term * terms**0.5), max(step, min(per_term * terms / 32, 0.25))
