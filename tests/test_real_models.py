@@ -1,0 +1,63 @@
+"""Downloaded models. These tests skip where the hub cannot be reached."""
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+from bisect_prec import analyze, fix, save_repro
+from tests import hub
+
+HALF = {"precision": "float16", "rtol": 0.02, "atol": 0.02}
+
+
+def downloaded(fetch, *arguments):
+    try:
+        return fetch(*arguments)
+    except OSError as error:
+        pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
+
+
+@pytest.fixture
+def minilm(tmp_path):
+    return downloaded(hub.minilm_files, tmp_path)
+
+
+def test_minilm_is_sound_in_float32_node_by_node_and_deployed(minilm):
+    report = analyze(*minilm)
+    assert (report.verdict, report.first_crossing, report.failing_rows) == ("pass", None, ())
+    assert analyze(*minilm, deployed=True).verdict == "pass"
+
+
+def test_minilm_s_mask_constant_is_found_reproduced_and_fixed(minilm, tmp_path):
+    culprit = analyze(*minilm, precision="float16").culprit
+    assert (culprit.node, culprit.cause) == ("/Mul", "overflow")
+    repro = save_repro(*minilm, tmp_path / "repro", **HALF)
+    assert repro.nodes == ("/Mul",) and repro.bytes < 100_000
+
+    result = fix(*minilm, tmp_path / "half.onnx", **HALF)
+    assert "/Mul" in result.keep and len(result.keep) <= 3 and result.bytes_after <= 0.55 * result.bytes_before
+    feeds = dict(np.load(minilm[1]))
+    half, single = (ort.InferenceSession(path).run(None, feeds)[0] for path in (result.path, minilm[0]))
+    np.testing.assert_allclose(half, single, rtol=0.02, atol=0.02)
+    assert analyze(result.path, feeds, rtol=0.02, atol=0.02).verdict == "pass"
+
+
+def test_minilm_after_the_transformer_optimiser_has_no_unchecked_node(minilm, tmp_path):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimize_model(str(minilm[0]), "bert", 12, 384, opt_level=0).save_model_to_file(str(tmp_path / "fused.onnx"))
+    report = analyze(tmp_path / "fused.onnx", minilm[1])
+    assert report.verdict == "pass" and "SkipLayerNormalization" in {node.op for node in report.nodes}
+
+
+def test_quantised_minilm_loses_most_in_the_first_layer_s_output_product(minilm, tmp_path):
+    quantized, data = downloaded(hub.minilm_files, tmp_path, "model_quantized.onnx")
+    report = analyze(quantized, data, reference=str(minilm[0]), rank=True)
+    assert report.ranking[0].node == "/encoder/layer.0/output/dense/MatMul"
+    assert report.culprit.cause == "quantization"
+
+
+def test_piper_has_no_unchecked_node_and_gives_the_same_report_twice(tmp_path):
+    files = downloaded(hub.piper_files, tmp_path)
+    report = analyze(*files)
+    assert not any(node.unchecked for node in report.nodes) and report.to_json() == analyze(*files).to_json()
