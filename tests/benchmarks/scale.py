@@ -1,0 +1,48 @@
+"""Growth with nodes, rows and weights: python -m tests.benchmarks.scale. It needs 7 GB of temporary disk."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from tests.benchmarks import generated
+from tests.benchmarks.measure import in_child, product, show
+
+
+def growth(folder):
+    for what, sizes in ("nodes", [(2000, 8), (20_000, 8)]), ("rows", [(200, 2000), (200, 20_000)]):
+        for nodes, rows in sizes:
+            in_child(generated.deep, folder, nodes, rows)
+        for outcome, flags in ("pass", []), ("fail", ["--precision", "float16", "--rtol", "1e-5"]):
+            files = [(folder / f"deep_{n}_{r}.onnx", folder / f"deep_{n}_{r}.npz") for n, r in sizes]
+            small, big = (product(*pair, *flags, code=int(outcome == "fail")) for pair in files)
+            times = big.seconds / small.seconds
+            figure = f"{small.seconds:.1f} s to {big.seconds:.1f} s, {times:.1f}x"
+            show(f"Ten times the {what}, {outcome}ing", figure, "at most 12x", times <= 12)
+
+
+def million_rows(folder):
+    in_child(generated.quantile_scaler, folder)
+    flags = ["--rtol", "1e-3", "--atol", "1e-3", "--save-symptoms", folder / "symptoms.npz"]
+    cost = product(folder / "scaler.onnx", folder / "scaler.npz", *flags, code=1)
+    show("A million rows", cost, "10 s, 500 MB", cost.seconds < 10 and cost.megabytes < 500)
+    found, expected = np.load(folder / "symptoms.npz")["x"], np.load(folder / "failing.npy")
+    show("  its symptoms", f"{len(found)} rows", "those of numpy", np.array_equal(found, expected))
+
+
+def large_weights(folder):
+    in_child(generated.large, folder)
+    inputs = [folder / "large.onnx", folder / "large.npy", "--precision", "float16"]
+    for what, arguments, code in (
+        ("4 GB of weights: bisect and repro", [*inputs, "--repro", folder / "repro"], 1),
+        ("4 GB of weights: fix", ["fix", *inputs, "-o", folder / "half.onnx"], 0),
+    ):
+        cost = product(*arguments, code=code)
+        show(what, cost, "1.5 GB", cost.megabytes < 1500)
+    show("  its external data", f"{(folder / 'half.onnx.data').stat().st_size / 2**30:.1f} GB")
+
+
+if __name__ == "__main__":
+    for benchmark in million_rows, growth, large_weights:
+        with tempfile.TemporaryDirectory() as scratch:
+            benchmark(Path(scratch))
