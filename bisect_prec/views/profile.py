@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..report import NodeResult
 
-NO_INTERMEDIATES = "The subject shows no intermediates, so the nodes have no errors. See the probes."
+NO_INTERMEDIATES = "The subject shows no intermediates, so no node was measured. See the probes."
 
 
 def worst_per_column(nodes: Sequence[NodeResult], columns: int) -> list[int]:

@@ -60,7 +60,9 @@ async def test_what_if_and_export(session):
 @asynchronous
 async def test_repros(session, tmp_path):
     async with opened(session.report, session) as user:
-        await user.press("r")
+        await user.press("R")
+        assert "Save square with the recorded inputs" in user.words
+        await user.press("escape", "r")
         assert "a minimal repro of the culprit" in user.words
         await user.press("enter")
         await user.wait()

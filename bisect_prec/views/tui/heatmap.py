@@ -29,6 +29,7 @@ class HeatMap:
             raise InputError("The tensor is empty.")
         self.shape = got.shape
         self.is_real = are_real(got, reference)
+        self._are_codes = self.is_real and got.dtype.kind in "iu"
         got, reference = np.atleast_1d(got, reference)
         if self.is_real and mask_applies(mask, got.shape):
             got, reference = (np.where(counted_positions(mask, x.shape), x, x.dtype.type(0)) for x in (got, reference))
@@ -66,7 +67,8 @@ class HeatMap:
         if down is None:
             return
         axes = [down, across]
-        following = (axes[side] + 1) % self._errors.ndim
+        useful = [axis for axis, length in enumerate(self._errors.shape) if length > 1 or axis in axes]
+        following = useful[(useful.index(axes[side]) + 1) % len(useful)]
         if following == axes[1 - side]:
             axes[1 - side] = axes[side]
         axes[side] = following
@@ -76,7 +78,8 @@ class HeatMap:
     def caption(self) -> str:
         down, across = self.axes
         sides = f"x: axis {across} across" + ("" if down is None else f", y: axis {down} down")
-        return f"{shape_text(self.shape)}  {sides}. Each cell is its worst."
+        codes = " The values are integer codes, before their scale." if self._are_codes else ""
+        return f"{shape_text(self.shape)}  {sides}. Each cell is its worst.{codes}"
 
     def lines(self, width: int, height: int) -> list[Text]:
         """The map with its indices, and its legend, in at most this many lines."""

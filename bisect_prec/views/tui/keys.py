@@ -50,7 +50,7 @@ SECTIONS = {
         Keys("m M", "mark as wide, clear all", {"m": "mark", "M": "unmark_all"}),
         Keys("w", "what if the marks are wide?", {"w": "what_if"}),
         Keys("e", "export the marks as a model", {"e": "export"}),
-        Keys("r", "save the selection as a repro", {"r": "repro"}),
+        Keys("r R", "save a repro; without shrinking", {"r": "repro", "R": "repro(False)"}),
         Keys("t", "change the tolerance", {"t": "tolerance"}),
         Keys("Esc", "cancel the running job", {"escape": "cancel"}),
     ),

@@ -190,10 +190,10 @@ class Workbench(Browser):
         now = " ".join(f"{limit:g}" for limit in (setup.rtol, setup.atol) if limit is not None)
         self._ask("The tolerance, as RTOL or RTOL ATOL. Leave it empty for the default.", now, job_for)
 
-    def action_repro(self) -> None:
+    def action_repro(self, shrink: bool = True) -> None:
         names = [self.report.nodes[index].name for index in self.outline.members]
         what = f"{names[0] if len(names) == 1 else counted(len(names), 'node')} with the recorded inputs"
-        if self.report.culprit and names == [self.report.culprit.node]:
+        if shrink and self.report.culprit and names == [self.report.culprit.node]:
             names, what = [], "a minimal repro of the culprit"
 
         def job_for(answer: str) -> Job:
