@@ -110,10 +110,10 @@ class _Comparer:
         fails = outcome.fails or (self._settings.strict and crossing is not None)
         unchecked = self.bench.unchecked
         verdict: Verdict = "inconclusive" if undefined or (unchecked and not fails) else "fail" if fails else "pass"
-        batch_notes = batch_notes(case, several, rows)
+        batching = batch_notes(case, several, rows)
         if placed is not screening.worst[0]:
             place = placed.batch.label if rows is None else f"from row {placed.first_row:,} of the data"
-            batch_notes[0] = (
+            batching[0] = (
                 f"Rounding explains the worst of {screening.batches:,} batches, so the figures are of another "
                 f"that fails ({place})."
             )
@@ -126,7 +126,7 @@ class _Comparer:
             rows=None if ratios is None else len(ratios),
             failing_rows=None if ratios is None else tuple(np.flatnonzero(ratios > 1).tolist()),
             comparison=self._comparison(replay, None if undefined else located),
-            notes=(*self._notes(replay), *self._foreign.notes, *batch_notes),
+            notes=(*self._notes(replay), *self._foreign.notes, *batching),
             nodes=tuple(replace(node, unchecked=unchecked.get(node.name)) for node in nodes),
         )
         return report, case.batch

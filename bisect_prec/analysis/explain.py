@@ -241,15 +241,15 @@ def amplification(gain: Gain | None, overall: float, nodes: int, fmt: Format) ->
 
 
 def accumulation(effect: float, whole: float, fmt: Format) -> Explanation:
-    share = f"This one is only the last straw, at {number(effect, 2)} times the tolerance by itself."
-    if effect > 1:
-        share = f"This one is {number(effect, 2)} times the tolerance by itself, and no worse than a rounding must be."
-    return Explanation(
-        "accumulation",
-        f"No single node is at fault: ordinary {fmt.name} roundings add up to {number(whole, 2)} times "
-        f"the tolerance. {share}",
-        f"Loosen the tolerance, or keep more of the model in {_wider(fmt)}. --rank shows which parts add most.",
-    )
+    text = f"No single node is at fault: ordinary {fmt.name} roundings add up"
+    if np.isfinite(whole) and np.isfinite(effect):
+        role = "is only the last straw" if effect <= 1 else "is no worse than a rounding must be"
+        text += (
+            f" to {number(whole, 2)} times the tolerance. This one {role}, and by itself moves the outputs by "
+            f"{number(effect, 2)} times the tolerance"
+        )
+    remedy = f"Loosen the tolerance, or keep more of the model in {_wider(fmt)}. --rank shows which parts add most."
+    return Explanation("accumulation", text + ".", remedy)
 
 
 def _wider(fmt: Format) -> str:

@@ -151,7 +151,7 @@ class Meter:
             original = tuple(index[axis] for axis in inverse(order))
             result["worst"] = (element(original, got.item(index), reference.item(index), fmt),)
         if fmt and got.shape == reference.shape:
-            result["ulps"] = errors.ulp_histogram(got, reference, fmt)
+            result["ulps"] = errors.ulp_histogram(got, reference, fmt, total.position)
         return result
 
     def _comparable(self, node: Node, name: str, got: Value, reference: Value, ideal: Value) -> tuple[Array, ...]:

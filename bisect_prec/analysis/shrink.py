@@ -4,7 +4,6 @@ Smaller means fewer nodes, and then fewer elements. A candidate counts only if t
 it fail, for the same cause.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -43,8 +42,8 @@ def shrink(case: Case, report: Report, budget: Budget) -> Shrunk:
     node = model.by_name[culprit.node]
     is_deployed = isinstance(case.bench.subject, Deployed)
 
-    def reproduces(piece: Piece) -> bool:
-        budget.spend()
+    def reproduces(piece: Piece, enforce_budget: bool = True) -> bool:
+        budget.spend(enforce_budget)
         try:
             return _fails_for(case_of(piece, case, criterion), culprit)
         except InputError:  # the slices do not fit together
@@ -58,12 +57,11 @@ def shrink(case: Case, report: Report, budget: Budget) -> Shrunk:
     for region in _regions(model, node, report):
         tensors = (name for inner in (node.top, *region) for name in inner.reads)
         values = record(case, tensors, case.in_float64 if is_deployed else case.up_to(node.index - 1), emulated(case))
-        with contextlib.suppress(OutOfBudget):
-            if reproduces(best := cut(region)):
-                break
+        if reproduces(best := cut(region), enforce_budget=False):
+            break
     else:
         raise InputError(
-            "The failure does not survive on recorded inputs in the time allowed. Raise --budget, or use `cut`."
+            f"No subgraph fails at {culprit.node} for the same cause. Run the analysis again, or save nodes with `cut`."
         )
 
     def keeps_failing(piece: Piece) -> bool:

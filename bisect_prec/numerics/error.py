@@ -150,9 +150,11 @@ def ulps(got: Any, reference: Any, fmt: Format) -> Array:
     return distances(got, reference) / fmt.spacing(finite_magnitudes(reference))
 
 
-def ulp_histogram(got: Array, reference: Array, fmt: Format) -> tuple[int, ...]:
-    """Counts by ULP_EDGES, over an even sample of a large tensor."""
+def ulp_histogram(got: Array, reference: Array, fmt: Format, worst: int = 0) -> tuple[int, ...]:
+    """Counts by ULP_EDGES. Of a large tensor, over an even sample and the element at `worst`."""
     chosen = sample_positions(got.size, _HISTOGRAM_SAMPLE)
+    if not isinstance(chosen, slice):
+        chosen = np.append(chosen[1:], worst)
     errors = ulps(got.reshape(-1)[chosen], reference.reshape(-1)[chosen], fmt)
     bins = _BIN_TOPS.searchsorted(errors)
     return tuple(np.bincount(bins, minlength=len(ULP_EDGES) + 2).tolist())
