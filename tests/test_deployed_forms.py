@@ -85,6 +85,11 @@ def test_a_deployed_session_s_ordinary_fault_keeps_its_cause():
     assert (culprit.node, culprit.cause) == ("square", "cancellation")
 
 
+def test_a_deployed_float16_pass_on_the_cpu_warns_that_it_hides_overflow():
+    model = parse("g (float16[1] x) => (float16[1] y) { square = Mul(x, x) y = Sqrt(square) }")
+    assert "hides an overflow" in analyze(model, np.float16([1000]), deployed=True).notes[-1]
+
+
 def test_a_missing_provider_is_refused_not_passed_over():
     with pytest.raises(InputError, match=r"no provider Nonesuch\. It has .*CPUExecutionProvider"):
         analyze(*rms_norm(), provider="Nonesuch")

@@ -18,6 +18,7 @@ from ..numerics.criterion import Criterion, Judgement
 from ..numerics.formats import Array, Format
 from ..progress import Progress, silent
 from ..subjects.subject import Emulation, Subject
+from .scales import note_scale
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Case:
         self.bench, self.batch, self.progress = bench, batch, progress
         self.model = bench.model
         self.usual_trips: dict[Node, int] = {}
+        self.scales: dict[str, float] = {}
         self._expected = expected
         self._checkpoints: deque[Run] = deque(maxlen=4)
 
@@ -92,6 +94,7 @@ class Case:
         run = Run(self.model, dict(self.batch.feeds))
         with blaming_the_data():
             for step in run.steps(self.in_float64):
+                note_scale(step, self.scales)
                 if step.path:
                     self.usual_trips[step.node] = max(step.path[1], self.usual_trips.get(step.node, 0))
                 yield step
@@ -118,7 +121,7 @@ class Case:
 
     @cached_property
     def criterion(self) -> Criterion:
-        return self.bench.criterion.based_on(self.real_rows(self.expected))
+        return self.bench.criterion.based_on(self.real_rows(self.expected), self.scales)
 
     @cached_property
     def mask(self) -> Array | None:
@@ -151,7 +154,7 @@ class Case:
     def on(self, bench: Bench) -> "Case":
         """The same batch with another subject or criterion, without running the reference again."""
         case = Case(bench, self.batch, self.progress, self._expected)
-        case.usual_trips = self.usual_trips
+        case.usual_trips, case.scales = self.usual_trips, self.scales
         return case
 
     def emulated(self) -> "Case":

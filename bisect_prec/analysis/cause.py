@@ -11,26 +11,18 @@ import numpy as np
 
 from ..graph.evaluate import Engine, Iteration, Rule
 from ..graph.model import Node, Value
-from ..numerics.formats import FLOAT64, Format, is_float, widen
+from ..numerics.criterion import Worst
+from ..numerics.error import unravel
+from ..numerics.formats import FLOAT64, Array, Format, is_float, widen
 from ..report import Culprit
 from ..subjects.subject import Rounding
 from . import explain
 from .bisect import Boundary, Prober
-from .explain import Explanation, Gain
+from .explain import Explanation
+from .gains import ADDITIONS, Gains
 from .measure import quantization_of
-from .ripple import SUMS, Change, follow
+from .ripple import Change, follow
 
-# A sum of ordinary roundings stays under this many times one of them, and one node's gain under _JUMP.
-_ORDINARY = 16
-_JUMP = 8
-# These turn a small value's relative error into a large absolute one, without adding to it.
-_EXPOSING = frozenset("Div Reciprocal Log Sqrt Pow Mul".split())
-# These pick or shrink elements. That can change a tensor's typical size, but magnifies nothing.
-_SELECTING = frozenset(
-    "Relu LeakyRelu PRelu Clip Min Max Where Gather GatherElements GatherND Slice Split Concat Pad ScatterND "
-    "MaxPool ReduceMin ReduceMax Loop Scan If".split()
-)
-_ADDITIONS = frozenset("Add Sub Sum".split())
 LONG_SUMS = frozenset(
     "ReduceSum ReduceMean ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum CumSum MatMul Gemm Einsum Conv "
     "GlobalAveragePool AveragePool".split()
@@ -60,7 +52,9 @@ class _Diagnosis:
         index = self.node.index
         place = self.case.model.nodes.index(self.node)
         self.start = prober.run_to(place - 1)
-        self.ripple = follow(self.start, self.case.up_to(index - 1), self.case.up_to(index), self.node)
+        self.ripple = follow(
+            self.start, self.case.up_to(index - 1), self.case.up_to(index), self.node, self.case.bench.format
+        )
         self.iteration = self.ripple.origin.iteration if self.ripple.origin else ()
         outputs = self.ripple.outputs
         outcome = self.case.judge(outputs, self.ripple.baseline) if outputs else None
@@ -70,11 +64,11 @@ class _Diagnosis:
         probe = prober.outcome(place)
         self.is_significant = probe is None or self.effect >= probe.severity / 4
         self.path: list[Change] = []
+        self.worst: Worst | None = None
         if outcome:
             judged = outcome.judgements
-            self.path = self.ripple.path_to(
-                max(judged, key=lambda name: (judged[name].is_real and judged[name].ratio > 1, judged[name].ratio))
-            )
+            name = max(judged, key=lambda name: (judged[name].is_real and judged[name].ratio > 1, judged[name].ratio))
+            self.path, self.worst = self.ripple.path_to(name), judged[name].worst
 
     def explanation(self) -> Explanation:
         """The tests come in the order of the causes' precedence."""
@@ -144,7 +138,7 @@ class _Diagnosis:
             terms = terms_per_element(self.node, origin.inputs, ideal[0])
             if miss.ulps <= terms:
                 return explain.long_sum(self.node, terms, miss)
-        return explain.kernel(self.node, miss, self.format, self._largest_gain)
+        return explain.kernel(self.node, miss, self.format, self._gains.largest)
 
     def _is_ill_conditioned(self, miss: explain.Miss) -> bool:
         """Whether noise of one rounding on the inputs moves the result about as far as the kernel did."""
@@ -169,20 +163,18 @@ class _Diagnosis:
         too_small = [rounding for rounding in self.roundings if explain.underflowing(rounding).any()]
         if too_small and self._is_cured_by(self.subject.ideal(_unbounded, _unbounded)):
             worst = max(too_small, key=lambda rounding: float(explain.underflowing(rounding).mean()))
-            return explain.underflow(worst, self._largest_gain, self._element_that_matters(worst))
+            return explain.underflow(worst, self._gains.largest, self._element_that_matters(worst))
         return None
 
     def _element_that_matters(self, rounding: Rounding) -> tuple[int, ...] | None:
         """The magnifier's worst element, if this tensor has one in that place."""
-        gain = self._largest_gain
-        index = gain.change.index if gain else ()
-        shape = rounding.values.shape
-        return index if len(index) == len(shape) and all(map(int.__lt__, index, shape)) else None
+        gain = self._gains.largest
+        return _within(gain.change.index if gain else None, rounding.values)
 
     def _quantization(self) -> Explanation | None:
         origin = self.ripple.origin
         assert origin is not None
-        fits = list(map(quantization_of, self.subject.grids(origin)))
+        fits = [fit for fit in map(quantization_of, self.subject.grids(origin)) if fit.sqnr < np.inf]
         if not fits:
             return None
         return explain.quantization(min(fits, key=lambda fit: fit.sqnr), self.is_significant)
@@ -199,68 +191,43 @@ class _Diagnosis:
         return explain.discontinuity((on_path or flips)[0], self.format, self.roundings, self.ripple.raised)
 
     @cached_property
-    def _gains(self) -> list[Gain]:
-        """Along the path. The culprit's own gain is over one rounding of its inputs."""
-        floor = self.format.unit_roundoff
-        finite = [c for c in self.path if c.source is None or np.isfinite(c.source.error)]
-        return [Gain(c.error / max(c.source.error if c.source else floor, 1e-300), c) for c in finite]
-
-    @cached_property
-    def _largest_gain(self) -> Gain | None:
-        gains = (gain for gain in self._gains if gain.change.node.op not in _SELECTING)
-        gain = max(gains, key=lambda gain: gain.factor, default=None)
-        return gain if gain and gain.factor >= _JUMP else None
-
-    @cached_property
-    def _is_magnified(self) -> bool:
-        if not self.path or self.path[-1].error < _ORDINARY * self.format.unit_roundoff:
-            return False
-        if self._largest_gain:
-            return self.is_significant or self._largest_gain.factor >= _JUMP**2
-        return self.is_significant and self.path[-1].error >= _JUMP * _ORDINARY * self.format.unit_roundoff
+    def _gains(self) -> Gains:
+        return Gains(self.path, self.format, self.is_significant)
 
     def _cancellation(self) -> Explanation | None:
-        top = self._largest_gain
-        if not (self._is_magnified and top):
-            return None
-        # In a long chain of modest gains, a subtraction is only one of many.
-        overall = max(change.error for change in self.path if change.error < np.inf or change is self.path[0])
-        least = max(_JUMP, min(64, top.factor / 8), min(overall / self.format.unit_roundoff, 1e9) ** (1 / 3))
-        sums = [gain for gain in self._gains if gain.change.node.op in SUMS and gain.factor >= least]
-        if sums:
-            factor, change = max(sums, key=lambda gain: gain.factor)
-            return explain.cancellation(change.node, change.operands, factor, self.format)
-        # A difference near zero looks harmless beside its tensor's other elements, until it is divided by.
-        if top.change.node.op in _EXPOSING and top.change.operands:
-            carried = max(abs(new - old) / abs(old) if old else 0.0 for new, old in top.change.operands)
-            for change in reversed(self.path[: self.path.index(top.change)]):
-                carries = change.relative >= carried / 8 >= 2 * self.format.unit_roundoff
-                if change.node.op in _ADDITIONS and carries and _cancels(change):
-                    factor = change.relative / self.format.unit_roundoff
-                    return explain.cancellation(change.node, change.relative_operands, factor, self.format)
-        return None
+        found = self._gains.cancellation()
+        # A few small outputs can lose their digits while the tensor as a whole hardly moves. Every large
+        # model has such elements, so they count only where this one rounding explains the failure.
+        worst = self.worst
+        is_alone = not self._gains.is_magnified and self.effect >= self.whole / 2
+        if is_alone and worst and isinstance(worst.got, float) and worst.reference:
+            found = self._gains.source_of(abs(worst.got / worst.reference - 1))
+        return found and explain.cancellation(found, self.format)
 
     def _absorption(self) -> Explanation | None:
         origin, result = self.ripple.origin, self.ripple.origin_result
         assert origin is not None
-        if self.node.op not in _ADDITIONS or not result or not all(map(is_float, origin.inputs)):
+        if self.node.op not in ADDITIONS or not result or not all(map(is_float, origin.inputs)):
             return None
         terms = np.abs(np.broadcast_arrays(*widen(origin.inputs)))
         small, large = terms.min(0), terms.max(0)
         with np.errstate(all="ignore"):
             lost = np.where((small > 0) & (large >= 32 * small), np.abs(result[0] - origin.outputs[0]) / small, 0)
-        gain = self._largest_gain if self._is_magnified else None
-        index = gain.change.index if gain and len(gain.change.index) == lost.ndim else None
-        if index is not None and all(map(int.__lt__, index, lost.shape)) and lost[index] > 0:
-            return explain.absorption(float(small[index]), float(large[index]), self.format, gain)
-        # Without a magnifier, it is the cause only where terms are lost as a rule.
-        if lost.size and np.median(lost) >= (32 * self.format.unit_roundoff if gain else 0.25):
-            at = int(lost.argmax())
-            return explain.absorption(float(small.flat[at]), float(large.flat[at]), self.format, gain)
-        return None
+        gain = self._gains.largest if self._gains.is_magnified else None
+        if not lost.size:
+            return None
+        # Look at the element that matters. Failing that, it is the cause only where terms are lost as a rule.
+        is_alone = self.worst and self.effect >= self.whole / 2
+        index = _within(gain.change.index if gain else self.worst.position if self.worst and is_alone else None, lost)
+        least = 32 * self.format.unit_roundoff if gain else 0.25
+        if index is None or not lost[index] > (0 if gain else least):
+            if np.median(lost) < least:
+                return None
+            index = unravel(int(lost.argmax()), lost.shape)
+        return explain.absorption(float(small[index]), float(large[index]), self.format, gain)
 
     def _representation(self) -> Explanation | None:
-        if not (self._is_magnified or self.effect >= self.whole / 3):
+        if not (self._gains.is_magnified or self.effect >= self.whole / 3):
             return None
         origin = self.ripple.origin
         assert origin is not None
@@ -268,16 +235,17 @@ class _Diagnosis:
         given = [r for r in self.roundings if (r.role != "result" or casts_integers) and explain.inexact(r).any()]
         if not given or not (casts_integers or not self._is_cured_by(self.subject.ideal(writes=lambda _: FLOAT64))):
             return None
+        # In a loop, a carried value is inexact only because this run keeps it in float64.
+        given = [r for r in given if r.role == "weight" or r.tensor in self.case.model.graph.inputs] or given
         worst = max(given, key=lambda rounding: float(explain.inexact(rounding).mean()))
         if casts_integers:
             worst = worst._replace(role="input", tensor=self.node.inputs[0])
-        return explain.representation(worst, self._largest_gain, self._element_that_matters(worst))
+        return explain.representation(worst, self._gains.largest, self._element_that_matters(worst))
 
     def _amplification(self) -> Explanation | None:
-        if not self._is_magnified:
+        if not self._gains.is_magnified:
             return None
-        overall = self.path[-1].error / self.format.unit_roundoff
-        return explain.amplification(self._largest_gain, overall, len(self.path), self.format)
+        return explain.amplification(self._gains.largest, self._gains.overall, len(self.path), self.format)
 
 
 class _Pinned:
@@ -291,11 +259,9 @@ class _Pinned:
         return [pinned.get(slot, value) for slot, value in enumerate(self._engine.run(node, inputs, iteration))]
 
 
-def _cancels(addition: Change) -> bool:
-    """Whether the terms at its worst element are far larger than their sum."""
-    terms = [old for _, old in addition.relative_operands]
-    total = terms[0] - terms[1] if addition.node.op == "Sub" and len(terms) == 2 else sum(terms)
-    return max(map(abs, terms), default=0) > _JUMP * abs(total)
+def _within(index: tuple[int, ...] | None, values: Array) -> tuple[int, ...] | None:
+    fits = index is not None and len(index) == values.ndim and all(map(int.__lt__, index, values.shape))
+    return index if fits else None
 
 
 def _unbounded(fmt: Format) -> Format:

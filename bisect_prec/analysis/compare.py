@@ -139,7 +139,7 @@ class _Comparer:
             shown = self._foreign.show(batch, shared_rows(batch.feeds, expected), self._judged[0], shape)
             self._check_inputs(batch, shown)
             outputs = {name: read_like(shown, name, value) for name, value in expected.items()}
-            result = BatchResult(expected, outputs, None, {})
+            result = BatchResult(expected, outputs, None, {}, {})
             yield _Answered(batch.feeds, batch.label, batch.real_rows, shown=shown, result=result)
 
     def _check_inputs(self, batch: Batch, shown: Shown) -> None:

@@ -11,7 +11,8 @@ from ..numerics.formats import FLOAT32, Array, Format, is_float, widen
 from ..report import Cause, Quantization
 from ..subjects.subject import Rounding
 from ..wording import counted, number, percent, told_apart
-from .ripple import Change
+from .gains import Cancellation, Gain
+from .ripple import Change, Operands
 
 _SYMBOLS = {"Add": " + ", "Sub": " - ", "Mul": " * ", "Div": " / ", "Pow": "^"}
 _FUNCTIONS = frozenset("Exp Log Sqrt Sin Cos Tan Acos Asin Atanh Acosh Sinh Cosh Reciprocal Sigmoid Softplus".split())
@@ -26,11 +27,6 @@ class Explanation(NamedTuple):
     evidence: str
     remedy: str
     magnifier: Node | None = None
-
-
-class Gain(NamedTuple):
-    factor: float
-    change: Change
 
 
 class Miss(NamedTuple):
@@ -191,7 +187,8 @@ def stopped(raised: NodeError, node: Node) -> Explanation:
     return Explanation("discontinuity", f"After rounding, {raised}.", remedy, node)
 
 
-def cancellation(node: Node, operands: tuple[tuple[float, float], ...], factor: float, fmt: Format) -> Explanation:
+def cancellation(found: Cancellation, fmt: Format) -> Explanation:
+    node, operands, factor = found
     what = f"{node.name} ({node.op}) sums terms that nearly cancel"
     if len(operands) == 2 and node.op in ("Add", "Sub"):
         (_, a), (_, b) = operands
@@ -269,7 +266,7 @@ def _then(gain: Gain | None) -> str:
     return f" {change.node.name} ({change.node.op}) {grows}gives {got} for {exact}."
 
 
-def _rounded(operands: tuple[tuple[float, float], ...], fmt: Format) -> list[float]:
+def _rounded(operands: Operands, fmt: Format) -> list[float]:
     return [float(fmt.round(np.array(new))) for new, _ in operands]
 
 

@@ -15,7 +15,7 @@ from ..numerics.criterion import counted_positions, mask_applies
 from ..numerics.error import are_real, as_tensor, deviation
 from ..numerics.formats import Array, Format, inverse, is_float, memory_order
 from ..numerics.grid import Grid
-from ..numerics.tolerance import typical_size
+from ..numerics.tolerance import size_at_scale
 from ..report import Element, NodeResult, Quantization
 from ..subjects.codes import written_grid
 from ..subjects.subject import Gridded
@@ -113,7 +113,7 @@ class Meter:
             order = sorted(order)
         real = are_real(got, reference)
         basis = criterion.bases.get(name)
-        size = basis.size if basis else typical_size(reference) if real else 1.0
+        size = basis.size if basis else size_at_scale(reference, self._case.scales.get(name)) if real else 1.0
         tolerance = criterion.tolerance_for(name)
         bound = tolerance.rtol, tolerance.atol_for(size)
         is_split = ideal is not got and ideal is not reference

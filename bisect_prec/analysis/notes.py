@@ -35,6 +35,11 @@ def caveats(case: Case, settings: Settings, probes: Sequence[Probe]) -> list[str
             "The fault may be in a skipped node just before the culprit."
         )
     if isinstance(bench.subject, Deployed):
+        if bench.format.fraction_bits < 23 and bench.subject.deployment.provider.startswith("CPU"):
+            notes.append(
+                f"The CPU provider computes most {bench.format.name} nodes in float32, which hides an overflow that "
+                "other hardware would show. Run it without --deployed to round at every node."
+            )
         notes += _placement(bench.subject, case)
     return notes
 

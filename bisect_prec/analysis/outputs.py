@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..graph.types import FLOAT_TYPES
 from ..numerics.criterion import ELEMENTWISE, Criterion, Judgement
 from ..numerics.formats import Format
 from ..numerics.metrics import COUNT, POOLED_METRICS, Metric
@@ -15,7 +16,11 @@ from .measure import element
 def describe_outputs(outcome: Outcome, case: Case) -> tuple[OutputResult, ...]:
     def format_of(name: str) -> Format | None:
         writer = case.model.producer.get(name)
-        return case.bench.emulation.written_format(writer, writer.outputs.index(name)) if writer else None
+        fmt = case.bench.emulation.written_format(writer, writer.outputs.index(name)) if writer else None
+        # A 16-bit model's float32 output has only 16-bit digits.
+        is_cast = writer and writer.op == "Cast" and writer.inputs
+        source = FLOAT_TYPES.get(case.model.types[writer.inputs[0]]) if writer and is_cast else None
+        return source if source is case.bench.format and fmt else fmt
 
     return tuple(_describe(name, j, case.criterion, format_of(name)) for name, j in outcome.judgements.items())
 

@@ -1,13 +1,15 @@
 """A few nodes of a case as a case of their own, fed with the values recorded at their edge."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
+
+from onnx import TypeProto, helper
 
 from ..data.dataset import Batch
 from ..errors import InputError
 from ..graph.evaluate import Rule
-from ..graph.model import Graph, Model, Values, Weight
+from ..graph.model import Graph, Model, Node, Values, Weight, declared_shape
 from ..numerics.criterion import ELEMENTWISE, Criterion
 from ..numerics.formats import is_float
 from ..numerics.metrics import Metric
@@ -23,16 +25,27 @@ class Piece(NamedTuple):
 
     def model(self, whole: Model) -> Model:
         weights = whole.weights | {name: Weight.of(x) for name, x in self.values.items() if name in whole.weights}
-        declared = {
-            name: kind
-            for name, kind in whole.declared.items()
-            if name not in (*self.graph.inputs, *self.graph.outputs) or not kind.HasField("tensor_type")
-        }
+        names = (name for node in self.graph.nodes for name in _interface(node) if name in whole.declared)
+        declared = {name: _with_free_sizes(whole.declared[name]) for name in names}
         return replace(whole, graph=self.graph, weights=weights, declared=declared, path=None, overridable=())
 
     @property
     def feeds(self) -> Values:
         return {name: self.values[name] for name in self.graph.inputs}
+
+
+def _with_free_sizes(declared: TypeProto) -> TypeProto:
+    """Slicing changes sizes, in bodies too. The rank stays, as onnxruntime needs it for a loop."""
+    shape = declared_shape(declared)
+    if shape is None:
+        return declared
+    return helper.make_tensor_type_proto(declared.tensor_type.elem_type, [1 if dim == 1 else None for dim in shape])
+
+
+def _interface(node: Node) -> Iterator[str]:
+    yield from (*node.reads, *node.outputs)
+    for body in (body for inner in node.walk() for body in inner.bodies.values()):
+        yield from (*body.inputs, *body.outputs)
 
 
 def emulated(case: Case) -> Emulated:

@@ -13,8 +13,8 @@ from ..errors import NodeError
 from ..graph.evaluate import Iteration, Rule, Run, Step, in_step
 from ..graph.model import Node, Value, Values
 from ..graph.roles import is_quantized
-from ..numerics.error import are_real, as_tensor, deviation, distances, unravel
-from ..numerics.formats import Array, is_float
+from ..numerics.error import NO_DEVIATION, Deviation, are_real, as_tensor, deviation, distances, unravel
+from ..numerics.formats import Array, Format, is_float
 from ..numerics.tolerance import typical_size
 
 # Operators that add values of either sign, where a large gain means that the terms cancelled.
@@ -35,7 +35,10 @@ _JUMPS = frozenset("Mod ThresholdedRelu Shrink GridSample".split())
 _LARGE_VALUES = 0.9
 
 
-@dataclass(frozen=True)
+Operands = tuple[tuple[float, float], ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Change:
     """The most changed element of a node's output."""
 
@@ -43,18 +46,21 @@ class Change:
     error: float
     source: "Change | None"
     """The most changed input."""
+    incoming: float
+    """The largest change among the inputs. It includes what a loop carries over, which has no source."""
     index: tuple[int, ...]
     got: Any
     exact: Any
-    operands: tuple[tuple[float, float], ...]
+    operands: Operands
     """For an elementwise operator, each input at that element: as changed, and as it was."""
     relative: float = 0.0
     """For a sum, the worst error of an element relative to itself alone."""
-    relative_operands: tuple[tuple[float, float], ...] = ()
+    relative_operands: Operands = ()
 
 
 @dataclass
 class Ripple:
+    format: Format
     baseline: Values = field(default_factory=dict)
     outputs: Values | None = None
     raised: NodeError | None = None
@@ -76,8 +82,8 @@ class Ripple:
         return path[::-1]
 
 
-def follow(start: Run, before: Rule, after: Rule, origin: Node) -> Ripple:
-    ripple = Ripple()
+def follow(start: Run, before: Rule, after: Rule, origin: Node, fmt: Format) -> Ripple:
+    ripple = Ripple(fmt)
     baseline, changed = start.copy(), start.copy()
     largest = -1.0
 
@@ -109,28 +115,45 @@ def _record(ripple: Ripple, old: Step, new: Step) -> float:
         feeding = node.inputs
     sources = [ripple.changes[name] for name in feeding if name in ripple.changes]
     source = max(sources, key=lambda change: change.error, default=None)
+    incoming = source.error if source else 0.0
+    if node.parent and not node.bodies:
+        incoming = max(
+            (_change_of(*pair, ripple.format).error for pair in zip(new.inputs, old.inputs, strict=True)), default=0.0
+        )
     largest = 0.0
     for slot, name in enumerate(node.outputs):
         got, exact = as_tensor(new.outputs[slot]), as_tensor(old.outputs[slot])
-        real = are_real(got, exact)
-        found = deviation(got, exact, typical_size(exact, _LARGE_VALUES) if real else 1.0)
+        real, found = are_real(got, exact), _change_of(got, exact, ripple.format)
         if not found.error:
             continue
         if got.shape != exact.shape:
-            change = Change(node, found.error, source, (), f"shape {list(got.shape)}", str(list(exact.shape)), ())
+            change = Change(
+                node, found.error, source, incoming, (), f"shape {list(got.shape)}", str(list(exact.shape)), ()
+            )
         else:
             index = unravel(found.position, got.shape)
             cancelled = _worst_relative(got, exact, old, new) if real and node.op in SUMS else ()
             operands = _operands(old, new, index, got.shape)
-            change = Change(node, found.error, source, index, got.item(index), exact.item(index), operands, *cancelled)
+            change = Change(
+                node, found.error, source, incoming, index, got.item(index), exact.item(index), operands, *cancelled
+            )
         if name not in ripple.changes or change.error > ripple.changes[name].error:
             ripple.changes[name] = change
         largest = max(largest, found.error)
-        jumped = node.op in _JUMPS and found.error > 8 * (source.error if source else 0)
+        jumped = node.op in _JUMPS and found.error > 8 * incoming
         if (not real or node.op in _STEPS or jumped) and not is_quantized(node) and not node.bodies:
             ripple.flips.append(change)
             ripple.unflipped.setdefault((node, old.iteration), {})[slot] = old.outputs[slot]
     return largest
+
+
+def _change_of(new: Value, old: Value, fmt: Format) -> Deviation:
+    if new is old:
+        return NO_DEVIATION
+    got, exact = as_tensor(new), as_tensor(old)
+    # Below the smallest normal value, a correct rounding has no small relative error.
+    size = max(typical_size(exact, _LARGE_VALUES), fmt.smallest_normal) if are_real(got, exact) else 1.0
+    return deviation(got, exact, size)
 
 
 @np.errstate(all="ignore")
@@ -143,7 +166,7 @@ def _worst_relative(got: Array, exact: Array, old: Step, new: Step) -> tuple[Any
 _REDUCING = SUMS - {"Add", "Sub", "Sum", "Mean"}
 
 
-def _operands(old: Step, new: Step, index: tuple[int, ...], shape: tuple[int, ...]) -> tuple[tuple[float, float], ...]:
+def _operands(old: Step, new: Step, index: tuple[int, ...], shape: tuple[int, ...]) -> Operands:
     if old.node.op in _REDUCING:
         return ()
     try:

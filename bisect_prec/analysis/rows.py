@@ -7,7 +7,7 @@ from ..graph.evaluate import Run
 from ..graph.model import Values
 from ..numerics.error import as_tensor, deviation
 from ..numerics.formats import Array, is_float
-from ..numerics.tolerance import typical_size
+from ..numerics.tolerance import size_at_scale
 from .case import Case
 
 # Far above float64's noise, and low enough to see one row's share of a mean over a million.
@@ -43,7 +43,10 @@ def independent_rows(case: Case) -> int | None:
         except NodeError:  # the disturbed values were indices
             continue
         tolerance = 1e-4 if case.bench.unchecked else _UNCHANGED
-        same = (_moved_with(as_tensor(outputs[name]), as_tensor(expected[name]), kept, tolerance) for name in expected)
+        same = (
+            _moved_with(as_tensor(outputs[name]), as_tensor(expected[name]), kept, tolerance, case.scales.get(name))
+            for name in expected
+        )
         return rows if all(same) else None
     return None
 
@@ -59,8 +62,8 @@ def _shuffled(values: Array, kept: Array, disturb: bool) -> Array:
     return result
 
 
-def _moved_with(got: Array, expected: Array, kept: Array, tolerance: float) -> bool:
+def _moved_with(got: Array, expected: Array, kept: Array, tolerance: float, scale: float | None) -> bool:
     if got.shape != expected.shape:
         return False
-    size = typical_size(expected) if is_float(expected) else 1.0
+    size = size_at_scale(expected, scale) if is_float(expected) else 1.0
     return deviation(got[kept - 1], expected[kept], size).error <= tolerance

@@ -38,6 +38,7 @@ class BatchResult(NamedTuple):
     outputs: Values | None
     raised: NodeError | None
     unchecked: dict[str, str]
+    scales: dict[str, float]
 
 
 Runner = tuple[Executor, Callable[[Batch], BatchResult], int]
@@ -74,8 +75,8 @@ def run_batch(bench: Bench, batch: Batch) -> BatchResult:
     try:
         outputs = bench.subject.run_prefix(case.start(), len(bench.model.graph.nodes)).outputs
     except NodeError as error:
-        return BatchResult(expected, None, error, dict(bench.unchecked))
-    return BatchResult(expected, outputs, None, dict(bench.unchecked))
+        return BatchResult(expected, None, error, dict(bench.unchecked), case.scales)
+    return BatchResult(expected, outputs, None, dict(bench.unchecked), case.scales)
 
 
 @contextmanager
@@ -134,7 +135,8 @@ def screen(bench: Bench, batches: Iterable[Batch], runner: Runner, progress: Pro
         held += sum(as_tensor(value).size for value in (*result.expected.values(), *owned))
         if held > _BASIS_ELEMENTS:
             break
-    criterion = bench.criterion.based_on(_stacked([Case(bench, b).real_rows(r.expected) for b, r in head]))
+    references = _stacked([Case(bench, batch).real_rows(result.expected) for batch, result in head])
+    criterion = bench.criterion.based_on(references, head[0][1].scales)
     bench, screening = replace(bench, criterion=criterion), Screening(criterion)
     judged: dict[str, list[Judgement]] = {name: [] for name in bench.model.graph.outputs}
     first_rows: list[int] = []

@@ -30,6 +30,8 @@ _SMALL_WEIGHT = 32
 
 class Shrunk(NamedTuple):
     piece: Piece
+    unsliced: Piece
+    """The same nodes, in case an attribute or a stricter check does not fit the slices."""
     criterion: Criterion
     """With the typical sizes of the unsliced outputs, so that slicing never tightens the tolerance."""
     is_minimal: bool
@@ -45,7 +47,7 @@ def shrink(case: Case, report: Report, budget: Budget) -> Shrunk:
     def reproduces(piece: Piece, enforce_budget: bool = True) -> bool:
         budget.spend(enforce_budget)
         try:
-            return _fails_for(case_of(piece, case, criterion), culprit)
+            return _fails_for(case_of(piece, case, criterion), culprit, may_raise=report.raised is not None)
         except InputError:  # the slices do not fit together
             return False
 
@@ -70,20 +72,21 @@ def shrink(case: Case, report: Report, budget: Budget) -> Shrunk:
             best = piece
         return found
 
+    unsliced = None
     try:
         minimize(
             sorted(region, key=lambda other: abs(other.index - node.index)), lambda nodes: keeps_failing(cut(nodes))
         )
-        criterion = case_of(best, case, criterion).criterion
+        unsliced, criterion = best, case_of(best, case, criterion).criterion
         slice_values(_sliceable(best, model), lambda sliced: keeps_failing(Piece(best.graph, best.values | sliced)))
     except OutOfBudget:
-        return Shrunk(best, case_of(best, case, criterion).criterion, False)
-    return Shrunk(best, criterion, True)
+        return Shrunk(best, unsliced or best, case_of(best, case, criterion).criterion, False)
+    return Shrunk(best, unsliced, criterion, True)
 
 
-def _fails_for(case: Case, culprit: Culprit) -> bool:
+def _fails_for(case: Case, culprit: Culprit, may_raise: bool) -> bool:
     whole = case.whole()
-    if not whole.fails:
+    if not whole.fails or (whole.raised and not may_raise):
         return False
     prober = Prober(case, whole)
     node = case.model.by_name[culprit.node]

@@ -9,7 +9,7 @@ import numpy as np
 from .error import are_real, as_tensor, distances, finite_magnitudes, ratios, relative_norm, unravel
 from .formats import Array, is_float, widen
 from .metrics import NOISE, POOLED_METRICS, SIGNAL, Metric, as_rows, rank_shifts, row_sums
-from .tolerance import Tolerance, typical_size
+from .tolerance import Tolerance, size_at_scale
 
 ELEMENTWISE = Metric("elementwise", 1.0)
 
@@ -77,18 +77,20 @@ class Criterion:
         limits = [metric.l2_limit for metric in self.metrics if metric.l2_limit is not None]
         return max(limits) if limits and ELEMENTWISE not in self.metrics else None
 
-    def based_on(self, references: Mapping[str, Any]) -> "Criterion":
-        """Fix the bases that are not fixed yet."""
+    def based_on(self, references: Mapping[str, Any], scales: Mapping[str, float]) -> "Criterion":
+        """Fix the bases that are not fixed yet. `scales` are those of the terms behind some outputs."""
         missing = {name: as_tensor(value) for name, value in references.items() if name not in self.bases}
-        return replace(self, bases={**{name: self._basis(x) for name, x in missing.items()}, **self.bases})
+        return replace(
+            self, bases={**{name: self._basis(x, scales.get(name)) for name, x in missing.items()}, **self.bases}
+        )
 
-    def _basis(self, reference: Array) -> Basis:
+    def _basis(self, reference: Array, scale: float | None = None) -> Basis:
         if not is_float(reference):
             return Basis(1.0, 1.0, None)
         reference = widen(reference)
         rms = np.sqrt(np.mean(np.minimum(finite_magnitudes(reference), 1e100) ** 2)) if reference.size else 0
         ranked = any(metric.name == "quantile" for metric in self.metrics)
-        return Basis(typical_size(reference), float(rms), np.sort(as_rows(reference), 0) if ranked else None)
+        return Basis(size_at_scale(reference, scale), float(rms), np.sort(as_rows(reference), 0) if ranked else None)
 
     @np.errstate(all="ignore")
     def judge(self, name: str, got: Any, reference: Any, mask: Array | None = None) -> Judgement:

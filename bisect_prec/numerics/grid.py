@@ -44,4 +44,6 @@ class Grid:
 
 
 def _usable_step(step: float) -> float:
+    # Rounded up, the step of a mask constant's grid would make its last point infinite.
+    step *= 1 - 2.0**-22 if step > 1e36 else 1
     return float(np.float32(step)) if step >= np.finfo(np.float32).tiny else 1.0

@@ -8,7 +8,11 @@ import numpy as np
 from .formats import Array, Format
 
 SAMPLE = 2048
-_NEVER_HUGE = 32.0
+# Fewer elements than this say little of their tensor's scale.
+FEW = 16
+# A value this far below its terms is float64's own rounding.
+NOISE = 1e-13
+_HUGE = 32.0
 
 
 @dataclass(frozen=True)
@@ -42,15 +46,26 @@ def typical_size(reference: Array, quantile: float = 0.5) -> float:
         return 1.0
     magnitudes.sort()
     typical = float(magnitudes[int((magnitudes.size - 1) * quantile)])
-    if typical <= _NEVER_HUGE:
+    if typical <= 1:
+        # Probabilities have tiny members by nature, which are not a group of their own.
         return typical
     # Values of one scale thin out evenly towards zero: the r-th smallest of n is near scale * r / n.
     # Far more small ones than that are a group of their own. The margin shrinks as r makes it surer.
+    magnitudes = magnitudes[magnitudes.searchsorted(NOISE * min(typical, 1e3)) :]
     rank = np.arange(1, magnitudes.size + 1)
     scales = magnitudes * (magnitudes.size / rank) * 4 * 1000 ** (1 / rank)
-    ordinary = np.searchsorted(magnitudes, max(scales.min(), _NEVER_HUGE), side="right")
-    # Never below 1: a group that small may be noise around zero.
-    return max(float(magnitudes[int((ordinary - 1) * quantile)]), 1.0)
+    ordinary = magnitudes.searchsorted(max(scales.min(), _HUGE if typical > _HUGE else 1), side="right")
+    small = float(magnitudes[int((ordinary - 1) * quantile)])
+    return small if typical > _HUGE or small < typical / 256 else typical
+
+
+def size_at_scale(reference: Array, scale: float | None) -> float:
+    """The typical size, or the scale of the terms that were summed where the values cannot show one.
+
+    The scale counts for at most 1, so that it never hides a cancellation between large terms.
+    """
+    size = typical_size(reference)
+    return max(size, min(scale, 1.0)) if scale and (reference.size < FEW or size < NOISE * scale) else size
 
 
 def _usable(values: Array) -> Array:

@@ -26,6 +26,8 @@ def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
     if fix.bytes_before and fix.bytes_after:
         share = percent(fix.bytes_after / fix.bytes_before)
         yield Paragraph("Size", f"{fix.bytes_after:,} bytes, which is {share} of {fix.bytes_before:,}.")
+        if fix.precision != "float32" and fix.bytes_after > 0.9 * fix.bytes_before > 1e5:
+            yield Paragraph("", "Most weights stay wide, so little is gained. A looser tolerance would keep fewer.")
     if fix.required:
         yield Paragraph(
             "Note", f"Kept because they compute sizes or have no {fix.precision} form: {listed(fix.required)}."

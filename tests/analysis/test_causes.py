@@ -66,6 +66,26 @@ def test_a_tolerance_under_the_format_s_spacing_is_called_out_and_a_passing_one_
     assert report_of(fault, rtol=float(rtol) * 0.85, atol=float(atol) * 0.85).verdict == "fail"
 
 
+def test_small_outputs_that_one_cancellation_ruins_are_not_called_drift():
+    x = np.linspace(-3, 1, 64).astype(np.float16).astype(np.float32)
+    body = "e = Erf(x) y = Add(e, one)"
+    culprit = report_of(unary(body, x, HALF | {"atol": 1e-5}, None, "", one=1)).culprit
+    assert (culprit.node, culprit.cause, culprit.magnifier) == ("e", "cancellation", "y")
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_a_sound_prediction_near_zero_passes_alone_as_it_does_in_a_batch(precision):
+    w, x = normal(64, 1, scale=0.125), normal(4000, 64, seed=1)
+    model = parse("g (float[N, 64] x) => (float[N, 1] y) { h = MatMul(x, w) y = Tanh(h) }", w=w)
+    nearest_zero = x[[np.abs(x @ w).argmin()]]
+    assert [analyze(model, rows, precision=precision).verdict for rows in (x, nearest_zero)] == ["pass", "pass"]
+
+
+def test_an_output_that_is_zero_on_paper_is_not_judged_against_float64_s_noise():
+    body = "m = ReduceMean<axes = [1]>(x) centred = Sub(x, m) y = ReduceMean<axes = [1]>(centred)"
+    assert report_of(unary(body, normal(40, 33), {}, None, "")).verdict == "pass"
+
+
 def test_a_tolerance_can_be_set_for_one_output():
     model = parse("g (float[4] x) => (float[4] a, float[4] b) { a = Exp(x) b = Sin(x) }")
     report = analyze(model, normal(4), precision="float16", rtol={"": 0.01, "b": 1e-6}, atol=0)

@@ -52,7 +52,7 @@ def test_the_failing_rows_and_the_symptoms_do_not_depend_on_the_batching(fixed, 
     assert f"{len(expected)} of {len(expected)} fail" in cli(files[0], tmp_path / "s.npz", *flags).words
 
 
-@pytest.mark.parametrize("options", [{}, {"metric": ["absolute:1e-3", "quantile:1e-3"]}, {"metric": ["l2:1e-5"]}])
+@pytest.mark.parametrize("options", [{}, {"metric": ["absolute:1e-3", "quantile:1e-4"]}, {"metric": ["l2:1e-5"]}])
 def test_default_sizes_and_ranks_come_from_all_the_data_not_from_each_batch(options):
     x = with_a_tail(2000)
     whole, streamed = (analyze(log_odds(), x, batch_size=size, **options) for size in (None, 7))

@@ -33,6 +33,11 @@ def test_the_report_names_the_body_s_node_and_the_iteration():
     assert [(node.name, node.parent) for node in report.nodes[-3:]] == [("next", "loop"), ("loop", None), ("y", None)]
 
 
+def test_a_running_sum_that_stalls_is_absorption_not_cancellation():
+    culprit = analyze(loop("next = Add(h, one)", trips=500, one=1), np.full(4, 2000), precision="float16").culprit
+    assert (culprit.node, culprit.cause) == ("next", "absorption")
+
+
 def test_another_branch_is_a_discontinuity():
     model = parse(
         """g (float x) => (float y) {
@@ -66,7 +71,8 @@ def test_another_trip_count_is_a_discontinuity(start, step, limit):
 def test_scan_is_looked_into():
     model = parse(
         """g (float[5, 2] x) => (float[5, 2] y) {
-            last, y = Scan(zero, x) <num_scan_inputs = 1, body = b (float[2] h, float[2] row) => (float[2] n, float[2] o) {
+            last, y = Scan(zero, x) <num_scan_inputs = 1,
+                                     body = b (float[2] h, float[2] row) => (float[2] n, float[2] o) {
                 n = Add(h, row)  o = Exp(n)
             }>
         }""",

@@ -60,8 +60,9 @@ def test_mask_constants_do_not_inflate_the_typical_size(mask_value):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 64, 100_000])
-def test_huge_columns_do_not_hide_a_small_one_at_any_batch_size(rows):
-    reference = np.random.default_rng(rows).uniform(0.5, 2, (rows, 1)) * [1e9, 3e8, 1]
+@pytest.mark.parametrize("columns", [(1e9, 3e8, 1), (1e6, 2e6, 1e-4), (20, 30, 1e-4)])
+def test_huge_columns_do_not_hide_a_small_one_at_any_batch_size(rows, columns):
+    reference = np.random.default_rng(rows).uniform(0.5, 2, (rows, 1)) * columns
     assert judge(reference * [1, 1, 0], reference).ratio > 1
 
 
