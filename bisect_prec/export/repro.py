@@ -5,7 +5,7 @@ import subprocess
 import sys
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 from string import Template
@@ -35,6 +35,9 @@ from ..subjects.deployed import Deployed, Deployment
 from ..wording import counted, listed, printable
 from .arrays import write_npz
 
+# How repro.py begins its line when the session raises.
+_RAISES = "FAIL onnxruntime raises"
+
 
 @dataclass(frozen=True)
 class Saved:
@@ -49,7 +52,7 @@ class Saved:
     is_minimal: bool = False
 
     def __str__(self) -> str:
-        minimal = "" if self.is_minimal else " It is not shrunk to a minimum."
+        minimal = "" if self.is_minimal else " It is not shrunk."
         result = f"repro.py shows the fault.{minimal}" if self.fails else "It passes on these inputs."
         return (
             f"Wrote {self.folder}: {counted(len(self.nodes), 'node')} ({listed(self.nodes)}), {self.bytes:,} "
@@ -62,7 +65,11 @@ def save_repro(case: Case, report: Report, folder: Path, seconds: float) -> Save
         raise InputError("There is no culprit, so there is nothing to reproduce.")
     check_new_folder(folder)
     shrunk = shrink(case, report, Budget("Shrinking", seconds, case.progress))
-    return _write(shrunk.piece, case, shrunk.criterion, folder, report.culprit, shrunk.is_minimal)
+    try:
+        saved = _write(shrunk.piece, case, shrunk.criterion, folder, report.culprit)
+    except InputError:
+        saved = _write(shrunk.unsliced, case, shrunk.criterion, folder, report.culprit)
+    return replace(saved, is_minimal=shrunk.is_minimal)
 
 
 def save_cut(case: Case, graph: Graph, folder: Path) -> Saved:
@@ -77,14 +84,8 @@ def save_selection(case: Case, nodes: Sequence[Node], folder: Path) -> Saved:
     return save_cut(case, subgraph(case.model, nodes), folder)
 
 
-def _write(
-    piece: Piece,
-    case: Case,
-    criterion: Criterion,
-    folder: Path,
-    culprit: Culprit | None = None,
-    is_minimal: bool = False,
-) -> Saved:
+def _write(piece: Piece, case: Case, criterion: Criterion, folder: Path, culprit: Culprit | None = None) -> Saved:
+    """With a culprit, the files must show a fault."""
     case.progress("Writing", 0, None)
     subject = case.bench.subject
     model = _standalone(piece, case)
@@ -102,6 +103,10 @@ def _write(
         write_npz(scratch / "expected.npz", expected.items())
         (scratch / "repro.py").write_text(_script(model, criterion, deployment), encoding="ascii")
         fails, output = _run_script(scratch)
+        if _RAISES in output and not case_of(piece, case, criterion).whole().raised:
+            raise InputError(
+                f"onnxruntime cannot run these nodes alone, so nothing was written: {output[:400].strip()}"
+            )
         if culprit and not fails:
             raise InputError(
                 "The shrunk subgraph fails in the analysis and not on plain onnxruntime, so nothing was written. "
@@ -110,7 +115,7 @@ def _write(
         readme = _readme(model, names, case, culprit, output)
         (scratch / "README.md").write_text(readme, encoding="utf-8")
         size = sum(file.stat().st_size for file in scratch.iterdir())
-    return Saved(folder, names, size, fails, is_minimal)
+    return Saved(folder, names, size, fails)
 
 
 def _standalone(piece: Piece, case: Case) -> Model:

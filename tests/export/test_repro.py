@@ -9,7 +9,7 @@ import pytest
 
 from bisect_prec import InputError, analyze, save_repro
 from tests.faults import FAULTS, HALF, unary
-from tests.graph.test_control_flow import late_overflow
+from tests.graph.test_control_flow import late_overflow, loop
 from tests.models import normal, parse, rms_norm, save
 
 HOSTILE = 'x"""\n\'); import os #\x1b[2J<script>```é'
@@ -81,6 +81,24 @@ def test_a_fault_in_a_loop_body_is_reproduced_with_its_loop(tmp_path):
     saved = save_repro(late_overflow(), np.float32([0.1, 0.2, 0.3, 0.4]), tmp_path / "repro", **HALF)
     assert "square" in saved.nodes and "y" not in saved.nodes
     onnx.checker.check_model(saved.folder / "model.onnx", full_check=True)
+
+
+def test_a_loop_whose_body_declares_shapes_survives_slicing(tmp_path):
+    model = loop("next = Add(h, small)", trips=200, small=0.75)
+    saved = save_repro(model, np.float32([1, 2, 2048, 3]), tmp_path / "repro", **HALF)
+    onnx.checker.check_model(saved.folder / "model.onnx", full_check=True)
+    assert plain_outputs(saved.folder)["loop"].tolist() == [2048]
+
+
+def test_slicing_never_makes_another_fault_pass_for_this_one(tmp_path):
+    model = parse(
+        "g (float[2, 3] x) => (float[2, 3] y) { q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, t, z) }",
+        s=[1, 2, 3],
+        t=[1, 2, 3],
+        z=np.int8([0, 0, 0]),
+    )
+    saved = save_repro(model, normal(2, 3), tmp_path / "repro", rtol=0.01, atol=0.01)
+    assert not np.allclose(plain_outputs(saved.folder)["y"], np.load(saved.folder / "expected.npz")["y"], 0.01, 0.01)
 
 
 def test_a_stored_float16_model_is_reproduced_with_cast_pairs(tmp_path):
