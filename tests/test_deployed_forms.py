@@ -130,6 +130,22 @@ def test_dynamic_quantisation_ranks_the_product_with_an_outlier_first(tmp_path):
     assert analyze(tmp_path / "int8.onnx", data).culprit.cause == "quantization"
 
 
+def test_coarse_weights_are_blamed_as_quantization_against_the_original(tmp_path):
+    w = normal(32, 8)
+    w[0, 0] = 400
+    original, data = save(
+        tmp_path, parse("g (float[4, 32] x) => (float[4, 8] y) { y = MatMul(x, w) }", w=w), {"x": normal(4, 32, seed=1)}
+    )
+    converted = parse(
+        "g (float[4, 32] x) => (float[4, 8] y) { real = DequantizeLinear(codes, step) y = MatMul(x, real) }",
+        codes=np.rint(w / 3.15).astype(np.int8),
+        step=3.15,
+    )
+    assert analyze(converted, data).verdict == "pass"
+    culprit = analyze(converted, data, reference=str(original)).culprit
+    assert (culprit.node, culprit.cause) == ("y", "quantization") and "its weights" in culprit.evidence
+
+
 def test_the_default_int8_tolerance_sees_scores_lost_beside_boxes():
     model = parse(
         "g (float[1, 4] x) => (float[1, 4] y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }", s=2.51

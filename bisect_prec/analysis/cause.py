@@ -12,7 +12,7 @@ import numpy as np
 from ..graph.evaluate import Engine, Iteration, Rule
 from ..graph.model import Node, Value
 from ..numerics.criterion import Worst
-from ..numerics.error import unravel
+from ..numerics.error import as_tensor, deviation, unravel
 from ..numerics.formats import FLOAT64, Array, Format, is_float, widen
 from ..report import Culprit
 from ..subjects.subject import Rounding
@@ -74,14 +74,12 @@ class _Diagnosis:
         """The tests come in the order of the causes' precedence."""
         if self.ripple.origin is None:
             return explain.accumulation(self.effect, self.whole, self.case.bench.format)
-        kernel_is_at_fault = self.is_significant and self._kernel_is_at_fault()
-        found = None
-        if self.is_significant and not kernel_is_at_fault:
-            found = self._range_fault() or self._quantization()
-        if kernel_is_at_fault:
+        if self.is_significant and self._kernel_is_at_fault():
             found = self._kernel()
-        found = found or self._discontinuity() or self._cancellation() or self._absorption()
-        found = found or self._representation() or self._amplification() or self._quantization()
+        else:
+            found = self._range_fault() if self.is_significant else None
+        found = found or self._quantization() or self._discontinuity() or self._cancellation()
+        found = found or self._absorption() or self._representation() or self._amplification()
         return found or explain.accumulation(self.effect, self.whole, self.format)
 
     @cached_property
@@ -175,6 +173,10 @@ class _Diagnosis:
         origin = self.ripple.origin
         assert origin is not None
         fits = [fit for fit in map(quantization_of, self.subject.grids(origin)) if fit.sqnr < np.inf]
+        weights_alone = self.subject.with_only_quantized_weights(self.node)
+        if weights_alone and self.ripple.origin_result and not (fits and self._is_cured_by(weights_alone)):
+            moved = deviation(as_tensor(self.ripple.origin_result[0]), as_tensor(origin.outputs[0]), 1.0, (1.0, 1.0))
+            return explain.quantized_weights(moved.l2, self.is_significant)
         if not fits:
             return None
         return explain.quantization(min(fits, key=lambda fit: fit.sqnr), self.is_significant)

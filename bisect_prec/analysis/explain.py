@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import NodeError
 from ..graph.model import Node, Value
-from ..numerics.error import are_real, as_tensor, distances, finite_magnitudes, ulps, unravel
+from ..numerics.error import are_real, as_tensor, decibels, distances, finite_magnitudes, ulps, unravel
 from ..numerics.formats import FLOAT32, Array, Format, is_float, widen
 from ..report import Cause, Quantization
 from ..subjects.subject import Rounding
@@ -14,6 +14,7 @@ from ..wording import counted, number, percent, told_apart
 from .gains import Cancellation, Gain
 from .ripple import Change, Operands
 
+_LAST_STRAW = " It is only the last straw: --rank shows which nodes add most."
 _SYMBOLS = {"Add": " + ", "Sub": " - ", "Mul": " * ", "Div": " / ", "Pow": "^"}
 _FUNCTIONS = frozenset("Exp Log Sqrt Sin Cos Tan Acos Asin Atanh Acosh Sinh Cosh Reciprocal Sigmoid Softplus".split())
 _SQUARING = frozenset(
@@ -136,10 +137,17 @@ def quantization(fit: Quantization, is_significant: bool) -> Explanation:
     else:
         text = f"{span}, so its grid's step is {number(fit.step)}, too coarse for its smaller values"
         remedy = "Give values of different sizes their own scales, clip outliers, or leave this node in float."
-    text += f" (SQNR {number(fit.sqnr)} dB)."
-    if not is_significant:
-        text += " Earlier nodes add most of the error: see --rank."
+    text += f" (SQNR {number(fit.sqnr)} dB).{'' if is_significant else _LAST_STRAW}"
     return Explanation("quantization", text, remedy)
+
+
+def quantized_weights(l2: float, is_significant: bool) -> Explanation:
+    return Explanation(
+        "quantization",
+        f"The grid of its weights is too coarse: the result moves by {percent(l2)} (SQNR {number(decibels(l2))} dB)."
+        + ("" if is_significant else _LAST_STRAW),
+        "Quantise the weights per channel or in smaller blocks, with more bits, or leave this node in float.",
+    )
 
 
 def kernel(node: Node, miss: Miss, fmt: Format, gain: Gain | None) -> Explanation:

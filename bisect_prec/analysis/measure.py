@@ -12,7 +12,7 @@ from ..graph.modules import origin_of
 from ..graph.roles import is_quantized
 from ..numerics import error as errors
 from ..numerics.criterion import counted_positions, mask_applies
-from ..numerics.error import are_real, as_tensor, deviation
+from ..numerics.error import are_real, as_tensor, deviation, same_memory
 from ..numerics.formats import Array, Format, inverse, is_float, memory_order
 from ..numerics.grid import Grid
 from ..numerics.tolerance import size_at_scale
@@ -179,12 +179,11 @@ def _overflows(got: Array, ideal: Array, inputs: list[Value], fmt: Format | None
 
 def _each_once(change: Callable[[Array], Array], *arrays: Array) -> list[Array]:
     """Views of the same memory give one and the same result."""
-    changed: dict[tuple[Any, ...], Array] = {}
-    keys = [(array.ctypes.data, array.strides, array.dtype) for array in arrays]
-    for key, array in zip(keys, arrays, strict=True):
-        if key not in changed:
-            changed[key] = change(array)
-    return [changed[key] for key in keys]
+    results: list[Array] = []
+    for array in arrays:
+        known = [result for other, result in zip(arrays, results, strict=False) if same_memory(array, other)]
+        results.append(known[0] if known else change(array))
+    return results
 
 
 def element(index: tuple[int, ...], got: Any, reference: Any, fmt: Format | None) -> Element:

@@ -12,7 +12,7 @@ from ..data.dataset import Dataset
 from ..errors import InputError
 from ..graph.load import load_model
 from ..graph.model import Model
-from ..graph.roles import is_quantized
+from ..graph.roles import PACKED_WEIGHTS, is_quantized
 from ..graph.types import FORMAT_OF_TYPE
 from ..numerics.criterion import ELEMENTWISE, Criterion
 from ..numerics.formats import FLOAT32, FLOAT64, FORMATS, Format
@@ -100,7 +100,7 @@ def _check(model: Model, settings: Settings) -> None:
 def _quantizes(model: Model, settings: Settings) -> list[bool]:
     """For each node, whether it rounds to a grid where the reference does not."""
     if settings.reference:
-        return [is_quantized(node) or node.op == "MatMulNBits" for node in model.nodes]
+        return [is_quantized(node) or node.op in PACKED_WEIGHTS for node in model.nodes]
     return [not node.rounds_in_reference or node.op == "DynamicQuantizeMatMul" for node in model.nodes]
 
 

@@ -13,7 +13,7 @@ from ..errors import NodeError
 from ..graph.evaluate import Iteration, Rule, Run, Step, in_step
 from ..graph.model import Node, Value, Values
 from ..graph.roles import is_quantized
-from ..numerics.error import NO_DEVIATION, Deviation, are_real, as_tensor, deviation, distances, unravel
+from ..numerics.error import NO_DEVIATION, Deviation, are_real, as_tensor, deviation, distances, same_memory, unravel
 from ..numerics.formats import Array, Format, is_float
 from ..numerics.tolerance import typical_size
 
@@ -109,7 +109,7 @@ def _record(ripple: Ripple, old: Step, new: Step) -> float:
     node = old.node
     if node.bodies:
         feeding = [name for body in node.bodies.values() for name in body.outputs]
-    elif all(a is b for a, b in zip(old.outputs, new.outputs, strict=True)):
+    elif all(map(same_memory, old.outputs, new.outputs)):
         return 0.0
     else:
         feeding = node.inputs
@@ -148,7 +148,7 @@ def _record(ripple: Ripple, old: Step, new: Step) -> float:
 
 
 def _change_of(new: Value, old: Value, fmt: Format) -> Deviation:
-    if new is old:
+    if same_memory(new, old):
         return NO_DEVIATION
     got, exact = as_tensor(new), as_tensor(old)
     # Below the smallest normal value, a correct rounding has no small relative error.

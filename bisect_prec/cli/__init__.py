@@ -14,7 +14,14 @@ _BAD_INPUT, _INTERRUPTED = 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    limit_blas_threads()
     sys.exit(run(sys.argv[1:] if arguments is None else arguments))
+
+
+def limit_blas_threads() -> None:
+    """One for each physical core. Between products they spin, which slows a thread that shares their core."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // 2)))
 
 
 def run(arguments: Sequence[str]) -> int:

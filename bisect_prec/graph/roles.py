@@ -9,6 +9,7 @@ from .types import FLOAT_TYPES
 _SIZE_INPUTS = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (1,)}
 
 _RANDOM = frozenset("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial".split())
+PACKED_WEIGHTS = frozenset({"MatMulNBits", "GatherBlockQuantized"})
 INTEGER_PRODUCTS = frozenset({"MatMulInteger", "ConvInteger"})
 _READS_CODES = INTEGER_PRODUCTS | {"DequantizeLinear", "MatMulIntegerToFloat", "QAttention"}
 # Operators that work on codes as they would on the real values.

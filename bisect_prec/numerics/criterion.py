@@ -103,7 +103,9 @@ class Criterion:
             return Judgement(self.metrics, shapes, False, rows, sums, peaks, max(reference.size, 1), None)
         counted = counted_positions(mask, reference.shape)
         if are_real(got, reference):
-            return self._judge_reals(name, np.where(counted, got, 0.0), np.where(counted, reference, 0.0), counted)
+            if mask_applies(mask, got.shape):
+                got, reference = np.where(counted, got, 0.0), np.where(counted, reference, 0.0)
+            return self._judge_reals(name, np.asarray(got, np.float64), np.asarray(reference, np.float64), counted)
         unequal = np.asarray(got != reference) & counted
         wrong, total = int(unequal.sum()), int(counted.sum())
         sums = np.array([total, wrong, total, total - wrong, total, wrong, total, total - wrong], float)
@@ -119,7 +121,8 @@ class Criterion:
         elements = ratios(distance, tolerance.atol_for(basis.size) + tolerance.rtol * magnitude)
         scale = magnitude + max(basis.size, min(basis.rms, 1.0))
         finite = np.isfinite(reference)
-        sums = row_sums(np.where(finite, got, 0), np.where(finite, reference, 0), distance, scale, counted)
+        a, b = (got, reference) if finite.all() else (np.where(finite, got, 0), np.where(finite, reference, 0))
+        sums = row_sums(a, b, distance, scale, counted)
         rows, peaks, failing = [], {}, []
         for metric in self.metrics:
             if metric.name in POOLED_METRICS:

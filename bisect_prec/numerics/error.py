@@ -56,20 +56,29 @@ def distances(got: Array, reference: Array) -> Array:
     """|got - ref| in float64: zero for equal infinities and NaNs, infinite for any other non-finite pair."""
     distance = np.asarray(np.abs(widen(got) - widen(reference)), dtype=np.float64)
     if not distance.max(initial=0) < np.inf:
-        odd = ~np.isfinite(distance)
-        a, b = got[odd].astype(np.float64), reference[odd].astype(np.float64)
-        distance[odd] = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.inf)
+        np.fmin(distance, np.inf, out=distance)
+        np.copyto(distance, 0.0, where=(got == reference) | ((got != got) & (reference != reference)))
     return distance
+
+
+def same_memory(a: Any, b: Any) -> bool:
+    """Two runs that only move a weight get different views of the same values."""
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
+        return a is b
+    return (a.ctypes.data, a.shape, a.strides, a.dtype) == (b.ctypes.data, b.shape, b.strides, b.dtype)
 
 
 def finite_magnitudes(reference: Array) -> Array:
     magnitudes = np.abs(reference.astype(np.float64, copy=False))
-    return np.where(magnitudes < np.inf, magnitudes, 0.0)
+    return np.asarray(
+        magnitudes if magnitudes.max(initial=0) < np.inf else np.where(magnitudes < np.inf, magnitudes, 0.0)
+    )
 
 
+@np.errstate(all="ignore")
 def ratios(distance: Array, bound: Array | float) -> Array:
     """distance / bound, where no distance is within even a bound of zero."""
-    return np.divide(distance, bound, out=np.zeros_like(distance), where=distance > 0)
+    return np.asarray(np.fmax(distance / bound, 0.0))
 
 
 @np.errstate(all="ignore")

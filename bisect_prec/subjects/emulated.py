@@ -92,6 +92,9 @@ class Emulated(Ideal):
     def ideal(self, reads: Change | None = None, writes: Change | None = None) -> Ideal:
         return Ideal(self.reference, _Changed(self.precision, reads, writes))
 
+    def with_only_quantized_weights(self, node: Node) -> None:
+        """The reference reads the same codes."""
+
     def written_format(self, node: Node, slot: int) -> Format | None:
         rounder = self.precision.writes(node, slot)
         return rounder if isinstance(rounder, Format) and not is_quantized(node) else None

@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..graph.build import UniqueNames, in_order
 from ..graph.evaluate import Engine, Iteration, Run, Step
 from ..graph.model import Graph, Model, Node, Value, Values
+from ..graph.roles import PACKED_WEIGHTS, is_quantized
 from ..graph.types import FLOAT_TYPES
 from ..numerics.error import as_tensor
 from ..numerics.formats import Format
@@ -152,6 +153,11 @@ class PairedEmulation:
         if self._converted.is_quantized:
             for step in Segments(self._pairing.converted, self._converted.reference).steps(exact.node, exact.inputs):
                 yield from self._converted.grids(step)
+
+    def with_only_quantized_weights(self, node: Node) -> Engine | None:
+        segment = self._pairing.converted[node]
+        readers = [inner for inner in segment.nodes if is_quantized(inner) or inner.op in PACKED_WEIGHTS]
+        return Segments(self._pairing.converted, self._converted.reference) if readers else None
 
     def written_format(self, node: Node, slot: int) -> Format | None:
         segment = self._pairing.converted[node]

@@ -52,6 +52,9 @@ class Emulation(Subject, Engine, Protocol):
     def grids(self, exact: Step) -> Iterator[Gridded]:
         """From a step of the reference."""
 
+    def with_only_quantized_weights(self, node: Node) -> Engine | None:
+        """Float64 on the subject's weights, if those are quantised and the reference's are not."""
+
     def written_format(self, node: Node, slot: int) -> Format | None:
         """None for an integer grid."""
 

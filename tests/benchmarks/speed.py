@@ -48,11 +48,14 @@ def against_polygraphy(model, data, folder):
 
 
 def one_model(model, data):
-    script = "import sys; from tests.benchmarks.speed import trace_over_pass as f; f(*sys.argv[1:])"
+    script = (
+        "import sys, bisect_prec.cli; bisect_prec.cli.limit_blas_threads();"
+        "from tests.benchmarks.speed import trace_over_pass; trace_over_pass(*sys.argv[1:])"
+    )
     runs = [subprocess.check_output([sys.executable, "-c", script, model, data]).split() for _ in range(3)]
     traced, plain = (statistics.median(map(float, column)) for column in zip(*runs, strict=True))
     figure = f"{traced:.2f} s over {plain:.2f} s, {traced / plain:.1f}x"
-    show(f"{model.stem}: trace over a float64 pass", figure, "at most 8x", traced <= 8 * plain)
+    show(f"{data.stem}: trace over a float64 pass", figure, "at most 8x", traced <= 8 * plain)
     passing = product(model, data, code=0, repeats=3)
     show("  passing, float32", passing)
     command = [sys.executable, "-m", "bisect_prec", model, data, "--precision", "float16"]

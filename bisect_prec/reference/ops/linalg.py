@@ -7,7 +7,7 @@ import numpy as np
 from bisect_prec.numerics.formats import is_float, widen
 from bisect_prec.reference.registry import Array, operator
 
-_WIDENED_AT_ONCE = 1 << 20
+_WIDENED_AT_ONCE = 1 << 19
 
 
 def _for_blas(x: Array) -> Array:
@@ -24,7 +24,7 @@ def matmul(a: Array, b: Array) -> Array:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
     a = _for_blas(widen(a))
-    if b.ndim == 2 and b.dtype != np.float64 and b.size > 2 * _WIDENED_AT_ONCE:
+    if b.ndim == 2 and b.dtype != np.float64 and b.size > 8 * _WIDENED_AT_ONCE:
         # A vocabulary-sized weight is widened a few columns at a time, and never held whole in float64.
         step = max(_WIDENED_AT_ONCE // len(b), 256)
         return np.concatenate([a @ widen(b[:, start : start + step]) for start in range(0, b.shape[1], step)], -1)
