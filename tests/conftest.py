@@ -1,6 +1,8 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Test processes share the cores, and BLAS threads that wait by spinning would starve each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from typing import NamedTuple
 

@@ -58,7 +58,8 @@ FAULTS = {
     ),
     "log_of_softmax": unary("p = Softmax(x) y = Log(p)", [[0, -120, 1]], SINGLE, "p", "underflow"),
     "subnormal_gradient": unary(
-        "small = Mul(x, down) y = Div(small, down)", _ONE_TO_TWO / 256, HALF | {"atol": 0}, "small", "underflow", down=2**-14
+        "small = Mul(x, down) y = Div(small, down)",
+        _ONE_TO_TWO / 256, HALF | {"atol": 0}, "small", "underflow", down=2**-14
     ),
     "shared_scale": unary(
         "q = QuantizeLinear(x, step) y = DequantizeLinear(q, step)",
@@ -71,7 +72,8 @@ FAULTS = {
         [8.001, 8.003], HALF, "scores", "discontinuity", table=[1, 2],
     ),
     "threshold_flips": unary(
-        "above = Greater(x, limit) y = Where(above, limit, zero)", [1.0001], HALF, "above", "discontinuity", limit=1, zero=0
+        "above = Greater(x, limit) y = Where(above, limit, zero)",
+        [1.0001], HALF, "above", "discontinuity", limit=1, zero=0
     ),
     "index_out_of_range": unary(
         "real = Cast<to = 1>(x) index = Cast<to = 7>(real) y = Gather(table, index)",
@@ -90,14 +92,16 @@ FAULTS = {
         [0.3, 1, 1.5, 2, 3 - 2**-16], SINGLE, "u", "cancellation", three=3, one=1,
     ),
     "timestamps": unary(
-        "real = Cast<to = 1>(x) y = Sub(real, origin)", np.array([1700000030]), SINGLE, "real", "cancellation", origin=1.7e9
+        "real = Cast<to = 1>(x) y = Sub(real, origin)",
+        np.array([1700000030]), SINGLE, "real", "cancellation", origin=1.7e9
     ),
     "harmless_flip_beside_a_cancellation": unary(
         "up = Add(x, big) down = Sub(up, big) positive = Greater(down, zero) y = Where(positive, down, zero)",
         [1e-3, 0.3, 0.77], SINGLE | {"rtol": 2e-3, "atol": 2e-3}, "up", "cancellation", big=3e5, zero=0,
     ),
     "long_sum": unary(
-        "y = ReduceSum(x, axes)", np.full((100_000, 2), 0.1, np.float32), SINGLE, "y", "absorption", 1, axes=np.array([0])
+        "y = ReduceSum(x, axes)",
+        np.full((100_000, 2), 0.1, np.float32), SINGLE, "y", "absorption", 1, axes=np.array([0])
     ),
     "log_of_one_plus_tiny": unary(
         "near_one = Add(x, one) y = Log(near_one)", [1e-6, 3e-6], SINGLE | {"atol": 0}, "near_one", "absorption", one=1
@@ -109,7 +113,8 @@ FAULTS = {
         "real = Cast<to = 1>(x) y = Cos(real)", np.arange(3990, 4006), BRAIN, "real", "representation"
     ),
     "steep_exponential": unary(
-        "scaled = Mul(x, seven) y = Exp(scaled)", np.arange(128, 256, dtype="f4") / 32, BRAIN, "scaled", "amplification", seven=7
+        "scaled = Mul(x, seven) y = Exp(scaled)",
+        np.arange(128, 256, dtype="f4") / 32, BRAIN, "scaled", "amplification", seven=7
     ),
     "chaotic_map": unary(
         f"t0 = Mul(x, r) {_LOGISTIC} y = Identity(t30)",

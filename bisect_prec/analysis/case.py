@@ -32,6 +32,8 @@ class Bench:
     """The subject itself, or for a deployed one the same model run node by node."""
     criterion: Criterion
     description: str
+    on_grids: bool = False
+    """Whether the subject rounds to integer grids, beside which its float format hardly matters."""
     mask: str | None = None
     unchecked: dict[str, str] = field(default_factory=dict)
     without_kernel: dict[str, str] = field(default_factory=dict)

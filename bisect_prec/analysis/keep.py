@@ -111,7 +111,7 @@ class Widening:
 
     def __init__(self, case: Case) -> None:
         narrow = case.bench.emulation
-        is_single = case.bench.format in (FLOAT32, FLOAT64) and "int8" not in case.bench.description
+        is_single = case.bench.format in (FLOAT32, FLOAT64) and not case.bench.on_grids
         self.format = FLOAT64 if is_single else FLOAT32
         self.precision: Precision = Uniform(self.format)
         self._narrow = narrow

@@ -16,7 +16,7 @@ def caveats(case: Case, settings: Settings, probes: Sequence[Probe]) -> list[str
     bench = case.bench
     notes = list(bench.notes)
     if bench.description.endswith("as stored") and not settings.reference:
-        folded = ", or tell a folded Clip from a bad range" if bench.description.startswith("int8") else ""
+        folded = ", or tell a folded Clip from a bad range" if bench.on_grids else ""
         notes.append(
             f"The reference cannot restore digits that conversion dropped from the weights{folded}. "
             "To count those, pass the original model with --reference."

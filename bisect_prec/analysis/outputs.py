@@ -15,7 +15,7 @@ from .measure import element
 
 def describe_outputs(outcome: Outcome, case: Case) -> tuple[OutputResult, ...]:
     def format_of(name: str) -> Format | None:
-        writer = case.model.producer.get(name)
+        writer = None if case.bench.on_grids else case.model.producer.get(name)
         fmt = case.bench.emulation.written_format(writer, writer.outputs.index(name)) if writer else None
         # A 16-bit model's float32 output has only 16-bit digits.
         is_cast = writer and writer.op == "Cast" and writer.inputs

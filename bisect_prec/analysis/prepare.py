@@ -62,6 +62,7 @@ def prepare(model: Model, dataset: Dataset, settings: Settings) -> Bench:
         emulated,
         build_criterion(model, fmt, on_grids, settings),
         "int8 as stored" if on_grids and not settings.precision else description,
+        on_grids,
         settings.mask,
         reference.unchecked,
         emulated.without_kernel,

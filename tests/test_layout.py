@@ -1,0 +1,64 @@
+"""The layers of docs/development.md, and the commands in the docs."""
+
+import ast
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LAYERS = [
+    "__init__ __main__ cli testing",
+    "views",
+    "api reopen session",
+    "export",
+    "analysis",
+    "subjects",
+    "reference",
+    "runtime data",
+    "graph",
+    "numerics report grouping errors files jsonform progress settings wording __version__",
+]
+DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts.split()}
+
+
+def test_each_layer_imports_only_from_itself_and_below():
+    upward = []
+    for path in (ROOT / "bisect_prec").rglob("*.py"):
+        package = path.relative_to(ROOT).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                base = package[: -node.level] if node.level else ()
+                target = [*base, *filter(None, (node.module or "").split(".")), node.names[0].name]
+                if target[0] == "bisect_prec" and DEPTH[target[1]] < DEPTH[package[1]]:
+                    upward.append(f"{'.'.join(package)} imports {target[1]}")
+    assert not upward
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/data.md", "docs/fixing.md", "docs/deployed.md", "docs/tolerances.md"]
+)
+def test_the_commands_on_the_fixtures_run(page, cli, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "fixtures", tmp_path / "fixtures")
+    monkeypatch.chdir(tmp_path)
+    lines = re.findall(
+        r"^(?:\$ )?((?:bisect-prec .*fixtures/|python repro/).*)$", (ROOT / page).read_text("utf-8"), re.M
+    )
+    assert lines
+    for program, *arguments in (shlex.split(line, comments=True) for line in lines if "--tui" not in line):
+        if program == "python":
+            assert subprocess.run([sys.executable, *arguments]).returncode == 1
+        else:
+            done = cli(*arguments)
+            assert done.code in (0, 1) and done.out, done.err
+
+
+def test_every_page_is_listed_in_the_readme_and_every_link_leads_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = {page: re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")) for page in pages}
+    assert [link for page in pages for link in links[page] if not (page.parent / link).exists()] == []
+    assert {f"docs/{page.name}" for page in pages[1:]} <= set(links[pages[0]])
