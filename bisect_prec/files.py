@@ -20,6 +20,8 @@ def check_writable(targets: Iterable[Path | None], inputs: Iterable[Path]) -> No
             raise InputError(f"Writing {path} would overwrite an input. Choose another name.")
         if sum(path.resolve() == other.resolve() for other in files) > 1:
             raise InputError(f"{path} is given for two outputs. Choose another name for one.")
+        if str(path) == "-":
+            raise InputError("- is not a file name. To write to the standard output, give /dev/stdout.")
         if path.is_dir():
             raise InputError(f"{path} is a folder. Give a file name.")
         if not _is_stream(path):
@@ -27,7 +29,10 @@ def check_writable(targets: Iterable[Path | None], inputs: Iterable[Path]) -> No
                 pass
 
 
-def check_new_folder(folder: Path) -> None:
+def check_new_folder(folder: Path, other_outputs: Iterable[Path | None] = ()) -> None:
+    for path in filter(None, other_outputs):
+        if path.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{path} is inside {folder}, which must stay empty until it is filled. Put it elsewhere.")
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} already exists, and is not an empty folder. Choose another name.")
     with _scratch_beside(next(p for p in (folder.absolute(), *folder.absolute().parents) if p.parent.exists())):

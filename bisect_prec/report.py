@@ -263,6 +263,8 @@ class Report:
             content = json.loads(Path(path).read_bytes())
             if content["format"] > FORMAT:
                 raise InputError(f"{path} was written by a newer bisect-prec. Upgrade to open it.")
+            if "verdict" not in content and "keep" in content:
+                raise InputError(f"{path} is a result of `fix`. Save a report with bisect-prec MODEL DATA --json FILE.")
             report: Report = from_json(cls, content)
             report._check_names()
         except OSError as error:

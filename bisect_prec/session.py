@@ -179,7 +179,11 @@ class Session:
             why = report.undefined or f"{next(iter(session.bench.unchecked))} has no float64 reference."
             raise InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
         fix = Fixer(session.case, report, session.batches).fix(path, self.settings.budget)
-        return replace(fix, bytes_before=self._model_bytes(), notes=(*session.dataset.notes, *notes, *fix.notes))
+        return replace(
+            fix,
+            bytes_before=self._model_bytes(),
+            notes=(*session.dataset.notes, *session.bench.notes, *notes, *fix.notes),
+        )
 
     def _convertible(self, path: Path) -> tuple["Session", list[str]]:
         """This session, at an opset that has the precision."""

@@ -50,6 +50,7 @@ def test_a_file_that_is_no_model(content, message, cli, tmp_path):
 def test_missing_and_swapped_arguments(cli, tmp_path):
     model, data = save(tmp_path, *rms_norm())
     refused(cli(data, model), "The model comes first")
+    refused(cli("fxi", model), "The commands are fix")
     refused(cli(model, model), "is a model, not data")
     refused(cli(tmp_path / "none.onnx"), "No such file")
     refused(cli(tmp_path), "directory")
@@ -72,6 +73,8 @@ def test_missing_and_swapped_arguments(cli, tmp_path):
         ("--deployed --precision float16", "Leave one out"),
         ("--opt-level 9", "no optimisation level"),
         ("--precision int8 --calibration best", "no calibration best"),
+        ("--calibration entropy", "Add --precision int8"),
+        ("--json -", "/dev/stdout"),
         ("--only x", "--save-tensors"),
         ("--val-range [0,1]", "for generated inputs"),
         ("--plugin nothing.py", "Cannot import"),
@@ -140,6 +143,7 @@ def test_outputs_that_cannot_or_must_not_be_written(cli, tmp_path):
     refused(cli(model, data, "--json", tmp_path / "no/r.json"), "Cannot write")
     refused(cli(model, data, "--json", tmp_path), "is a folder")
     refused(cli(model, data, "--json", tmp_path / "r", "--html", tmp_path / "r"), "two outputs")
+    refused(cli(model, data, "--repro", tmp_path / "r", "--json", tmp_path / "r"), "must stay empty")
     refused(cli(model, data, "--repro", model / "out"), "Cannot write")
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 

@@ -171,6 +171,13 @@ def test_a_reference_with_nothing_in_common_is_an_error(tmp_path):
         analyze(*rms_norm(), reference=str(other))
 
 
+@pytest.mark.parametrize("precision", ["int8", "float16", "tf32"])
+def test_a_format_that_no_operator_can_have_is_not_passed_silently(precision):
+    model = parse("g (float[3, 2] x) => (float[3, 2] y) { y = ai.onnx.ml.Scaler<scale = [2.0], offset = [1.0]>(x) }")
+    assert "all of it ran in float32" in analyze(model, normal(3, 2), precision=precision).notes[0]
+    assert not analyze(*rms_norm(), precision=precision).notes
+
+
 def fit_of_input(x, calibration):
     model = parse("g (float[N] x) => (float[N] y) { y = Neg(x) }")
     return analyze(model, x, precision="int8", calibration=calibration).nodes[0].quantization[0]

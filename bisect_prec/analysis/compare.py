@@ -117,6 +117,9 @@ class _Comparer:
                 f"Rounding explains the worst of {screening.batches:,} batches, so the figures are of another "
                 f"that fails ({place})."
             )
+        if several and self._settings.strict and not fails:
+            verdict = "inconclusive"
+            batching.append("--strict saw the inner tensors of that batch alone. Give one batch at a time.")
         ratios = None if rows is None else screening.row_ratios
         report = Report(
             verdict=verdict,

@@ -26,7 +26,7 @@ from .notes import caveats
 from .optimizers import diagnose_deployed
 from .outputs import describe_outputs
 from .rank import rank
-from .rows import independent_rows
+from .rows import independent_rows, shared_rows
 from .screen import Placed, Runner, Screening, batches_of, local_runner, screen
 from .trace import Trace, trace
 from .undefined import explain_nan, has_unexplained_nan
@@ -62,6 +62,8 @@ def investigate(bench: Bench, dataset: Dataset, settings: Settings, progress: Pr
     case, screening = worst_case(bench, dataset, settings, progress)
     traced = _trace(case)
     check_mask(case)
+    if settings.strict and screening and not (screening.outcome.fails or traced.first_crossing):
+        case, traced = _first_batch_that_crosses(case, dataset, settings, screening) or (case, traced)
     outcome = screening.outcome if screening else traced.outcome
     rows = independent_rows(case)
     notes = batch_notes(case, screening, rows)
@@ -117,6 +119,20 @@ def _trace(case: Case) -> Trace:
     if case.bench.subject is case.bench.emulation:
         return trace(case)
     return Trace([outline(node, case.model) for node in case.model.nodes], case.whole())
+
+
+def _first_batch_that_crosses(
+    worst: Case, dataset: Dataset, settings: Settings, screening: Screening
+) -> tuple[Case, Trace] | None:
+    """A crossing that heals leaves no sign at the outputs, so --strict must trace every batch."""
+    row = 0
+    for batch in batches_of(dataset, worst.bench, settings):
+        case = Case(worst.bench, batch, worst.progress)
+        if (traced := trace(case)).first_crossing:
+            screening.worst = [Placed(batch, row, traced.outcome.ratio)]
+            return case, traced
+        row += batch.real_rows or shared_rows(batch.feeds, case.expected) or 1
+    return None
 
 
 def _blame(prober: Prober, traced: Trace, settings: Settings) -> Culprit:

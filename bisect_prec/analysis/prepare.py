@@ -15,7 +15,7 @@ from ..graph.model import Model
 from ..graph.roles import PACKED_WEIGHTS, is_quantized
 from ..graph.types import FORMAT_OF_TYPE
 from ..numerics.criterion import ELEMENTWISE, Criterion
-from ..numerics.formats import FLOAT32, FLOAT64, FORMATS, Format
+from ..numerics.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS, Format
 from ..numerics.metrics import Metric
 from ..numerics.tolerance import Tolerance
 from ..reference.engine import Reference
@@ -66,6 +66,7 @@ def prepare(model: Model, dataset: Dataset, settings: Settings) -> Bench:
         settings.mask,
         reference.unchecked,
         emulated.without_kernel,
+        notes=tuple(_unused_precision(model, settings)),
         files=(*libraries, *(Path(plugin) for plugin in settings.plugins if plugin.endswith(".py"))),
     )
     if settings.reference:
@@ -94,6 +95,8 @@ def _check(model: Model, settings: Settings) -> None:
         raise InputError(f"--mask names no input. The model has {listed(model.graph.inputs, 12)}.")
     if settings.batch_size is not None and settings.batch_size < 1:
         raise InputError("--batch-size must be at least 1.")
+    if settings.calibration != Settings.calibration and precision_named(settings.precision or "float32") != "int8":
+        raise InputError("--calibration is for simulated int8. Add --precision int8.")
     if settings.seed < 0:
         raise InputError("--seed cannot be negative.")
 
@@ -125,6 +128,18 @@ def _emulation(reference: Reference, dataset: Dataset, settings: Settings) -> tu
     with blaming_the_data():
         grids = Calibrated(reference, settings.calibration, itertools.islice(batches, _CALIBRATION_BATCHES))
     return Emulated(reference, grids), FLOAT32, name
+
+
+def _unused_precision(model: Model, settings: Settings) -> list[str]:
+    """A pass says nothing of a format that no operator of the model can have."""
+    name = precision_named(settings.precision or "float32")
+    precision = Uniform(FORMATS.get(name, FLOAT16))
+    for node in (node for node in model.nodes if not node.is_size):
+        for tensors, side in (node.inputs, precision.reads), (node.outputs, precision.writes):
+            slots = (slot for slot, tensor in enumerate(tensors) if tensor and model.types[tensor] in FORMAT_OF_TYPE)
+            if any(side(node, slot) is precision.format for slot in slots):
+                return []
+    return [] if name == "float32" else [f"No operator of this model can have {name}, so all of it ran in float32."]
 
 
 def _holds_codes(tensor: str, model: Model) -> bool:

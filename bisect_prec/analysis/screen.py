@@ -103,7 +103,7 @@ def results_of(batches: Iterable[Batch], runner: Runner) -> Iterator[tuple[Batch
 
 def batches_of(dataset: Dataset, bench: Bench, settings: Settings) -> Iterator[Batch]:
     for sample in dataset.samples():
-        size = settings.batch_size or (None if settings.strict else _streaming_size(sample, dataset, bench))
+        size = settings.batch_size or _streaming_size(sample, dataset, bench)
         yield from dataset.split(sample, size)
 
 

@@ -32,6 +32,8 @@ def run(arguments: Sequence[str]) -> int:
         return _INTERRUPTED
     except InputError as error:
         message = "\n".join(map(printable, error.lines))
+    except OSError as error:
+        message = printable(f"{error}. Check the disk and the paths.")
     except MemoryError:
         message = "Out of memory. Try a smaller input, or --batch-size."
     except Exception as error:
@@ -49,6 +51,8 @@ def _dispatch(arguments: list[str]) -> int:
     import typer
 
     name = arguments.pop(0) if arguments[:1] and arguments[0] in _COMMANDS else "find"
+    if name == "find" and arguments and arguments[0].isalpha() and not os.path.exists(arguments[0]):
+        raise InputError(f"{arguments[0]} is neither a file nor a command. The commands are {', '.join(_COMMANDS)}.")
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     command = getattr(importlib.import_module(f".{name}", __name__), name)
     app.command(no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})(command)

@@ -76,7 +76,7 @@ def find(
         session = Session(model, data, settings, terminal)
         check_writable([json, html, reference_file, symptoms, tensors], session.input_files)
         if repro:
-            check_new_folder(repro)
+            check_new_folder(repro, [json, html, reference_file, symptoms, tensors])
         if only:
             matching_tensors(session.bench.model, only)
         report = session.report

@@ -16,7 +16,7 @@ Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", sh
 Data = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[DATA]...",
+        metavar="DATA",
         help="A .npy or .npz file, NAME=file.npy for each input, a folder or glob of samples, ONNX test data, "
         "or Polygraphy's inputs. Without it, the inputs are random.",
         show_default=False,

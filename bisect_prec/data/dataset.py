@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..graph.model import Model, Values, declared_shape
 from ..numerics.formats import Array
 from ..settings import Settings
+from ..wording import counted
 from .fit import fit_sample, shape_error
 from .generate import InputSpace
 from .sources import Part, parts_of
@@ -83,7 +84,9 @@ class Dataset:
             raise shape_error(leader, arrays[leader], self.model, "Give every input the same number of rows.")
         cut = [name for name in (*misfits, *free) if len(arrays[name]) == rows]
         if misfits:
-            self.note(f"The model takes {size:,} rows at a time, so the data was cut into batches of that size.")
+            self.note(
+                f"The model takes {counted(size, 'row')} at a time, so the data was cut into batches of that size."
+            )
         for start in range(0, rows or 1, size):
             real = min(size, rows - start)
             padded = bool(misfits) and real < size

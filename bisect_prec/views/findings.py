@@ -31,7 +31,8 @@ def headline(report: Report) -> list[str]:
     if report.undefined:
         return [*lines, "Agreeing with NaN proves nothing. Mend that first, or pass the model from before conversion."]
     if report.verdict == "inconclusive":
-        return [f"Nothing failed in {subject}, but {counted(unchecked, 'node')} had no float64 reference."]
+        why = f"{counted(unchecked, 'node')} had no float64 reference" if unchecked else "not all of it was checked"
+        return [f"Nothing failed in {subject}, but {why}."]
     if report.verdict == "fail":
         return [f"The outputs pass in {subject}, but a node crosses the tolerance, and --strict is set."]
     if worst is None:

@@ -17,7 +17,9 @@ def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
     kept = f"{counted(len(fix.keep), 'node')} kept in {fix.wide}" if fix.keep else "no node kept wide"
     yield Paragraph("PASS" if passes else "FAIL", f"Wrote {fix.path} in {fix.precision}, with {kept}.")
     if not fix.finished:
-        yield Paragraph("Unfinished", "The search was stopped. This set is verified, but a smaller one may pass too.")
+        yield Paragraph(
+            "Note", "Unfinished: the search was stopped. This set is verified, but a smaller one may pass too."
+        )
     yield Paragraph(
         "Error",
         f"{_times(fix.ratio_before)} with none kept, and {_times(fix.ratio_after or 0)} in the written file, "
@@ -26,7 +28,7 @@ def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
     if fix.bytes_before and fix.bytes_after:
         share = percent(fix.bytes_after / fix.bytes_before)
         yield Paragraph("Size", f"{fix.bytes_after:,} bytes, which is {share} of {fix.bytes_before:,}.")
-        if fix.precision != "float32" and fix.bytes_after > 0.9 * fix.bytes_before > 1e5:
+        if fix.precision != "float32" and fix.keep != fix.required and fix.bytes_after > 0.9 * fix.bytes_before > 1e5:
             yield Paragraph("", "Most weights stay wide, so little is gained. A looser tolerance would keep fewer.")
     if fix.required:
         yield Paragraph(

@@ -79,6 +79,14 @@ def test_no_rows_are_claimed_where_the_model_mixes_them(mixing, rows):
     assert analyze(model, normal(rows, rows), precision="float16", rtol=1e-6).failing_rows is None
 
 
+def test_strict_sees_a_crossing_that_heals_in_any_batch():
+    model = parse("g (float[1, 2] x) => (float[1, 2] y) { square = Mul(x, x) y = Tanh(square) }")
+    x = np.float32([[0.3, 0.7], [0.6, 0.9], [300, 300], [0.1, 0.4]])
+    report = analyze(model, x, strict=True, **HALF)
+    assert (report.verdict, report.culprit.node) == ("fail", "square") and "from row 2" in report.notes[-1]
+    assert analyze(model, x[:2], strict=True, **HALF).verdict == "pass"
+
+
 def test_a_fixed_batch_that_mixes_rows_is_not_filled_up():
     model = parse("g (float[4, 2] x) => (float[4, 2] y) { y = Softmax<axis = 0>(x) }")
     with pytest.raises(InputError, match="mixes its rows"):
