@@ -4,7 +4,6 @@ A mechanism is blamed only if taking it away takes away most of the culprit's ef
 that is present but harmless does not lead, and each test is one more run with one thing changed.
 """
 
-from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -155,7 +154,7 @@ class _Diagnosis:
         return abs(miss.got - miss.ideal) <= 16 * moved
 
     def _range_fault(self) -> Explanation | None:
-        too_large = _first(rounding for rounding in self.roundings if explain.overflowing(rounding).any())
+        too_large = next((rounding for rounding in self.roundings if explain.overflowing(rounding).any()), None)
         if too_large and self._is_cured_by(self.subject.ideal(Format.without_overflow, Format.without_overflow)):
             return explain.overflow(too_large, self.path, self.ripple.raised)
         too_small = [rounding for rounding in self.roundings if explain.underflowing(rounding).any()]
@@ -268,10 +267,6 @@ def _within(index: tuple[int, ...] | None, values: Array) -> tuple[int, ...] | N
 
 def _unbounded(fmt: Format) -> Format:
     return fmt.without_overflow().without_underflow()
-
-
-def _first(roundings: Iterable[Rounding]) -> Rounding | None:
-    return next(iter(roundings), None)
 
 
 def _same(a: Value, b: Value) -> bool:
