@@ -16,7 +16,7 @@ from ..numerics.error import as_tensor, deviation
 from ..numerics.formats import FLOAT32, is_float
 from ..numerics.tolerance import typical_size
 from ..progress import Progress
-from ..report import Comparison, Crossing, Report, Verdict
+from ..report import Comparison, Crossing, Report
 from ..settings import Settings
 from ..subjects.foreign import open_source
 from ..subjects.foreign.recording import Recording
@@ -25,7 +25,15 @@ from ..wording import counted, listed
 from .against.locate import Located, describe, locate, three_ways
 from .against.replay import Replay, read_like
 from .case import Bench, Case
-from .investigate import Investigation, batch_notes, check_mask, investigate, undefined_output
+from .investigate import (
+    Investigation,
+    batch_notes,
+    check_mask,
+    investigate,
+    rows_over_tolerance,
+    undefined_output,
+    verdict_of,
+)
 from .measure import describe_crossing, outline
 from .outputs import describe_outputs
 from .rows import independent_rows, shared_rows
@@ -109,7 +117,7 @@ class _Comparer:
         undefined = undefined_output(case, several)
         fails = outcome.fails or (self._settings.strict and crossing is not None)
         unchecked = self.bench.unchecked
-        verdict: Verdict = "inconclusive" if undefined or (unchecked and not fails) else "fail" if fails else "pass"
+        verdict = verdict_of(fails, undefined, self.bench)
         batching = batch_notes(case, several, rows)
         if placed is not screening.worst[0]:
             place = placed.batch.label if rows is None else f"from row {placed.first_row:,} of the data"
@@ -127,7 +135,7 @@ class _Comparer:
             outputs=describe_outputs(outcome, case),
             undefined=undefined,
             rows=None if ratios is None else len(ratios),
-            failing_rows=None if ratios is None else tuple(np.flatnonzero(ratios > 1).tolist()),
+            failing_rows=rows_over_tolerance(ratios),
             comparison=self._comparison(replay, None if undefined else located),
             notes=(*self._notes(replay), *self._foreign.notes, *batching),
             nodes=tuple(replace(node, unchecked=unchecked.get(node.name)) for node in nodes),

@@ -12,13 +12,14 @@ from ..errors import InputError
 from ..graph.model import Graph
 from ..numerics.criterion import mask_applies
 from ..numerics.error import as_tensor
+from ..numerics.formats import Array
 from ..progress import Progress
 from ..report import Culprit, Probe, Report, RowGroup, Verdict
 from ..settings import Settings
 from ..subjects.deployed import Deployed
 from ..wording import counted, listed
 from .bisect import Prober, find_culprit
-from .case import Bench, Case
+from .case import Bench, Case, Outcome
 from .cause import diagnose
 from .groups import group_rows
 from .measure import outline
@@ -75,33 +76,24 @@ def investigate(bench: Bench, dataset: Dataset, settings: Settings, progress: Pr
     elif settings.strict and traced.first_crossing:
         culprit, probes = _blame_crossing(case, traced, settings)
 
-    failing_rows, groups = None, tuple[RowGroup, ...]()
-    row_ratios = (
-        screening.row_ratios
-        if screening
-        else None
-        if rows is None
-        else outcome.row_ratios(case.batch.real_rows or rows)
-    )
-    if rows is not None and row_ratios is not None:
-        failing_rows = tuple(np.flatnonzero(row_ratios > 1).tolist())
-        if prober and culprit and len(failing_rows) > 1:
-            groups = group_rows(
-                prober, culprit, traced.nodes, screening.worst if screening else [Placed(case.batch, 0, outcome.ratio)]
-            )
+    row_ratios = _row_ratios(case, screening, outcome, rows)
+    failing_rows = rows_over_tolerance(row_ratios)
+    groups: tuple[RowGroup, ...] = ()
+    if prober and culprit and len(failing_rows or ()) > 1:
+        batches = screening.worst if screening else [Placed(case.batch, 0, outcome.ratio)]
+        groups = group_rows(prober, culprit, traced.nodes, batches)
 
     undefined = undefined_output(case, screening)
     ranking = rank(case, traced.nodes, settings.budget) if settings.rank else None
     fails = outcome.fails or (settings.strict and traced.first_crossing is not None)
-    verdict: Verdict = "inconclusive" if undefined or (bench.unchecked and not fails) else "fail" if fails else "pass"
     report = Report(
-        verdict=verdict,
+        verdict=verdict_of(fails, undefined, bench),
         first_crossing=traced.first_crossing,
         culprit=culprit,
         outputs=describe_outputs(outcome, case),
         raised=str(outcome.raised) if outcome.raised else None,
         undefined=undefined,
-        rows=None if failing_rows is None or row_ratios is None else len(row_ratios),
+        rows=None if row_ratios is None else len(row_ratios),
         failing_rows=failing_rows,
         row_groups=groups,
         notes=(*dataset.notes, *notes, *caveats(case, settings, probes), *([ranking.note] if ranking else [])),
@@ -113,6 +105,23 @@ def investigate(bench: Bench, dataset: Dataset, settings: Settings, progress: Pr
         ),
     )
     return Investigation(report, case)
+
+
+def verdict_of(fails: bool, undefined: str | None, bench: Bench) -> Verdict:
+    if undefined or (bench.unchecked and not fails):
+        return "inconclusive"
+    return "fail" if fails else "pass"
+
+
+def rows_over_tolerance(row_ratios: Array | None) -> tuple[int, ...] | None:
+    return None if row_ratios is None else tuple(np.flatnonzero(row_ratios > 1).tolist())
+
+
+def _row_ratios(case: Case, screening: Screening | None, outcome: Outcome, rows: int | None) -> Array | None:
+    """Of all the data. None unless its rows are independent."""
+    if rows is None:
+        return None
+    return screening.row_ratios if screening else outcome.row_ratios(case.batch.real_rows or rows)
 
 
 def _trace(case: Case) -> Trace:

@@ -159,9 +159,9 @@ def screen(bench: Bench, batches: Iterable[Batch], runner: Runner, progress: Pro
     whole = {name: joined(parts, first_rows) for name, parts in judged.items() if parts}
     screening.outcome = Outcome(whole, raised=raised)
     if all(part is not None for part in ratios):
-        screening.row_ratios = np.concatenate([part for part in ratios if part is not None])
-        if not raised:
-            screening.row_ratios = screening.outcome.row_ratios(row)
+        # A batch that raised has no judgement, so the joined outcome lacks its rows.
+        by_batch = [part for part in ratios if part is not None]
+        screening.row_ratios = np.concatenate(by_batch) if raised else screening.outcome.row_ratios(row)
     return screening
 
 
