@@ -1,5 +1,6 @@
 """One model with its data and its analysis, kept open for the questions that follow the first."""
 
+import itertools
 import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -104,6 +105,15 @@ class Session:
     def batches(self) -> Iterator[Batch]:
         return batches_of(self.dataset, self.bench, self.settings)
 
+    def cases(self) -> Iterator[Case]:
+        """One for each batch, all judged as `case` is. A lone batch is `case` itself, which has already run."""
+        batches = self.batches()
+        first = list(itertools.islice(batches, 2))
+        if len(first) == 1:
+            return iter([self.case])
+        bench = replace(self.bench, criterion=self.case.criterion)
+        return (Case(bench, batch, self._tell) for batch in itertools.chain(first, batches))
+
     def _setup(self) -> Setup:
         tolerance = self.bench.criterion.tolerance
         files = [path for path in self.input_files[:_MAX_SOURCES] if path.is_file()]
@@ -169,7 +179,7 @@ class Session:
     def save_converted(self, path: Path, keep: Collection[str]) -> Fix:
         """The model in the subject's precision, with these nodes wide. The result says if it passes."""
         session, notes = self._convertible(path)
-        fix = Fixer(session.case, self.report, session.batches).save(keep, path)
+        fix = Fixer(session.case, self.report, session.cases).save(keep, path)
         return replace(fix, bytes_before=self._model_bytes(), notes=(*notes, *fix.notes))
 
     def fix(self, path: Path) -> Fix:
@@ -178,7 +188,7 @@ class Session:
         if report.undefined or session.bench.unchecked:
             why = report.undefined or f"{next(iter(session.bench.unchecked))} has no float64 reference."
             raise InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
-        fix = Fixer(session.case, report, session.batches).fix(path, self.settings.budget)
+        fix = Fixer(session.case, report, session.cases).fix(path, self.settings.budget)
         return replace(
             fix,
             bytes_before=self._model_bytes(),
@@ -196,9 +206,7 @@ class Session:
         return sum(path.stat().st_size for path in self.model.files) or None
 
     def save_reference(self, path: Path) -> None:
-        many = self.case.bench.criterion.bases
-        cases = (Case(self.bench, batch, self._tell) for batch in self.batches()) if many else [self.case]
-        arrays.save_npz(path, arrays.reference_outputs(cases))
+        arrays.save_npz(path, arrays.reference_outputs(self.cases()))
 
     def save_tensors(self, path: Path, patterns: Sequence[str]) -> int:
         return arrays.save_npz(

@@ -334,3 +334,11 @@ def test_onnxruntimes_tensors_are_not_saved_as_the_subjects(tmp_path, cli):
     files = save(tmp_path, network(), {"x": X})
     done = cli(*files, "--against", tmp_path / "recorded.npz", "--save-tensors", tmp_path / "tensors.npz")
     assert done.code == 2 and not (tmp_path / "tensors.npz").exists()
+
+
+def test_the_saved_reference_covers_every_batch(tmp_path, cli):
+    x = normal(6, 2)
+    files = save(tmp_path, parse("g (float[N, 2] x) => (float[N, 2] y) { y = Neg(x) }"), {"x": x})
+    np.savez(tmp_path / "other.npz", y=-x)
+    cli(*files, "--against", tmp_path / "other.npz", "--batch-size", 2, "--save-reference", tmp_path / "r.npz")
+    np.testing.assert_array_equal(np.load(tmp_path / "r.npz")["y"], -x)

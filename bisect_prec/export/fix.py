@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..analysis.budget import Budget
-from ..analysis.case import Bench, Case
+from ..analysis.case import Case
 from ..analysis.keep import Widening, as_declared, evidence, search_keep
 from ..analysis.piece import emulated
-from ..data.dataset import Batch
 from ..errors import InputError
 from ..files import new_file
 from ..graph.convert import convert, handles_containers
@@ -103,12 +102,11 @@ def _lacks(node: Node, model: Model, fmt: Format, opset: int | None = None) -> b
 
 
 class Fixer:
-    def __init__(self, case: Case, report: Report, batches: Callable[[], Iterable[Batch]]) -> None:
-        self._case, self._report, self._batches = case, report, batches
+    def __init__(self, case: Case, report: Report, cases: Callable[[], Iterable[Case]]) -> None:
+        """`case` is the worst batch, and `cases` gives all of them."""
+        self._case, self._report, self._cases = case, report, cases
         self._model, self._narrow = case.model, emulated(case)
         self._widening = Widening(case)
-        self._bench: Bench = replace(case.bench, criterion=case.criterion)
-        self._has_many_batches = len(list(zip(batches(), range(2), strict=False))) > 1
         fmt = case.bench.format
         floats = [node for node in self._model.nodes if not node.bodies and _has_floats(node, self._model)]
         floats = [node for node in floats if node.op not in ("Shape", "Size")]
@@ -204,12 +202,7 @@ class Fixer:
             run = Run(written, as_declared(case.batch.feeds, written))
             return case.attempt(lambda: run.finish(rule)).ratio, case
 
-        cases = (
-            (Case(self._bench, batch, self._case.progress) for batch in self._batches())
-            if self._has_many_batches
-            else [self._case]
-        )
-        return max(map(judged, cases), key=lambda pair: pair[0])
+        return max(map(judged, self._cases()), key=lambda pair: pair[0])
 
     def _why_nothing_passes(self, case: Case, unwidened: list[str]) -> str:
         wide = self._widening.format.name
