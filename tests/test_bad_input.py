@@ -247,7 +247,7 @@ def test_ctrl_c_ends_quietly_and_leaves_no_file(tmp_path):
         process.stdout.readline()
         process.send_signal(signal.SIGINT)
         assert (process.stderr.read().strip(), process.wait()) == (b"", 130)
-    assert sorted(os.listdir(tmp_path)) == ["model.npz", "model.onnx", "slow.py"]
+    assert set(os.listdir(tmp_path)) - {"__pycache__"} == {"model.npz", "model.onnx", "slow.py"}
 
 
 def damaged(content, rng):

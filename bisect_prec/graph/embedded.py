@@ -1,60 +1,61 @@
 """Parsing a model's file without reading its large weights.
 
-Protobuf would copy every weight three times on its way to an array. Instead, each large raw_data field
-is cut from the bytes before they are parsed, and its tensor is pointed at that place in the file, as if
-it were external data.
+Protobuf would copy every weight three times on its way to an array. Instead, the content of each large
+raw_data field is swapped for a short ticket before the bytes are parsed. No field is added or moved, so
+protobuf alone decides what repeats, defaults and their order mean.
 """
 
 import mmap
+import os
+import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
-IN_MODEL_FILE = "\0"
-"""The location of such a weight. No real file can have this name."""
-
 _LARGE = 1 << 16
-_VARINT, _LENGTH_DELIMITED = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
+_VARINT, _LENGTH_DELIMITED, _GROUP_START, _GROUP_END = 0, 2, 3, 4
+_FIXED_SIZES = {1: 8, 5: 4, _GROUP_START: 0, _GROUP_END: 0}
+# A mark that no file can know, an offset and a length.
+_TICKET, _MARK = struct.Struct("16sQQ"), os.urandom(16)
 
 
 def parse_lazily(path: Path) -> ModelProto:
     """Raises DecodeError on bytes that are not a model."""
     with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
 
-        def point_at(start: int, end: int) -> bytes:
-            pointer = TensorProto(data_location=TensorProto.EXTERNAL)
-            for key, value in ("location", IN_MODEL_FILE), ("offset", start), ("length", end - start):
-                pointer.external_data.add(key=key, value=str(value))
-            return pointer.SerializeToString()
-
-        def within(number: int, rewrite: Callable[[int, int], bytes], wrap: bool) -> Callable[[int, int], bytes]:
+        def within(number: int, rewrite: Callable[[int, int], bytes]) -> Callable[[int, int], bytes]:
             """Rewrites the large fields of a message that have this number."""
 
             def rewrite_message(start: int, end: int) -> bytes:
                 parts = []
                 for field_start, body_start, field_end in _large_fields(content, start, end, number):
                     body = rewrite(body_start, field_end)
-                    header = _encode(number << 3 | _LENGTH_DELIMITED) + _encode(len(body)) if wrap else b""
-                    parts += [content[start:field_start], header, body]
+                    parts += [content[start:field_start], _encode(number << 3 | _LENGTH_DELIMITED), _encode(len(body))]
+                    parts.append(body)
                     start = field_end
                 return b"".join([*parts, content[start:end]])
 
             return rewrite_message
 
-        tensor = within(TensorProto.DESCRIPTOR.fields_by_name["raw_data"].number, point_at, wrap=False)
-        graph = within(GraphProto.DESCRIPTOR.fields_by_name["initializer"].number, tensor, wrap=True)
-        model = within(ModelProto.DESCRIPTOR.fields_by_name["graph"].number, graph, wrap=True)
+        tensor = within(TensorProto.RAW_DATA_FIELD_NUMBER, lambda start, end: _TICKET.pack(_MARK, start, end - start))
+        model = within(ModelProto.GRAPH_FIELD_NUMBER, within(GraphProto.INITIALIZER_FIELD_NUMBER, tensor))
         try:
             return ModelProto.FromString(model(0, len(content)))
         except LookupError as error:
             raise DecodeError("not a protobuf message") from error
 
 
+def place_in_file(tensor: TensorProto) -> tuple[int, int] | None:
+    """The offset and the length of its raw data, if `parse_lazily` left that in the file."""
+    data = tensor.raw_data
+    return _TICKET.unpack(data)[1:] if data.startswith(_MARK) else None
+
+
 def _large_fields(content: mmap.mmap, position: int, end: int, number: int) -> Iterator[tuple[int, int, int]]:
     """Where each one's key starts, where its body starts, and where it ends."""
+    groups = 0  # the fields in an unknown group are not this message's own
     while position < end:
         start = position
         key, position = _decode(content, position)
@@ -63,10 +64,11 @@ def _large_fields(content: mmap.mmap, position: int, end: int, number: int) -> I
         elif key & 7 == _LENGTH_DELIMITED:
             length, body = _decode(content, position)
             position = body + length
-            if key >> 3 == number and length >= _LARGE and position <= end:
+            if key >> 3 == number and length >= _LARGE and position <= end and not groups:
                 yield start, body, position
         else:
             position += _FIXED_SIZES[key & 7]
+            groups += (key & 7 == _GROUP_START) - (key & 7 == _GROUP_END)
         if position > end or key >> 3 == 0:
             raise DecodeError("a field is cut short")
 

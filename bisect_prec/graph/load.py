@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 import onnx
+import onnx.parser
+from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from ..errors import InputError
@@ -18,7 +20,8 @@ from .weights import WeightReader
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 
-# What a damaged but parseable file raises while its parts are read.
+_BAD_TEXT = (UnicodeError, json_format.ParseError, text_format.ParseError, onnx.parser.ParseError)
+# What an invalid but parseable file raises while its parts are read.
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, onnx.checker.ValidationError)
 
 
@@ -35,7 +38,7 @@ def load_model(source: ModelSource, limits: Limits | None = None) -> Model:
     try:
         return _build(proto, path, limits, {})
     except _DAMAGE as error:
-        raise InputError(f"{label} is damaged ({error}). Export or download it again.") from error
+        raise InputError(f"{label} is not a valid model ({error}). Export it again.") from error
 
 
 def load_exported(exported: Exported, limits: Limits) -> Model:
@@ -56,6 +59,11 @@ def _build(proto: onnx.ModelProto, path: Path | None, limits: Limits, held: dict
     return model
 
 
+def is_text(path: Path) -> bool:
+    """As in onnx.load, the suffix says so."""
+    return onnx.serialization.registry.get_format_from_file_extension(path.suffix) not in (None, "protobuf")
+
+
 def _parse(path: Path) -> onnx.ModelProto:
     try:
         if path.exists() and not (path.is_file() or path.is_dir()):
@@ -63,10 +71,10 @@ def _parse(path: Path) -> onnx.ModelProto:
         with path.open("rb") as stream:
             if problem := _other_format(stream.read(64), path):
                 raise InputError(f"{path} {problem}")
-        return parse_lazily(path)
+        return onnx.load(path, load_external_data=False) if is_text(path) else parse_lazily(path)
     except OSError as error:
         raise InputError(f"Cannot read the model {path}: {error.strerror}. Check the path.") from error
-    except DecodeError as error:
+    except (DecodeError, *_BAD_TEXT) as error:
         raise InputError(
             f"{path} cannot be parsed: it is cut short, or is not an ONNX model. Export or download it again."
         ) from error

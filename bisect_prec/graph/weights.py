@@ -5,6 +5,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from onnx import NodeProto, SparseTensorProto, TensorProto
 
 from ..errors import InputError
 from ..numerics.formats import Array
-from .embedded import IN_MODEL_FILE
+from .embedded import place_in_file
 from .limits import Limits, check_elements
 from .model import Weight
 
@@ -27,13 +28,17 @@ class WeightReader:
         self._held = held
         self._model_path = model_path
         self._limits = limits
-        self._files = {IN_MODEL_FILE: model_path} if model_path else {}
+        self._files: dict[str, Path] = {}
 
     def dense(self, tensor: TensorProto) -> Weight:
         if any(dim < 0 for dim in tensor.dims):
             raise ValueError(f"weight {tensor.name} has a negative dimension")
         if tensor.data_location == TensorProto.EXTERNAL:
             return self._held.get(tensor.name) or self._external(tensor)
+        if self._model_path and (place := place_in_file(tensor)):
+            if place[1] == _length_of(tensor):
+                return _mapped(tensor, self._model_path, place[0])
+            tensor.raw_data = _map(self._model_path, *place).tobytes()  # onnx decides what such bytes mean
         return Weight.of(onnx.numpy_helper.to_array(tensor))
 
     def sparse(self, tensor: SparseTensorProto) -> Weight:
@@ -64,34 +69,15 @@ class WeightReader:
         if location not in self._files:
             self._files[location] = self._locate(location, tensor.name)
         file, offset = self._files[location], int(entries.get("offset", 0))
-        elem_type, shape = tensor.data_type, tuple(tensor.dims)
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(elem_type)
-        bits = _PACKED_BITS.get(TensorProto.DataType.Name(elem_type), 8 * dtype.itemsize)
-        length = (math.prod(shape) * bits + 7) // 8
-        if dtype.hasobject or offset < 0 or (location == IN_MODEL_FILE and int(entries["length"]) != length):
+        length = _length_of(tensor)
+        if length is None or offset < 0:
             raise ValueError(f"the bytes of weight {tensor.name} do not fit its shape and type")
         if int(entries.get("length", length)) < length or offset + length > file.stat().st_size:
             raise InputError(
                 f"The external data file {location} is too short: weight {tensor.name} needs {length:,} "
                 f"bytes at offset {offset:,}. Copy or download it again."
             )
-
-        # While one run holds the array, another gets the very same, and knows it without comparing.
-        mapped: weakref.WeakValueDictionary[None, Array] = weakref.WeakValueDictionary()
-
-        def read() -> Array:
-            array = mapped.get(None)
-            return mapped.setdefault(None, decode()) if array is None else array
-
-        def decode() -> Array:
-            data = _map(file, offset, length)
-            if bits < 8:
-                packed = TensorProto(data_type=elem_type, dims=shape, raw_data=data.tobytes())
-                return onnx.numpy_helper.to_array(packed)
-            # Floats may stay unaligned, so that a Gather never copies its table: every kernel gets a rounded copy.
-            return np.require(data.view(dtype), requirements=None if dtype.kind == "f" else "A").reshape(shape)
-
-        return Weight(elem_type, shape, read, None if location == IN_MODEL_FILE else file)
+        return replace(_mapped(tensor, file, offset), file=file)
 
     def _locate(self, location: str, weight: str) -> Path:
         if self._model_path is None:
@@ -111,6 +97,37 @@ class WeightReader:
         if not file.is_file():
             raise InputError(f"The external data file {location} is missing. Put it beside {self._model_path.name}.")
         return file
+
+
+def _bits_of(elem_type: int) -> int:
+    whole = 8 * onnx.helper.tensor_dtype_to_np_dtype(elem_type).itemsize
+    return _PACKED_BITS.get(TensorProto.DataType.Name(elem_type), whole)
+
+
+def _length_of(tensor: TensorProto) -> int | None:
+    """Of its raw data. Text has none."""
+    is_text = tensor.data_type == TensorProto.STRING
+    return None if is_text else (math.prod(tensor.dims) * _bits_of(tensor.data_type) + 7) // 8
+
+
+def _mapped(tensor: TensorProto, file: Path, offset: int) -> Weight:
+    elem_type, shape, length = tensor.data_type, tuple(tensor.dims), _length_of(tensor) or 0
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(elem_type)
+    # While one run holds the array, another gets the very same, and knows it without comparing.
+    mapped: weakref.WeakValueDictionary[None, Array] = weakref.WeakValueDictionary()
+
+    def read() -> Array:
+        array = mapped.get(None)
+        return mapped.setdefault(None, decode()) if array is None else array
+
+    def decode() -> Array:
+        data = _map(file, offset, length)
+        if _bits_of(elem_type) < 8:
+            return onnx.numpy_helper.to_array(TensorProto(data_type=elem_type, dims=shape, raw_data=data.tobytes()))
+        # Floats may stay unaligned, so that a Gather never copies its table: every kernel gets a rounded copy.
+        return np.require(data.view(dtype), requirements=None if dtype.kind == "f" else "A").reshape(shape)
+
+    return Weight(elem_type, shape, read)
 
 
 def _map(file: Path, offset: int, length: int) -> Array:

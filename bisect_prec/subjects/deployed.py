@@ -16,6 +16,7 @@ from onnx import TensorProto, helper
 from ..errors import InputError, NodeError
 from ..graph.evaluate import Run
 from ..graph.export import Exported, export
+from ..graph.load import is_text
 from ..graph.model import Graph, Model, Node, Values
 from ..graph.roles import is_random
 from ..numerics.formats import is_float
@@ -186,8 +187,9 @@ class Deployed:
         """The user's own file, unless it must be changed or its data lies behind links."""
         model = self.model
         is_plain = all(self._outer_name(name) == name for name in (*model.graph.inputs, *model.graph.outputs))
-        if model.path and is_plain and not self._random and not (model.path.is_symlink() and len(model.files) > 1):
-            return model.path
+        path = model.path if is_plain and not self._random else None
+        if path and not is_text(path) and not (path.is_symlink() and len(model.files) > 1):
+            return path
         return self.exported(self.prefix(len(model.graph.nodes)))
 
     def nodes_on_cpu(self, run: Run) -> tuple[list[str], int]:
