@@ -18,21 +18,38 @@ A function may also ask for these keywords:
 
 A node with an attribute that its function does not name is unchecked, as is one whose function raises
 Unsupported. Any other exception means that the input values are invalid.
+
+The analyses know an operator by its traits, not by its name:
+
+    moves          its float outputs are only elements of its first input, or it reads only that shape
+    picks          its outputs are elements or averages of its inputs, so it keeps their scale
+    sums           it adds values of either sign, which can cancel
+    adds           it does so element by element, with one term from each input
+    terms          a function of (result, *inputs, **attributes): how many terms are in one element's sum
+    squares        its kernel squares the input
+    steps          it is constant between jumps
+    jumps          it has jumps, and slopes between them
+    probabilities  each element of its result is a probability
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
+
+from ..graph.model import Node
 
 Array = np.ndarray[Any, Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
+
+Trait = Literal["picks", "sums", "adds", "squares", "steps", "jumps", "probabilities"]
+Terms = Callable[..., int]
 
 
 @dataclass(frozen=True)
@@ -41,6 +58,8 @@ class Operator:
     since: int
     widen: bool
     moves: bool
+    traits: frozenset[Trait] = frozenset()
+    terms: Terms | None = None
 
     @cached_property
     def keywords(self) -> frozenset[str] | None:
@@ -67,20 +86,22 @@ def operator(
     since: int = 1,
     widen: bool = True,
     moves: bool = False,
+    traits: Collection[Trait] = (),
+    terms: Terms | None = None,
     overrides: bool = False,
 ) -> Callable[[Function], Function]:
     """Register a function for opsets from `since` until the next function of the same name.
 
-    With `widen=False`, float inputs keep whatever dtype they have. `moves` implies that, and marks an
-    operator whose float outputs are only elements of its first input (or that reads only its shape).
-    Moving commutes with rounding, so a Gather never converts its whole table. `overrides` drops the
-    functions registered so far.
+    With `widen=False`, float inputs keep whatever dtype they have. `moves` implies that: moving commutes
+    with rounding, so a Gather never converts its whole table. `overrides` drops the functions registered so far.
     """
+    implied: dict[Trait, bool] = {"picks": moves, "sums": terms is not None or "adds" in traits}
+    all_traits = frozenset([*traits, *filter(implied.__getitem__, implied)])
 
     def register(function: Function) -> Function:
         for name in names:
             versions = [v for v in OPERATORS.get((domain, name), []) if v.since != since and not overrides]
-            versions.append(Operator(function, since, widen and not moves, moves))
+            versions.append(Operator(function, since, widen and not moves, moves, all_traits, terms))
             OPERATORS[domain, name] = sorted(versions, key=lambda version: -version.since)
         return function
 
@@ -89,3 +110,18 @@ def operator(
 
 def find_operator(domain: str, name: str, opset: int) -> Operator | None:
     return next((v for v in OPERATORS.get((domain, name), []) if v.since <= opset), None)
+
+
+def operator_of(node: Node) -> Operator | None:
+    return find_operator(node.domain, node.op, node.opset)
+
+
+def has_trait(node: Node, trait: Trait) -> bool:
+    found = operator_of(node)
+    return found is not None and trait in found.traits
+
+
+def terms_of(node: Node, inputs: list[Any], result: Array) -> int:
+    """How many terms are in one element's sum, or 0 if the operator has no long sums."""
+    found = operator_of(node)
+    return found.terms(result, *inputs, **node.attributes) if found and found.terms else 0

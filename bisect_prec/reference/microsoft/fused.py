@@ -7,7 +7,7 @@ import numpy as np
 
 from bisect_prec.errors import Unsupported
 from bisect_prec.reference.ops import activations
-from bisect_prec.reference.ops.common import stored
+from bisect_prec.reference.ops.common import filter_terms, product_terms, stored
 from bisect_prec.reference.ops.conv import conv
 from bisect_prec.reference.ops.linalg import gemm, matmul
 from bisect_prec.reference.registry import MICROSOFT, Array, operator
@@ -56,7 +56,7 @@ def quick_gelu(x: Array, *, alpha: float = QUICK_GELU_ALPHA) -> Array:
     return activations.swish(x, alpha=alpha)
 
 
-@operator("FusedConv", domain=MICROSOFT)
+@operator("FusedConv", domain=MICROSOFT, terms=filter_terms)
 def fused_conv(
     x: Array,
     w: Array,
@@ -71,7 +71,7 @@ def fused_conv(
     return _activate(y if z is None else y + z, activation, activation_params)
 
 
-@operator("FusedGemm", domain=MICROSOFT)
+@operator("FusedGemm", domain=MICROSOFT, terms=product_terms)
 def fused_gemm(
     a: Array,
     b: Array,
@@ -96,7 +96,7 @@ def _as_factor(x: Array, transpose: int, transpose_batch: int) -> Array:
     return x.swapaxes(-1, -2) if transpose else x
 
 
-@operator("FusedMatMul", domain=MICROSOFT)
+@operator("FusedMatMul", domain=MICROSOFT, terms=product_terms)
 def fused_matmul(
     a: Array,
     b: Array,

@@ -14,7 +14,7 @@ def _residual_sum(x: Array, skip: Array, bias: Array | None) -> Array:
     return x + skip if bias is None else x + skip + bias
 
 
-@operator("SkipLayerNormalization", domain=MICROSOFT)
+@operator("SkipLayerNormalization", domain=MICROSOFT, traits=["sums"])
 def skip_layer_normalization(
     x: Array,
     skip: Array,

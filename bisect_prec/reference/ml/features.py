@@ -13,7 +13,7 @@ def _feature_count(x: Array) -> int:
     return x.shape[min(1, x.ndim - 1)]
 
 
-@operator("Scaler", domain=ML)
+@operator("Scaler", domain=ML, traits=["sums"])
 def scaler(x: Array, *, offset: Sequence[float] = (0.0,), scale: Sequence[float] = (1.0,)) -> Array:
     width = max(len(offset), len(scale))
     if width not in (1, _feature_count(x)):
@@ -21,7 +21,7 @@ def scaler(x: Array, *, offset: Sequence[float] = (0.0,), scale: Sequence[float]
     return ((x.reshape(-1, width) - np.array(offset)) * np.array(scale)).reshape(x.shape)
 
 
-@operator("Normalizer", domain=ML)
+@operator("Normalizer", domain=ML, traits=["squares"])
 def normalizer(x: Array, *, norm: str = "MAX") -> Array:
     rows = as_rows(x)
     if norm == "MAX":
@@ -34,7 +34,7 @@ def normalizer(x: Array, *, norm: str = "MAX") -> Array:
     return (rows / np.where(size == 0, 1.0, size)).reshape(x.shape)
 
 
-@operator("Binarizer", domain=ML)
+@operator("Binarizer", domain=ML, traits=["steps"])
 def binarizer(x: Array, *, threshold: float = 0.0) -> Array:
     if np.isnan(x).any():
         raise ValueError("NaN is neither above nor below the threshold")

@@ -43,7 +43,7 @@ def category_mapper(
     return _pick(strings, default_string, _positions(integers, x))
 
 
-@operator("LabelEncoder", domain=ML)
+@operator("LabelEncoder", domain=ML, traits=["steps"])
 def label_encoder_1(
     x: Array, *, classes_strings: Sequence[str], default_int64: int = -1, default_string: str = "_Unused"
 ) -> Array:
@@ -56,7 +56,7 @@ def label_encoder_1(
     )
 
 
-@operator("LabelEncoder", domain=ML, since=2)
+@operator("LabelEncoder", domain=ML, since=2, traits=["steps"])
 def label_encoder(
     x: Array,
     *,
@@ -91,7 +91,7 @@ def _given(tensor: Array | None, floats: Sequence[float], integers: Sequence[int
     return np.array(floats, np.float64) if floats else label_array(integers, strings)
 
 
-@operator("OneHotEncoder", domain=ML)
+@operator("OneHotEncoder", domain=ML, traits=["steps"])
 def one_hot_encoder(
     x: Array, *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1
 ) -> Array:
@@ -126,7 +126,7 @@ def cast_map(x: dict[int, Any], *, cast_to: str = "TO_FLOAT", map_form: str = "D
     raise Unsupported(f"cast_to {cast_to}")
 
 
-@operator("ZipMap", domain=ML)
+@operator("ZipMap", domain=ML, traits=["picks"])
 def zip_map(
     x: Array, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> list[dict[Any, float]]:

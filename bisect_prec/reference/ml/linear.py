@@ -8,7 +8,7 @@ from bisect_prec.reference.ml.scores import as_rows, label_array, transform_scor
 from bisect_prec.reference.registry import ML, Array, operator
 
 
-@operator("LinearRegressor", domain=ML)
+@operator("LinearRegressor", domain=ML, traits=["sums"])
 def linear_regressor(
     x: Array,
     *,
@@ -23,7 +23,7 @@ def linear_regressor(
     return transform_scores(scores, post_transform)
 
 
-@operator("LinearClassifier", domain=ML)
+@operator("LinearClassifier", domain=ML, traits=["sums"])
 def linear_classifier(
     x: Array,
     *,

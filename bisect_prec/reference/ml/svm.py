@@ -30,7 +30,7 @@ def _kernel(rows: Array, support_vectors: Sequence[float], kind: str, parameters
     raise Unsupported(f"kernel_type {kind}")
 
 
-@operator("SVMRegressor", domain=ML)
+@operator("SVMRegressor", domain=ML, traits=["sums"])
 def svm_regressor(
     x: Array,
     *,

@@ -78,7 +78,7 @@ def _forest_from_ids(
     )
 
 
-@operator("TreeEnsembleRegressor", domain=ML)
+@operator("TreeEnsembleRegressor", domain=ML, traits=["steps"])
 def tree_ensemble_regressor(
     x: Array,
     *,
@@ -103,7 +103,7 @@ def tree_ensemble_regressor(
     return transform_scores(scores + base if base.size else scores, post_transform)
 
 
-@operator("TreeEnsembleClassifier", domain=ML)
+@operator("TreeEnsembleClassifier", domain=ML, traits=["steps"])
 def tree_ensemble_classifier(
     x: Array,
     *,
@@ -177,7 +177,7 @@ def _memberships(modes: Array, members: Array) -> Memberships:
     return Memberships(modes == MEMBER, categories, splits * len(categories) + numbers)
 
 
-@operator("TreeEnsemble", domain=ML, since=5)
+@operator("TreeEnsemble", domain=ML, since=5, traits=["steps"])
 def tree_ensemble(
     x: Array,
     *,

@@ -16,12 +16,12 @@ SELU_ALPHA = stored(1.6732632423543772)
 SELU_GAMMA = stored(1.0507009873554805)
 
 
-@operator("Relu")
+@operator("Relu", traits=["picks"])
 def relu(x: Array) -> Array:
     return np.maximum(x, 0)
 
 
-@operator("LeakyRelu")
+@operator("LeakyRelu", traits=["picks"])
 def leaky_relu(x: Array, *, alpha: float = LEAKY_RELU_ALPHA) -> Array:
     if 0 < alpha <= 1:
         # Several times faster than a choice that the processor cannot predict.
@@ -29,12 +29,12 @@ def leaky_relu(x: Array, *, alpha: float = LEAKY_RELU_ALPHA) -> Array:
     return np.where(x < 0, alpha * x, x)
 
 
-@operator("PRelu")
+@operator("PRelu", traits=["picks"])
 def prelu(x: Array, slope: Array) -> Array:
     return np.where(x < 0, slope * x, x)
 
 
-@operator("ThresholdedRelu")
+@operator("ThresholdedRelu", traits=["jumps"])
 def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
     return np.where(x > alpha, x, 0.0)
 
@@ -54,18 +54,18 @@ def celu(x: Array, *, alpha: float = 1.0) -> Array:
     return np.where(x < 0, alpha * np.expm1(x / alpha), x)
 
 
-@operator("Shrink")
+@operator("Shrink", traits=["jumps"])
 def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
     return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0)).astype(x.dtype)
 
 
-@operator("Sigmoid")
+@operator("Sigmoid", traits=["probabilities"])
 def sigmoid(x: Array) -> Array:
     # Nothing cancels here, and exp overflows only where the result is below float64's normal range.
     return 1 / (1 + np.exp(-x))
 
 
-@operator("HardSigmoid")
+@operator("HardSigmoid", traits=["probabilities"])
 def hard_sigmoid(x: Array, *, alpha: float = HARD_SIGMOID_ALPHA, beta: float = 0.5) -> Array:
     return np.clip(alpha * x + beta, 0, 1)
 
@@ -127,7 +127,7 @@ def log_softmax(x: Array, *, axis: int = -1) -> Array:
     return shifted - np.log1p(others + (largest.sum(axis, keepdims=True) - 1))
 
 
-@operator("Hardmax", since=13)
+@operator("Hardmax", since=13, traits=["steps"])
 def hardmax(x: Array, *, axis: int = -1) -> Array:
     result = np.zeros(x.shape)
     if x.size:
@@ -148,4 +148,4 @@ def _over_trailing_axes(function: Callable[..., Array]) -> Callable[..., Array]:
 
 operator("Softmax")(_over_trailing_axes(softmax))
 operator("LogSoftmax")(_over_trailing_axes(log_softmax))
-operator("Hardmax")(_over_trailing_axes(hardmax))
+operator("Hardmax", traits=["steps"])(_over_trailing_axes(hardmax))

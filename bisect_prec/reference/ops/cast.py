@@ -10,12 +10,12 @@ from bisect_prec.reference.ops.common import is_float, working_dtype
 from bisect_prec.reference.registry import Array, operator
 
 
-@operator("Cast")
+@operator("Cast", traits=["picks"])
 def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
     return _convert(x, working_dtype(to))
 
 
-@operator("CastLike", widen=False)
+@operator("CastLike", widen=False, traits=["picks"])
 def cast_like(x: Array, like: Array, *, saturate: int = 1, round_mode: str = "up") -> Array:
     source = x.astype(np.float64, copy=False) if is_float(x) else x
     return _convert(source, np.dtype(np.float64) if is_float(like) else like.dtype)

@@ -43,3 +43,15 @@ def along(values: Array, axis: int, rank: int) -> Array:
     shape = [1] * rank
     shape[axis] = values.size
     return values.reshape(shape)
+
+
+def product_terms(result: Array, a: Array, *_: Array | None, transA: int = 0, **__: object) -> int:
+    return int(a.shape[-2 if transA and a.ndim > 1 else -1])
+
+
+def filter_terms(result: Array, x: Array, filters: Array, *_: Array | None, **__: object) -> int:
+    return int(filters[0].size)
+
+
+def reduced_terms(result: Array, x: Array, *_: Array | None, **__: object) -> int:
+    return int(x.size // max(result.size, 1))

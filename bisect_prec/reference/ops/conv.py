@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bisect_prec.reference.ops.common import along, ints
+from bisect_prec.reference.ops.common import along, filter_terms, ints
 from bisect_prec.reference.ops.linalg import matmul
 from bisect_prec.reference.ops.window import Axis, overlap_add, plan_axes, split_padding, windows
 from bisect_prec.reference.registry import Array, operator
@@ -15,7 +15,7 @@ BLOCK = 1 << 21
 DEPTHWISE_BLOCK = 1 << 17
 
 
-@operator("Conv")
+@operator("Conv", terms=filter_terms)
 def conv(
     x: Array,
     w: Array,
@@ -65,7 +65,7 @@ def _unfold_and_multiply(view: Array, w: Array, group: int) -> Array:
     return y.reshape(batch, len(w), *counts)
 
 
-@operator("ConvTranspose")
+@operator("ConvTranspose", traits=["sums"])
 def conv_transpose(
     x: Array,
     w: Array,

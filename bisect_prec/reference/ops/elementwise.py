@@ -7,7 +7,7 @@ import numpy as np
 
 from bisect_prec.reference.ops.common import is_float
 from bisect_prec.reference.ops.error_function import erf
-from bisect_prec.reference.registry import Array, operator
+from bisect_prec.reference.registry import Array, Trait, operator
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -58,6 +58,12 @@ BINARY: dict[str, np.ufunc] = {
 
 VARIADIC: dict[str, np.ufunc] = {"Max": np.maximum, "Min": np.minimum, "Sum": np.add}
 
+_TRAITS: dict[str, list[Trait]] = {
+    **{name: ["adds"] for name in ("Add", "Sub", "Sum")},
+    **{name: ["picks"] for name in ("Max", "Min", "Abs", "Neg")},
+    **{name: ["steps"] for name in ("Ceil", "Floor", "Round", "Sign")},
+}
+
 
 def _unary(function: Callable[..., Array]) -> Callable[[Array], Array]:
     return lambda x, /: function(x)
@@ -73,11 +79,11 @@ def _variadic(function: np.ufunc) -> Callable[..., Array]:
 
 # A bare ufunc would take a surplus input for `out` and write to it.
 for _name, _function in UNARY.items():
-    operator(_name)(_unary(_function))
+    operator(_name, traits=_TRAITS.get(_name, ()))(_unary(_function))
 for _name, _ufunc in BINARY.items():
-    operator(_name)(_binary(_ufunc))
+    operator(_name, traits=_TRAITS.get(_name, ()))(_binary(_ufunc))
 for _name, _ufunc in VARIADIC.items():
-    operator(_name)(_variadic(_ufunc))
+    operator(_name, traits=_TRAITS.get(_name, ()))(_variadic(_ufunc))
 
 
 @operator("Erf")
@@ -85,7 +91,7 @@ def erf_operator(x: Array) -> Array:
     return erf(x).astype(x.dtype, copy=False)
 
 
-@operator("Mean")
+@operator("Mean", traits=["sums"])
 def mean(*terms: Array) -> Array:
     return reduce(np.add, terms) / len(terms)
 
@@ -104,7 +110,7 @@ def div(a: Array, b: Array) -> Array:
     return (a - np.fmod(a, b)) // b
 
 
-@operator("Mod")
+@operator("Mod", traits=["jumps"])
 def mod(a: Array, b: Array, *, fmod: int = 0) -> Array:
     _check_divisor(b)
     return np.fmod(a, b) if fmod else np.mod(a, b)
@@ -133,12 +139,12 @@ def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> A
     return ((x == np.inf) & bool(detect_positive)) | ((x == -np.inf) & bool(detect_negative))
 
 
-@operator("Where")
+@operator("Where", traits=["picks"])
 def where(condition: Array, x: Array, y: Array) -> Array:
     return np.where(condition, x, y)
 
 
-@operator("Clip", since=11)
+@operator("Clip", since=11, traits=["picks"])
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     # A missing bound is the end of the type's range, so it turns an infinity into float32's largest
     # number. Finite values are left alone, or the reference would share an overflow.
@@ -153,6 +159,6 @@ def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array
     return x
 
 
-@operator("Clip")
+@operator("Clip", traits=["picks"])
 def clip_by_attributes(x: Array, *, min: float | None = None, max: float | None = None) -> Array:
     return clip(x, *(None if bound is None else np.asarray(bound) for bound in (min, max)))

@@ -26,7 +26,7 @@ def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
     return (first + np.arange(max(count, 0)) * step).astype(start.dtype)
 
 
-@operator("OneHot")
+@operator("OneHot", traits=["steps"])
 def one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Array:
     classes = int(depth.item())
     if classes <= 0:

@@ -56,7 +56,7 @@ def scatter_elements(data: Array, indices: Array, updates: Array, *, axis: int =
     return _scatter(data, _element_index(data, indices, axis), updates, reduction)
 
 
-@operator("ScatterND")
+@operator("ScatterND", traits=["picks"])
 def scatter_nd(data: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
     expected = indices.shape[:-1] + data.shape[indices.shape[-1] :]
     if updates.shape != expected:
@@ -90,7 +90,7 @@ def non_zero(x: Array) -> Array:
     return np.array(np.nonzero(np.atleast_1d(x)), np.int64)
 
 
-@operator("TopK")
+@operator("TopK", traits=["picks"])
 def top_k(x: Array, k: Array | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
     count, length = int(np.asarray(k).item()), x.shape[axis]
     if not 0 <= count <= length:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from bisect_prec.numerics.formats import is_float, widen
+from bisect_prec.reference.ops.common import product_terms
 from bisect_prec.reference.registry import Array, operator
 
 _WIDENED_AT_ONCE = 1 << 19
@@ -17,7 +18,7 @@ def _for_blas(x: Array) -> Array:
     return np.ascontiguousarray(x)
 
 
-@operator("MatMul", widen=False)
+@operator("MatMul", widen=False, terms=product_terms)
 def matmul(a: Array, b: Array) -> Array:
     if a.ndim > 2 and b.ndim == 2:
         # One large product reads the weights once, where numpy would read them for each sample.
@@ -31,7 +32,7 @@ def matmul(a: Array, b: Array) -> Array:
     return a @ _for_blas(widen(b))
 
 
-@operator("Gemm", widen=False)
+@operator("Gemm", widen=False, terms=product_terms)
 def gemm(
     a: Array,
     b: Array,
@@ -51,13 +52,23 @@ def gemm(
     return result if is_float(a) else result.astype(a.dtype)
 
 
-@operator("Einsum")
+def _einsum_terms(result: Array, *operands: Array, equation: str) -> int:
+    """The lengths of the axes whose letters the result lacks."""
+    given, arrow, kept = equation.replace(" ", "").partition("->")
+    lengths: dict[str, int] = {}
+    for letters, x in zip(given.split(","), operands, strict=True):
+        head, _, tail = letters.partition("...")
+        lengths.update([*zip(head, x.shape, strict=False), *zip(tail[::-1], x.shape[::-1], strict=False)])
+    return math.prod(n for letter, n in lengths.items() if (letter not in kept if arrow else given.count(letter) > 1))
+
+
+@operator("Einsum", terms=_einsum_terms)
 def einsum(*operands: Array, equation: str) -> Array:
     result = np.einsum(equation.replace(" ", ""), *operands, optimize=len(operands) > 1)
     return np.asarray(result, operands[0].dtype)
 
 
-@operator("Det")
+@operator("Det", traits=["sums"])
 def det(x: Array) -> Array:
     # LAPACK can take a NaN pivot for a singular matrix and answer 0.
     return np.where(np.isnan(x).any((-2, -1)), np.nan, np.linalg.det(x))

@@ -23,7 +23,7 @@ def _axes_from(axis: int, x: Array) -> tuple[int, ...]:
     return tuple(range(normalize_axis_index(axis, x.ndim), x.ndim))
 
 
-@operator("LayerNormalization")
+@operator("LayerNormalization", traits=["sums", "squares"])
 def layer_normalization(
     x: Array,
     scale: Array,
@@ -40,14 +40,14 @@ def layer_normalization(
     return (y if bias is None else y + bias, mean, inverse_deviation)[:outputs]
 
 
-@operator("RMSNormalization")
+@operator("RMSNormalization", traits=["squares"])
 def rms_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = EPSILON, stash_type: int = 1
 ) -> Array:
     return x / np.sqrt(np.mean(x * x, _axes_from(axis, x), keepdims=True) + epsilon) * scale
 
 
-@operator("BatchNormalization", since=14)
+@operator("BatchNormalization", since=14, traits=["sums"])
 def batch_normalization(
     x: Array,
     scale: Array,
@@ -78,7 +78,7 @@ def batch_normalization(
     return (y, *running)[:outputs]
 
 
-@operator("BatchNormalization")
+@operator("BatchNormalization", traits=["sums"])
 def batch_normalization_by_outputs(
     *inputs: Array, epsilon: float = EPSILON, momentum: float = MOMENTUM, spatial: int = 1, outputs: int = 1
 ) -> tuple[Array, ...]:
@@ -98,19 +98,19 @@ def _standardize_groups(x: Array, groups: int, epsilon: float) -> Array:
     return centred.reshape(x.shape)
 
 
-@operator("InstanceNormalization")
+@operator("InstanceNormalization", traits=["sums", "squares"])
 def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = EPSILON) -> Array:
     return group_normalization(x, scale, bias, num_groups=x.shape[1], epsilon=epsilon)
 
 
-@operator("GroupNormalization", since=21)
+@operator("GroupNormalization", since=21, traits=["sums", "squares"])
 def group_normalization(
     x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = EPSILON, stash_type: int = 1
 ) -> Array:
     return _standardize_groups(x, num_groups, epsilon) * along(scale, 1, x.ndim) + along(bias, 1, x.ndim)
 
 
-@operator("GroupNormalization")
+@operator("GroupNormalization", traits=["sums", "squares"])
 def group_normalization_scaled_by_group(
     x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = EPSILON
 ) -> Array:
@@ -118,13 +118,13 @@ def group_normalization_scaled_by_group(
     return group_normalization(x, scale.repeat(width), bias.repeat(width), num_groups=num_groups, epsilon=epsilon)
 
 
-@operator("MeanVarianceNormalization")
+@operator("MeanVarianceNormalization", traits=["sums"])
 def mean_variance_normalization(x: Array, *, axes: list[int] | None = None) -> Array:
     centred, _, variance = _moments(x, (0, 2, 3) if axes is None else tuple(axes))
     return centred / (np.sqrt(variance) + stored(1e-9))
 
 
-@operator("LpNormalization")
+@operator("LpNormalization", traits=["squares"])
 def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
     norm = np.linalg.norm(x, p, axis, keepdims=True)
     return np.where(norm == 0, 0.0, x / norm)

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from bisect_prec.reference.ops.common import along, ints, is_float
+from bisect_prec.reference.ops.common import along, ints, is_float, reduced_terms
 from bisect_prec.reference.ops.window import Axis, plan_axes, taps, windows
 from bisect_prec.reference.registry import Array, operator
 
@@ -21,7 +21,7 @@ def _pool(combine: np.ufunc, x: Array, axes: list[Axis], fill: float) -> Array:
     return result
 
 
-@operator("MaxPool")
+@operator("MaxPool", traits=["picks"])
 def max_pool(
     x: Array,
     *,
@@ -48,7 +48,11 @@ def max_pool(
     return y, found + map_starts
 
 
-@operator("AveragePool")
+def _window_terms(*_: Array, kernel_shape: list[int], **__: object) -> int:
+    return int(np.prod(kernel_shape))
+
+
+@operator("AveragePool", traits=["picks"], terms=_window_terms)
 def average_pool(
     x: Array,
     *,
@@ -85,12 +89,12 @@ def lp_pool(
     return _pool(np.add, np.abs(x) ** p, axes, 0) ** (1 / p)
 
 
-@operator("GlobalAveragePool")
+@operator("GlobalAveragePool", traits=["picks"], terms=reduced_terms)
 def global_average_pool(x: Array) -> Array:
     return x.mean(tuple(range(2, x.ndim)), keepdims=True)
 
 
-@operator("GlobalMaxPool")
+@operator("GlobalMaxPool", traits=["picks"])
 def global_max_pool(x: Array) -> Array:
     return x.max(tuple(range(2, x.ndim)), keepdims=True)
 

@@ -70,7 +70,7 @@ def random_uniform_like(
     return random_uniform(shape=list(x.shape), high=high, low=low, rng=rng)
 
 
-@operator("Bernoulli")
+@operator("Bernoulli", traits=["steps"])
 def bernoulli(p: Array, *, dtype: int = 1, seed: float | None = None, rng: "np.random.Generator") -> Array:
     return np.asarray(rng.random(p.shape, np.float32) < p, working_dtype(dtype))
 
@@ -91,7 +91,7 @@ def multinomial(
     return classes
 
 
-@operator("Dropout", since=12)
+@operator("Dropout", since=12, traits=["picks"])
 def dropout(
     x: Array,
     ratio: Array | None = None,
@@ -110,7 +110,7 @@ def dropout(
     return (x * kept / (1 - dropped), kept)[:outputs]
 
 
-@operator("Dropout")
+@operator("Dropout", traits=["picks"])
 def dropout_at_inference(x: Array, *, ratio: float = 0.5, outputs: int = 2, opset: int) -> tuple[Array, ...]:
     # These opsets leave the mask open outside training, and onnxruntime fills it with zeros.
     return (x, np.zeros(x.shape, bool if opset >= 10 else x.dtype))[:outputs]

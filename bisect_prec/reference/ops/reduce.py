@@ -5,19 +5,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bisect_prec.reference.ops.common import Ints, ints, is_float
-from bisect_prec.reference.registry import Array, operator
+from bisect_prec.reference.ops.common import Ints, ints, is_float, reduced_terms
+from bisect_prec.reference.registry import Array, Trait, operator
 
 Axes = tuple[int, ...]
 # Takes the data and the axes, and keeps those axes at length 1.
 Reduction = Callable[[Array, Axes], Array]
 
 
-def _reduction(name: str) -> Callable[[Reduction], Reduction]:
+def _reduction(name: str, *traits: Trait) -> Callable[[Reduction], Reduction]:
     """Register a reduction with the axes as an attribute or an input, as the opset has it."""
 
     def register(reduction: Reduction) -> Reduction:
-        @operator(name)
+        @operator(name, traits=traits, terms=reduced_terms if "sums" in traits else None)
         def reduce(x: Array, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
             chosen = () if axes is None or not x.ndim else tuple(set(ints(axes)))
             if not chosen and not noop_with_empty_axes:
@@ -37,12 +37,12 @@ def _extremes(x: Array) -> tuple[float, float]:
     return (False, True) if x.dtype == bool else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
 
 
-@_reduction("ReduceSum")
+@_reduction("ReduceSum", "sums")
 def _sum(x: Array, axes: Axes) -> Array:
     return x.sum(axes, keepdims=True)
 
 
-@_reduction("ReduceMean")
+@_reduction("ReduceMean", "sums", "picks")
 def _mean(x: Array, axes: Axes) -> Array:
     return _sum(x, axes) / math.prod(x.shape[axis] for axis in axes)
 
@@ -52,32 +52,32 @@ def _product(x: Array, axes: Axes) -> Array:
     return x.prod(axes, keepdims=True)
 
 
-@_reduction("ReduceMax")
+@_reduction("ReduceMax", "picks")
 def _max(x: Array, axes: Axes) -> Array:
     return x.max(axes, keepdims=True, initial=_extremes(x)[0])
 
 
-@_reduction("ReduceMin")
+@_reduction("ReduceMin", "picks")
 def _min(x: Array, axes: Axes) -> Array:
     return x.min(axes, keepdims=True, initial=_extremes(x)[1])
 
 
-@_reduction("ReduceSumSquare")
+@_reduction("ReduceSumSquare", "sums", "squares")
 def _sum_square(x: Array, axes: Axes) -> Array:
     return _sum(x * x, axes)
 
 
-@_reduction("ReduceL1")
+@_reduction("ReduceL1", "sums")
 def _l1(x: Array, axes: Axes) -> Array:
     return _sum(np.abs(x), axes)
 
 
-@_reduction("ReduceL2")
+@_reduction("ReduceL2", "sums", "squares")
 def _l2(x: Array, axes: Axes) -> Array:
     return np.sqrt(_sum_square(x.astype(np.float64, copy=False), axes))
 
 
-@_reduction("ReduceLogSum")
+@_reduction("ReduceLogSum", "sums")
 def _log_sum(x: Array, axes: Axes) -> Array:
     return np.log(_sum(x, axes))
 
@@ -116,5 +116,5 @@ def _running(combine: np.ufunc) -> Callable[..., Array]:
 
 operator("ArgMax")(_position(np.argmax))
 operator("ArgMin")(_position(np.argmin))
-operator("CumSum")(_running(np.add))
+operator("CumSum", terms=lambda result, x, axis, **_: x.shape[axis.item()])(_running(np.add))
 operator("CumProd")(_running(np.multiply))

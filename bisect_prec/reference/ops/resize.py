@@ -60,7 +60,7 @@ class _Stretch:
         raise ValueError(f"unknown coordinate transformation {self.transform!r}")
 
 
-@operator("Resize", since=11)
+@operator("Resize", since=11, traits=["picks"])
 def resize(
     x: Array,
     roi: Array | None = None,
@@ -109,7 +109,7 @@ def resize(
     return x
 
 
-@operator("Resize", "Upsample")
+@operator("Resize", "Upsample", traits=["picks"])
 def resize_by_scales(x: Array, scales: Array | list[float], *, mode: str = "nearest") -> Array:
     return resize(
         x,

@@ -24,7 +24,7 @@ def affine_grid(theta: Array, size: Array, *, align_corners: int = 0) -> Array:
     return np.einsum("nij,...j->n...i", theta, points)
 
 
-@operator("GridSample")
+@operator("GridSample", traits=["jumps"])
 def grid_sample(
     x: Array, grid: Array, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Array:

@@ -14,7 +14,7 @@ def sequence_empty(*, dtype: int = 1) -> list[Array]:
     return []
 
 
-@operator("SequenceConstruct")
+@operator("SequenceConstruct", traits=["picks"])
 def sequence_construct(*tensors: Array) -> list[Array]:
     return list(tensors)
 
@@ -29,7 +29,7 @@ def sequence_at(sequence: list[Array], position: Array) -> Array:
     return sequence[position.item()]
 
 
-@operator("SequenceInsert")
+@operator("SequenceInsert", traits=["picks"])
 def sequence_insert(sequence: list[Array], tensor: Array, position: Array | None = None) -> list[Array]:
     index = len(sequence) if position is None else position.item()
     if abs(index) > len(sequence):

@@ -74,7 +74,7 @@ def tile(x: Array, repeats: Array) -> Array:
     return np.tile(x, ints(repeats))
 
 
-@operator("Concat")
+@operator("Concat", traits=["picks"])
 def concat(*parts: Array, axis: int) -> Array:
     # Exporters start a cache as an empty tensor whose other sizes are arbitrary, and runtimes accept it.
     return np.concatenate([part for part in parts if part.size] or parts, axis)
@@ -112,12 +112,12 @@ def slice_tensor(x: Array, starts: Ints, ends: Ints, axes: Ints | None = None, s
     return x[at(*index, ...)]
 
 
-@operator("Pad")
+@operator("Pad", traits=["picks"])
 def pad_by_attributes(x: Array, *, pads: list[int], mode: str = "constant", value: float = 0.0) -> Array:
     return pad(x, pads, np.asarray(value), mode=mode)
 
 
-@operator("Pad", since=11)
+@operator("Pad", since=11, traits=["picks"])
 def pad(x: Array, pads: Ints, value: Array | None = None, axes: Ints | None = None, *, mode: str = "constant") -> Array:
     chosen = range(x.ndim) if axes is None else normalize_axis_tuple(ints(axes), x.ndim)
     widths = np.zeros((x.ndim, 2), np.int64)

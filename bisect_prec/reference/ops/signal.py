@@ -30,7 +30,7 @@ def _forward(signal: Array, length: int | None, axis: int, onesided: int) -> Arr
     return _to_parts(spectrum.take(range(spectrum.shape[axis] // 2 + 1), axis) if onesided else spectrum)
 
 
-@operator("DFT")
+@operator("DFT", traits=["sums"])
 def dft(
     x: Array,
     dft_length: Array | None = None,
@@ -51,7 +51,7 @@ def dft(
     return _to_parts(np.fft.ifft(signal, length, index))
 
 
-@operator("STFT")
+@operator("STFT", traits=["sums"])
 def stft(
     x: Array,
     frame_step: Array,

@@ -6,7 +6,7 @@ from bisect_prec.reference.ops.norm import EPSILON
 from bisect_prec.reference.registry import Array, operator
 
 
-@operator("SimplifiedLayerNormalization")
+@operator("SimplifiedLayerNormalization", traits=["squares"])
 def simplified_layer_normalization(
     x: Array,
     scale: Array,
