@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Unpack
 
 from .data.dataset import DataSource
+from .errors import InputError
 from .export.fix import Fix
 from .export.repro import Saved
 from .graph.load import ModelSource
@@ -15,16 +16,22 @@ from .settings import Options, Settings
 
 def analyze(model: ModelSource, data: DataSource = None, **options: Unpack[Options]) -> Report:
     """Find where the model's error starts, and why. Raises InputError on input that cannot be used."""
-    return Session(model, data, Settings(**options)).report
+    return Session(model, data, Settings.of(options)).report
 
 
 def save_repro(
     model: ModelSource, data: DataSource, folder: str | os.PathLike[str], **options: Unpack[Options]
 ) -> Saved:
     """Write a minimal subgraph that fails as the model does. Raises InputError if the model passes."""
-    return Session(model, data, Settings(**options)).save_repro(Path(folder))
+    return Session(model, data, Settings.of(options)).save_repro(_path(folder, "folder"))
 
 
 def fix(model: ModelSource, data: DataSource, output: str | os.PathLike[str], **options: Unpack[Options]) -> Fix:
     """Write the model in `precision`, with as few nodes kept wide as lets it pass."""
-    return Session(model, data, Settings(**options)).fix(Path(output))
+    return Session(model, data, Settings.of(options)).fix(_path(output, "output"))
+
+
+def _path(value: str | os.PathLike[str], name: str) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"The {name} is a path, not {type(value).__name__}.")
+    return Path(value)

@@ -22,7 +22,7 @@ def to_json(value: Any) -> Any:
         return {key: to_json(item) for key, item in value.items()}
     if is_dataclass(value):
         return {name: to_json(getattr(value, name)) for name in _hints(type(value))}
-    return to_json(value.tolist()) if hasattr(value, "tolist") else str(value)
+    return to_json(value.tolist()) if hasattr(value, "tolist") else getattr(value, "__name__", str(value))
 
 
 def from_json(kind: Any, value: Any) -> Any:

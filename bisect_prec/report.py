@@ -46,6 +46,17 @@ class MetricResult:
 
 
 @dataclass(frozen=True)
+class Soundness:
+    """The default verdict's relative L2 errors: of the whole output, and of its worst row or column."""
+
+    error: float
+    limit: float
+    part: Literal["row", "column"]
+    part_error: float
+    part_limit: float
+
+
+@dataclass(frozen=True)
 class OutputResult:
     name: str
     shape: tuple[int, ...]
@@ -64,6 +75,9 @@ class OutputResult:
     """Flags with which this output would pass."""
     too_tight: str | None = None
     """Set if the tolerance is finer than the format's own spacing."""
+    soundness: Soundness | None = None
+    failed_metrics: tuple[str, ...] = ()
+    """Those that it fails, each taken alone."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +165,18 @@ class Culprit:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """How far float64 itself moves when the inputs (`unstable`) or the weights move by their own rounding."""
+
+    kind: Literal["unstable", "weights"]
+    output: str = ""
+    l2: float = 0.0
+    worst: Element | None = None
+    format: str | None = None
+    """That of the stored weights."""
+
+
+@dataclass(frozen=True)
 class Probe:
     """The graph up to and including `node` as the subject, and the rest in float64."""
 
@@ -227,11 +253,13 @@ class Report:
     verdict: Verdict
     first_crossing: Crossing | None = None
     culprit: Culprit | None = None
+    doubt: Doubt | None = None
     outputs: tuple[OutputResult, ...] = ()
+    only_order_differs: bool = False
     raised: str | None = None
     """The subject's error, if it could not finish where float64 did."""
     undefined: str | None = None
-    """Where the NaN in a reference output comes from."""
+    """Why there is nothing to compare with: where a NaN in the reference comes from, or what is empty."""
     rows: int | None = None
     failing_rows: tuple[int, ...] | None = None
     row_groups: tuple[RowGroup, ...] = ()

@@ -28,12 +28,13 @@ from .graph.cut import find_node, span
 from .graph.export import check_replaceable, data_file_of
 from .graph.limits import Limits
 from .graph.load import ModelSource, load_model
-from .graph.model import Model
+from .graph.model import Model, Values
 from .jsonform import to_json
 from .numerics.error import as_tensor
 from .numerics.formats import Array
 from .progress import Progress, silent
 from .report import OutputResult, Report, Setup, Source
+from .runtime.loadable import refusal_of
 from .settings import Limit, Settings
 
 # A report identifies at most this many of its input files.
@@ -56,6 +57,7 @@ class Session:
         self, model: ModelSource | Model, data: DataSource, settings: Settings, progress: Progress = silent
     ) -> None:
         self.settings, self.progress, self._data = settings, progress, data
+        self._source = model
         progress("Loading", 0, None)
         # Freeing one large block makes glibc keep such blocks from then on. Otherwise it returns every
         # tensor's pages to the system, and faulting them in again takes a quarter of the run.
@@ -70,7 +72,9 @@ class Session:
 
     def changed(self, settings: Settings, model: Model | None = None) -> "Session":
         """A new session on the same data."""
-        return Session(model or self.model, self._data, settings, self.progress)
+        session = Session(model or self.model, self._data, settings, self.progress)
+        session._source = model or self._source
+        return session
 
     def with_tolerance(self, rtol: Limit, atol: Limit) -> "Session":
         return self.changed(replace(self.settings, rtol=rtol, atol=atol))
@@ -93,7 +97,14 @@ class Session:
 
     @cached_property
     def report(self) -> Report:
-        return replace(self._investigation.report, setup=self._setup())
+        report = self._investigation.report
+        return replace(report, notes=(*report.notes, *self._refusal()), setup=self._setup())
+
+    def _refusal(self) -> list[str]:
+        if isinstance(self._source, Model) or self.settings.is_deployed or self.settings.against:
+            return []
+        reason = refusal_of(self._source, list(map(Path, self.settings.custom_ops)))
+        return [f"onnxruntime's CPU provider cannot load this model as stored: {reason}"] if reason else []
 
     @cached_property
     def case(self) -> Case:
@@ -111,11 +122,11 @@ class Session:
         first = list(itertools.islice(batches, 2))
         if len(first) == 1:
             return iter([self.case])
-        bench = replace(self.bench, criterion=self.case.criterion)
+        bench = replace(self.bench, judge=self.case.judge)
         return (Case(bench, batch, self._tell) for batch in itertools.chain(first, batches))
 
     def _setup(self) -> Setup:
-        tolerance = self.bench.criterion.tolerance
+        tolerance = self.bench.judge.tolerance
         files = [path for path in self.input_files[:_MAX_SOURCES] if path.is_file()]
         return Setup(
             subject=self.bench.description,
@@ -213,10 +224,24 @@ class Session:
             path, arrays.intermediates(self.case, arrays.matching_tensors(self.bench.model, patterns))
         )
 
-    def save_symptoms(self, path: Path) -> None:
-        """The failing rows or, where the model has no independent rows, the worst batch."""
-        rows, feeds = self.report.failing_rows, self.case.batch.feeds
-        if rows:
-            names = batched_inputs(feeds, shared_rows(feeds, self.case.expected) or 0)
+    def save_symptoms(self, path: Path) -> int | None:
+        """Data that fails again: the failing rows, with more of the others where those alone would pass.
+
+        Where the model has no independent rows, it is the worst batch. Returns the number of rows.
+        """
+        report, feeds, rows = self.report, self.case.batch.feeds, None
+        if report.failing_rows and report.rows:
+            names = batched_inputs(feeds, shared_rows(feeds, self.case.judged) or 0)
+            rows, company = np.array(report.failing_rows), 16
             feeds = arrays.failing_inputs(self.batches(), names, rows)
+            while len(rows) < report.rows and not self.settings.against and not self._fails_on(feeds):
+                rows, company = np.union1d(rows, np.arange(min(company, report.rows))), 8 * company
+                feeds = arrays.failing_inputs(self.batches(), names, rows)
         arrays.save_npz(path, feeds.items())
+        return None if rows is None else len(rows)
+
+    def _fails_on(self, feeds: Values) -> bool:
+        settings = replace(self.settings, input_shapes={}, val_range={}, scheduler=None)
+        other = Session(self.model, feeds, settings, self.progress)
+        case, screening = worst_case(other.bench, other.dataset, settings, self._tell)
+        return (screening.outcome if screening else case.whole()).fails

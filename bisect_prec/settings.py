@@ -1,11 +1,20 @@
 """The options of an analysis. The command line's flags have the same names."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from numbers import Integral, Real
+from os import PathLike
+from typing import Any, TypedDict, get_args, get_origin, get_type_hints
+
+from .errors import InputError
 
 Limit = float | Mapping[str, float] | None
 """One value, or values by output name, where the name '' stands for all other tensors."""
+
+_Metric = str | Callable[[Any, Any], Any]
+Metrics = _Metric | Sequence[_Metric] | Mapping[str, _Metric | Sequence[_Metric]]
+"""As in --metric, or functions of (got, reference). A mapping is by a glob of output names."""
 
 
 class Options(TypedDict, total=False):
@@ -14,7 +23,9 @@ class Options(TypedDict, total=False):
     precision: str | None
     rtol: Limit
     atol: Limit
-    metric: Sequence[str]
+    metric: Metrics
+    judge: str | Sequence[str]
+    unordered: bool
     mask: str | None
     strict: bool
     exhaustive: bool
@@ -24,7 +35,7 @@ class Options(TypedDict, total=False):
     calibration: str
     deployed: bool
     provider: str | None
-    provider_options: Mapping[str, str]
+    provider_options: Mapping[str, Any]
     opt_level: str | None
     against: str | None
     seed: int
@@ -46,7 +57,9 @@ class Settings:
     precision: str | None = None
     rtol: Limit = None
     atol: Limit = None
-    metric: Sequence[str] = ()
+    metric: Metrics = ()
+    judge: str | Sequence[str] = ()
+    unordered: bool = False
     mask: str | None = None
     strict: bool = False
     exhaustive: bool = False
@@ -56,7 +69,7 @@ class Settings:
     calibration: str = "minmax"
     deployed: bool = False
     provider: str | None = None
-    provider_options: Mapping[str, str] = field(default_factory=dict)
+    provider_options: Mapping[str, Any] = field(default_factory=dict)
     opt_level: str | None = None
     against: str | None = None
     seed: int = 0
@@ -66,12 +79,24 @@ class Settings:
     scheduler: str | None = None
     plugins: Sequence[str] = ()
     custom_ops: Sequence[str] = ()
-    max_elements: int = 1_000_000_000
+    max_elements: float = 1_000_000_000
     """In one computed tensor, or in one data file."""
-    max_iterations: int = 100_000
+    max_iterations: float = 100_000
     """Of all loop bodies together, in one run of the model."""
     max_depth: int = 24
     """Of subgraphs and function calls inside one another."""
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Settings":
+        """From a caller's keyword arguments."""
+        kinds = get_type_hints(cls)
+        for name, value in options.items():
+            if name not in kinds:
+                raise InputError(f"There is no option {name}. Choose from {', '.join(kinds)}.")
+            if not _fits(value, kinds[name]):
+                wanted = re.sub(r"\w+\.|<class '|'>", "", str(kinds[name]))
+                raise InputError(f"The option {name} takes {wanted}, not {value!r:.60}.")
+        return cls(**options)
 
     @property
     def is_deployed(self) -> bool:
@@ -81,6 +106,26 @@ class Settings:
         """The settings that differ from the defaults."""
         defaults = vars(Settings())
         return {name: value for name, value in vars(self).items() if value != defaults[name] and value != []}
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    """As loosely as the code reads it: a path is a str, any number a float, and any collection a sequence."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any or origin is Callable:
+        return kind is Any or callable(value)
+    if origin is Mapping:
+        return isinstance(value, Mapping) and all(
+            isinstance(k, str) and _fits(x, arguments[1]) for k, x in value.items()
+        )
+    if origin is Sequence:
+        is_many = isinstance(value, Collection) and not isinstance(value, str | bytes | Mapping)
+        return is_many and all(_fits(item, arguments[0]) for item in value)
+    if arguments:
+        return any(_fits(value, argument) for argument in arguments)
+    if kind is bool:
+        return value is None or (not isinstance(value, Collection) and value in (True, False))
+    looser: dict[type, Any] = {str: (str, PathLike), float: Real, int: Integral}
+    return isinstance(value, looser.get(kind, kind))
 
 
 def flag_of(setting: str) -> str:

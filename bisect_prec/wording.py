@@ -33,6 +33,11 @@ def percent(share: float) -> str:
     return f"{number(100 * share, 2)}%"
 
 
+def relative(error: float) -> str:
+    """A relative error, such as 108%, 0.34% or 1.7e-6."""
+    return f"{number(100 * error, 2)}%" if 1e-4 <= error < 100 else number(error, 2)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 

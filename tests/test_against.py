@@ -284,7 +284,7 @@ def test_functions_of_each_form(calling, source):
 
 
 def test_a_function_shows_the_layers_of_its_worst_batch(calling):
-    report = calling("def run(x): return in_numpy(x, active=lambda a: np.minimum(a, 3.5))", batch_size=2)
+    report = calling("def run(x): return in_numpy(x, active=lambda a: np.minimum(a, 3.5))", batch_size=2, rtol=5e-4)
     expected = np.flatnonzero(in_numpy()["active"].max(1) > 3.5)
     assert (report.failing_rows, report.comparison.node) == (tuple(expected), "active")
 

@@ -17,7 +17,7 @@ LAYERS = [
     "api reopen session",
     "export",
     "analysis",
-    "subjects",
+    "subjects judge",
     "reference",
     "runtime data",
     "graph",

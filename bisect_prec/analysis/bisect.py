@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from ..errors import NodeError
 from ..graph.evaluate import Run
 from ..graph.model import Node
+from ..judge.judgement import BEYOND, Outcome
 from ..report import Probe
 from ..subjects.subject import CannotProbe
-from .case import Case, Outcome
+from .case import Case
 from .search import find_boundary, find_first
 
 # A failure this many times smaller than the whole graph's is only a last straw.
@@ -103,11 +102,11 @@ def find_culprit(prober: Prober, exhaustive: bool, suspect: Node | None) -> Boun
     nodes = prober.case.model.nodes
     hints = (suspect.index, suspect.index - 1) if suspect else ()
     _, failing = prober.boundary(lambda outcome: outcome.fails, exhaustive, hints)
-    whole = prober.whole.severity
-    level = whole / _STRAW if np.isfinite(whole) else np.inf
+    whole = prober.whole.size
+    level = whole / _STRAW if whole < BEYOND else BEYOND
 
     def fails_as_badly(outcome: Outcome) -> bool:
-        return outcome.fails and outcome.severity >= level
+        return outcome.fails and outcome.size >= level
 
     found = prober.outcome(failing)
     if found is None or fails_as_badly(found):

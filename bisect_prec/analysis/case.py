@@ -7,18 +7,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from ..data.dataset import Batch
 from ..errors import InputError, NodeError
 from ..graph.evaluate import Engine, Rule, Run, Step
 from ..graph.model import Model, Node, Values
 from ..graph.roles import writes_codes
-from ..numerics.criterion import Criterion, Judgement
+from ..judge.judge import Expected, Judge
+from ..judge.judgement import Outcome
+from ..judge.scales import Scales, tail_of
 from ..numerics.formats import Array, Format
 from ..progress import Progress, silent
 from ..subjects.subject import Emulation, Subject
-from .scales import note_scale
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Bench:
     subject: Subject
     emulation: Emulation
     """The subject itself, or for a deployed one the same model run node by node."""
-    criterion: Criterion
+    judge: Judge
     description: str
     on_grids: bool = False
     """Whether the subject rounds to integer grids, beside which its float format hardly matters."""
@@ -44,40 +43,7 @@ class Bench:
 
     @property
     def format(self) -> Format:
-        return self.criterion.tolerance.format
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """How one run ended."""
-
-    judgements: dict[str, Judgement]
-    outputs: Values | None = None
-    raised: NodeError | None = None
-
-    @cached_property
-    def ratio(self) -> float:
-        """The worst error over its tolerance."""
-        return np.inf if self.raised else float(max((j.ratio for j in self.judgements.values()), default=0.0))
-
-    @property
-    def fails(self) -> bool:
-        return self.ratio > 1
-
-    @property
-    def severity(self) -> float:
-        """The ratio, except that a changed label says nothing more once the scores fail too."""
-        real = max((j.ratio for j in self.judgements.values() if j.is_real), default=0.0)
-        return float(real) if real > 1 else self.ratio
-
-    @property
-    def l2(self) -> float:
-        return np.inf if self.raised else float(max((j.l2 for j in self.judgements.values()), default=0.0))
-
-    def row_ratios(self, rows: int) -> Array:
-        """For outputs that all have this many rows."""
-        failing = [j.row_ratios if j.ratio > 1 else np.minimum(j.row_ratios, 1) for j in self.judgements.values()]
-        return np.full(rows, np.inf) if self.raised else np.max(failing, axis=0)
+        return self.judge.tolerance.format
 
 
 class Case:
@@ -85,7 +51,7 @@ class Case:
         self.bench, self.batch, self.progress = bench, batch, progress
         self.model = bench.model
         self.usual_trips: dict[Node, int] = {}
-        self.scales: dict[str, float] = {}
+        self.scales = Scales()
         self._expected = expected
         self._checkpoints: deque[Run] = deque(maxlen=4)
 
@@ -93,10 +59,10 @@ class Case:
         return Run(self.model, dict(self.batch.feeds), usual_trips=self.usual_trips, feeds=self.batch.feeds)
 
     def reference_steps(self) -> Iterator[Step]:
-        run = Run(self.model, dict(self.batch.feeds))
+        run, tail = Run(self.model, dict(self.batch.feeds)), tail_of(self.model)
         with blaming_the_data():
             for step in run.steps(self.in_float64):
-                note_scale(step, self.scales)
+                self.scales.see(step, self.model, self.bench.reference, tail)
                 if step.path:
                     self.usual_trips[step.node] = max(step.path[1], self.usual_trips.get(step.node, 0))
                 yield step
@@ -122,8 +88,17 @@ class Case:
         return run.copy()
 
     @cached_property
-    def criterion(self) -> Criterion:
-        return self.bench.criterion.based_on(self.real_rows(self.expected), self.scales)
+    def judge(self) -> Judge:
+        return self.bench.judge.based_on([self.target])
+
+    @property
+    def target(self) -> Expected:
+        return Expected(self.expected, self.scales, self.mask, self.batch.real_rows)
+
+    @property
+    def judged(self) -> Values:
+        """The reference's outputs that count."""
+        return {name: self.expected[name] for name in self.bench.judge.outputs}
 
     @cached_property
     def mask(self) -> Array | None:
@@ -134,16 +109,14 @@ class Case:
         rows = self.batch.real_rows
         return values if rows is None else {name: value[:rows] for name, value in values.items()}
 
-    def judge(self, outputs: Values, expected: Values | None = None) -> Outcome:
-        got, wanted = self.real_rows(outputs), self.real_rows(expected or self.expected)
-        mask = None if self.mask is None else self.mask[: self.batch.real_rows]
-        return Outcome({name: self.criterion.judge(name, got[name], wanted[name], mask) for name in got}, outputs)
+    def assess(self, outputs: Values, expected: Values | None = None) -> Outcome:
+        return self.judge.outcome(outputs, self.target._replace(values=expected or self.expected))
 
     def attempt(self, work: Callable[[], Values], expected: Values | None = None) -> Outcome:
         """Judge a run that rounding may stop."""
         expected = expected or self.expected
         try:
-            return self.judge(work(), expected)
+            return self.assess(work(), expected)
         except NodeError as error:
             return Outcome({}, raised=error)
 
@@ -154,7 +127,7 @@ class Case:
         return self.attempt(lambda: self.bench.subject.run_prefix(self.start(), len(self.model.graph.nodes)).outputs)
 
     def on(self, bench: Bench) -> "Case":
-        """The same batch with another subject or criterion, without running the reference again."""
+        """The same batch with another subject or judge, without running the reference again."""
         case = Case(bench, self.batch, self.progress, self._expected)
         case.usual_trips, case.scales = self.usual_trips, self.scales
         return case

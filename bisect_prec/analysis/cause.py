@@ -10,7 +10,7 @@ import numpy as np
 
 from ..graph.evaluate import Engine, Iteration, Rule
 from ..graph.model import Node, Value
-from ..numerics.criterion import Worst
+from ..judge.judgement import BEYOND, Worst
 from ..numerics.error import as_tensor, deviation, unravel
 from ..numerics.formats import FLOAT64, Array, Format, is_float, widen
 from ..report import Culprit
@@ -56,30 +56,31 @@ class _Diagnosis:
         )
         self.iteration = self.ripple.origin.iteration if self.ripple.origin else ()
         outputs = self.ripple.outputs
-        outcome = self.case.judge(outputs, self.ripple.baseline) if outputs else None
-        self.effect = outcome.severity if outcome else np.inf
+        outcome = self.case.assess(outputs, self.ripple.baseline) if outputs else None
+        self.effect = outcome.size if outcome else BEYOND**2
         """The ratio to the tolerance of what this node alone adds to the outputs."""
-        self.whole = prober.whole.severity
+        self.whole = prober.whole.size
+        self.ratios = outcome.ratio if outcome else np.inf, prober.whole.ratio
         probe = prober.outcome(place)
-        self.is_significant = probe is None or self.effect >= probe.severity / 4
+        self.is_significant = probe is None or self.effect >= probe.size / 4
         self.path: list[Change] = []
         self.worst: Worst | None = None
         if outcome:
-            judged = outcome.judgements
-            name = max(judged, key=lambda name: (judged[name].is_real and judged[name].ratio > 1, judged[name].ratio))
-            self.path, self.worst = self.ripple.path_to(name), judged[name].worst
+            name = outcome.worst_output
+            assert name
+            self.path, self.worst = self.ripple.path_to(name), outcome.judgements[name].worst
 
     def explanation(self) -> Explanation:
         """The tests come in the order of the causes' precedence."""
         if self.ripple.origin is None:
-            return explain.accumulation(self.effect, self.whole, self.case.bench.format)
+            return explain.accumulation(*self.ratios, self.case.bench.format)
         if self.is_significant and self._kernel_is_at_fault():
             found = self._kernel()
         else:
             found = self._range_fault() if self.is_significant else None
         found = found or self._quantization() or self._discontinuity() or self._cancellation()
         found = found or self._absorption() or self._representation() or self._amplification()
-        return found or explain.accumulation(self.effect, self.whole, self.format)
+        return found or explain.accumulation(*self.ratios, self.format)
 
     @cached_property
     def roundings(self) -> list[Rounding]:
@@ -95,7 +96,7 @@ class _Diagnosis:
 
     def _effect_of(self, rule: Rule) -> float:
         self.case.progress("Finding the cause", 0, None)
-        return self.case.attempt(lambda: self.start.copy().finish(rule), self.ripple.baseline).severity
+        return self.case.attempt(lambda: self.start.copy().finish(rule), self.ripple.baseline).size
 
     def _is_cured_by(self, engine: Engine) -> bool:
         """Whether most of the effect is gone when `engine` runs the node."""
@@ -232,14 +233,14 @@ class _Diagnosis:
             return None
         origin = self.ripple.origin
         assert origin is not None
-        casts_integers = self.node.op in ("Cast", "CastLike") and origin.inputs[0].dtype.kind in "iu"
-        given = [r for r in self.roundings if (r.role != "result" or casts_integers) and explain.inexact(r).any()]
-        if not given or not (casts_integers or not self._is_cured_by(self.subject.ideal(writes=lambda _: FLOAT64))):
+        is_cast = self.node.op in ("Cast", "CastLike")
+        given = [r for r in self.roundings if (r.role != "result" or is_cast) and explain.inexact(r).any()]
+        if not given or not (is_cast or not self._is_cured_by(self.subject.ideal(writes=lambda _: FLOAT64))):
             return None
         # In a loop, a carried value is inexact only because this run keeps it in float64.
         given = [r for r in given if r.role == "weight" or r.tensor in self.case.model.graph.inputs] or given
         worst = max(given, key=lambda rounding: float(explain.inexact(rounding).mean()))
-        if casts_integers:
+        if is_cast:
             worst = worst._replace(role="input", tensor=self.node.inputs[0])
         return explain.representation(worst, self._gains.largest, self._element_that_matters(worst))
 

@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..graph.model import Graph, Model
 from ..numerics.error import as_tensor, deviation
 from ..numerics.formats import FLOAT32, is_float
-from ..numerics.tolerance import typical_size
+from ..numerics.sizes import typical_size
 from ..progress import Progress
 from ..report import Comparison, Crossing, Report
 from ..settings import Settings
@@ -28,14 +28,14 @@ from .case import Bench, Case
 from .investigate import (
     Investigation,
     batch_notes,
-    check_mask,
+    check_judge,
     investigate,
     rows_over_tolerance,
     undefined_output,
     verdict_of,
 )
 from .measure import describe_crossing, outline
-from .outputs import describe_outputs
+from .outputs import describe_outputs, left_out
 from .rows import independent_rows, shared_rows
 from .screen import BatchResult, Placed, Screening, batches_of, screen
 
@@ -78,7 +78,8 @@ def _shapes(case: Case) -> dict[str, Shape]:
 class _Comparer:
     def __init__(self, bench: Bench, foreign: Foreign, settings: Settings, progress: Progress) -> None:
         self._foreign, self._settings, self._progress = foreign, settings, progress
-        self._model = model = bench.model
+        self._model, self._wanted = bench.model, list(bench.judge.outputs)
+        model = bench.model
         shown = set(foreign.names)
         self._tensors = [name for node in model.graph.nodes for name in node.outputs if name and name in shown]
         if not self._tensors:
@@ -87,12 +88,15 @@ class _Comparer:
                 f"has the name of a tensor that the model computes, such as {listed(model.graph.outputs)}. "
                 "Names must be equal."
             )
-        self._judged = _last_tensors(model, self._tensors)
+        wanted = list(bench.judge.outputs)
+        self._judged = _last_tensors(model, wanted, self._tensors)
         self.inside = not set(self._tensors) <= set(model.graph.outputs) or len(model.graph.nodes) == 1
         self.inside |= bool(foreign.layers)
-        if self._judged != model.graph.outputs:
+        if self._judged != wanted:
             bench = replace(
-                bench, model=replace(model, graph=Graph(model.graph.nodes, model.graph.inputs, self._judged))
+                bench,
+                model=replace(model, graph=Graph(model.graph.nodes, model.graph.inputs, self._judged)),
+                judge=bench.judge.on(self._judged),
             )
         self.bench = bench
 
@@ -103,7 +107,7 @@ class _Comparer:
         self._foreign.check_finished()
         placed, replay, located = self._examine(screening)
         case, outcome, model = replay.case, screening.outcome, self.bench.model
-        check_mask(case)
+        check_judge(case)
         rows = independent_rows(case)
         if outcome.fails and rows is None and self._foreign.was_cut:
             raise InputError(
@@ -114,7 +118,7 @@ class _Comparer:
         nodes = [results.get(node) or outline(node, model) for node in model.nodes]
         crossing = self._first_crossing(replay)
         several = screening if screening.batches > 1 else None
-        undefined = undefined_output(case, several)
+        undefined = undefined_output(case, several, outcome)
         fails = outcome.fails or (self._settings.strict and crossing is not None)
         unchecked = self.bench.unchecked
         verdict = verdict_of(fails, undefined, self.bench)
@@ -137,7 +141,7 @@ class _Comparer:
             rows=None if ratios is None else len(ratios),
             failing_rows=rows_over_tolerance(ratios),
             comparison=self._comparison(replay, None if undefined else located),
-            notes=(*self._notes(replay), *self._foreign.notes, *batching),
+            notes=(*self._notes(replay), *self._foreign.notes, *batching, *left_out(outcome, case)),
             nodes=tuple(replace(node, unchecked=unchecked.get(node.name)) for node in nodes),
         )
         return report, case.batch
@@ -145,12 +149,13 @@ class _Comparer:
     def _answered(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """In order and on this thread: a recording is read in turn, and a function may not be thread-safe."""
         for batch in batches:
-            expected = Case(self.bench, batch).expected
+            case = Case(self.bench, batch)
+            expected = case.judged
             shape = as_tensor(expected[self._judged[0]]).shape
             shown = self._foreign.show(batch, shared_rows(batch.feeds, expected), self._judged[0], shape)
             self._check_inputs(batch, shown)
             outputs = {name: read_like(shown, name, value) for name, value in expected.items()}
-            result = BatchResult(expected, outputs, None, {}, {})
+            result = BatchResult(case.expected, outputs, None, {}, case.scales)
             yield _Answered(batch.feeds, batch.label, batch.real_rows, shown=shown, result=result)
 
     def _check_inputs(self, batch: Batch, shown: Shown) -> None:
@@ -166,13 +171,13 @@ class _Comparer:
 
     def _examine(self, screening: Screening) -> tuple[Placed, Replay, Located | None]:
         """The worst batch, unless rounding explains it and not another failing one."""
-        bench = replace(self.bench, criterion=screening.criterion)
+        bench = replace(self.bench, judge=screening.judge)
         has_known_format = self._foreign.has_known_format or bool(self._settings.precision)
 
         def examine(placed: Placed) -> tuple[Placed, Replay, Located | None]:
             batch = placed.batch
             assert isinstance(batch, _Answered)
-            case = Case(bench, batch, self._progress, batch.result.expected)
+            case = Case(bench, batch, self._progress)
             replay = Replay(case, batch.shown, self._tensors, self._foreign.layers)
             replay.trace()
             return placed, replay, locate(replay, screening.outcome.fails and placed.ratio > 1, has_known_format)
@@ -202,7 +207,7 @@ class _Comparer:
         text = f"{counted(len(replay.measured), 'tensor')} matched {how}, of {len(given):,} that it shows."
         unmatched = [name for name in given if name not in replay.values]
         yield text + (f" Left out: {listed(unmatched, 3)}." if unmatched else "")
-        if missing := [name for name in model.graph.outputs if name not in self._judged]:
+        if missing := [name for name in self._wanted if name not in self._judged]:
             yield (
                 f"It does not show the output {listed(missing, 3)}, so the verdict is on the last tensors that it "
                 f"does show: {listed(self._judged, 3)}."
@@ -214,10 +219,10 @@ def _result_of(batch: Batch) -> BatchResult:
     return batch.result
 
 
-def _last_tensors(model: Model, shown: list[str]) -> list[str]:
+def _last_tensors(model: Model, wanted: list[str], shown: list[str]) -> list[str]:
     """The outputs that are shown and, on the way to the others, the tensors with none shown after them."""
-    outputs = [name for name in model.graph.outputs if name in shown]
-    missing = [name for name in model.graph.outputs if name not in shown]
+    outputs = [name for name in wanted if name in shown]
+    missing = [name for name in wanted if name not in shown]
     checked = {name for node in model.ancestors(shown) if node.op not in ("Shape", "Size") for name in node.reads}
     needed = {name for node in model.ancestors(missing) for name in node.reads}
     last = [name for name in shown if name not in checked and name not in outputs]

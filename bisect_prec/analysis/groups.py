@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..graph.model import Model
+from ..judge.judgement import Outcome
 from ..numerics.formats import Array
 from ..report import Culprit, NodeResult, RowGroup
 from .bisect import Prober
-from .case import Case, Outcome
+from .case import Case
 from .screen import Placed
 
 MAX_GROUPS = 4

@@ -15,7 +15,7 @@ from .budget import Budget, OutOfBudget
 from .outputs import describe_outputs
 from .push import movable_inputs, moved
 from .trial import Trial, Trials, is_one_ulp
-from .undefined import explain_nan
+from .undefined import explain_nan, has_unexplained_nan, nothing_compared
 
 # The first half of the pushing is shared among this many of the worst seeds. The best one gets the rest.
 _STARTS = 4
@@ -150,7 +150,7 @@ def _push(
 
 def _only_tightens(trial: Trial, origin: Trial) -> bool:
     """The default atol follows the outputs' size, so any model can be made to fail by shrinking them to noise."""
-    now, before = trial.case.criterion, origin.case.criterion
+    now, before = trial.case.judge, origin.case.judge
     return trial.badness[0] < np.inf and any(
         now.tolerance_for(name).atol_for(basis.size) < now.tolerance_for(name).atol_for(before.bases[name].size) / 2
         for name, basis in now.bases.items()
@@ -158,7 +158,10 @@ def _only_tightens(trial: Trial, origin: Trial) -> bool:
 
 
 def _why_undefined(trial: Trial) -> str:
-    return f"{trial.raised.rstrip('.')}." if trial.raised else explain_nan(trial.case)
+    case = trial.case
+    if trial.raised:
+        return f"{trial.raised.rstrip('.')}."
+    return explain_nan(case) if has_unexplained_nan(case) else str(nothing_compared(case.whole(), case))
 
 
 def _found(trial: Trial) -> Found:

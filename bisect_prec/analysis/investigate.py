@@ -10,27 +10,30 @@ import numpy as np
 from ..data.dataset import Dataset
 from ..errors import InputError
 from ..graph.model import Graph
-from ..numerics.criterion import mask_applies
-from ..numerics.error import as_tensor
-from ..numerics.formats import Array
+from ..judge.judge import no_classes
+from ..judge.judgement import Outcome
+from ..judge.metrics import ELEMENTWISE, Metric
+from ..numerics.error import as_tensor, mask_applies
+from ..numerics.formats import Array, is_float
 from ..progress import Progress
 from ..report import Culprit, Probe, Report, RowGroup, Verdict
 from ..settings import Settings
 from ..subjects.deployed import Deployed
 from ..wording import counted, listed
 from .bisect import Prober, find_culprit
-from .case import Bench, Case, Outcome
+from .case import Bench, Case
 from .cause import diagnose
+from .doubt import doubt_of
 from .groups import group_rows
 from .measure import outline
 from .notes import caveats
 from .optimizers import diagnose_deployed
-from .outputs import describe_outputs
+from .outputs import describe_outputs, differs_only_in_order, left_out
 from .rank import rank
 from .rows import independent_rows, shared_rows
 from .screen import Placed, Runner, Screening, batches_of, local_runner, screen
 from .trace import Trace, trace
-from .undefined import explain_nan, has_unexplained_nan
+from .undefined import explain_nan, has_unexplained_nan, nothing_compared
 
 
 class Investigation(NamedTuple):
@@ -55,19 +58,19 @@ def worst_case(bench: Bench, dataset: Dataset, settings: Settings, progress: Pro
         return Case(bench, first[0], progress), None
     with runner_for(bench, settings) as runner:
         screening = screen(bench, itertools.chain(first, batches), runner, progress)
-    case = Case(replace(bench, criterion=screening.criterion), screening.worst[0].batch, progress)
+    case = Case(replace(bench, judge=screening.judge), screening.worst[0].batch, progress)
     return case, screening if screening.batches > 1 else None
 
 
 def investigate(bench: Bench, dataset: Dataset, settings: Settings, progress: Progress) -> Investigation:
     case, screening = worst_case(bench, dataset, settings, progress)
     traced = _trace(case)
-    check_mask(case)
+    check_judge(case)
     if settings.strict and screening and not (screening.outcome.fails or traced.first_crossing):
         case, traced = _first_batch_that_crosses(case, dataset, settings, screening) or (case, traced)
     outcome = screening.outcome if screening else traced.outcome
     rows = independent_rows(case)
-    notes = batch_notes(case, screening, rows)
+    notes = [*batch_notes(case, screening, rows), *left_out(outcome, case)]
 
     culprit, probes, prober = None, tuple[Probe, ...](), None
     if outcome.fails and traced.outcome.fails:
@@ -83,13 +86,15 @@ def investigate(bench: Bench, dataset: Dataset, settings: Settings, progress: Pr
         batches = screening.worst if screening else [Placed(case.batch, 0, outcome.ratio)]
         groups = group_rows(prober, culprit, traced.nodes, batches)
 
-    undefined = undefined_output(case, screening)
+    undefined = undefined_output(case, screening, outcome)
     ranking = rank(case, traced.nodes, settings.budget) if settings.rank else None
     fails = outcome.fails or (settings.strict and traced.first_crossing is not None)
     report = Report(
         verdict=verdict_of(fails, undefined, bench),
         first_crossing=traced.first_crossing,
         culprit=culprit,
+        doubt=doubt_of(case) if outcome.fails and not undefined else None,
+        only_order_differs=differs_only_in_order(traced.outcome, case, rows),
         outputs=describe_outputs(outcome, case),
         raised=str(outcome.raised) if outcome.raised else None,
         undefined=undefined,
@@ -140,7 +145,7 @@ def _first_batch_that_crosses(
         if (traced := trace(case)).first_crossing:
             screening.worst = [Placed(batch, row, traced.outcome.ratio)]
             return case, traced
-        row += batch.real_rows or shared_rows(batch.feeds, case.expected) or 1
+        row += batch.real_rows or shared_rows(batch.feeds, case.judged) or 1
     return None
 
 
@@ -159,26 +164,39 @@ def _blame_crossing(case: Case, traced: Trace, settings: Settings) -> tuple[Culp
     if node.parent or not tensor:
         return None, ()
     graph = Graph(model.graph.nodes[: model.position[node] + 1], model.graph.inputs, [tensor])
-    inner = Case(
-        replace(case.bench, model=replace(model, graph=graph)), replace(case.batch, real_rows=None), case.progress
+    limit = case.judge.inner_l2_limit
+    judge = replace(
+        case.judge, outputs={tensor: (ELEMENTWISE if limit is None else Metric("l2", limit),)}, unordered=False
     )
+    bench = replace(case.bench, model=replace(model, graph=graph), judge=judge)
+    inner = Case(bench, replace(case.batch, real_rows=None), case.progress)
     prober = Prober(inner, inner.whole())
     return (_blame(prober, traced, settings), prober.probes()) if prober.whole.fails else (None, ())
 
 
-def check_mask(case: Case) -> None:
-    shapes = [as_tensor(value).shape for value in case.expected.values()]
+def check_judge(case: Case) -> None:
+    shapes = [as_tensor(value).shape for value in case.judged.values()]
     if case.mask is not None and not any(mask_applies(case.mask, shape) for shape in shapes):
         raise InputError(
             f"The mask {case.bench.mask} has the shape {list(case.mask.shape)}, and no output begins with "
             "it. Leave out --mask."
         )
+    for name, metrics in case.judge.outputs.items():
+        output = as_tensor(case.expected[name])
+        needs = [metric for metric in metrics if metric.needs_classes and is_float(output)]
+        # One number for each row of a table is no vector of classes.
+        if (
+            needs
+            and output.ndim == 1
+            and any(np.ndim(x) > 1 and len(x) == len(output) for x in case.batch.feeds.values())
+        ):
+            raise no_classes(needs[0], name, output.shape)
 
 
-def undefined_output(case: Case, screening: Screening | None) -> str | None:
-    if screening:
-        return explain_nan(Case(case.bench, screening.undefined)) if screening.undefined else None
-    return explain_nan(case) if has_unexplained_nan(case.batch.feeds, case.expected) else None
+def undefined_output(case: Case, screening: Screening | None, outcome: Outcome) -> str | None:
+    if screening and screening.undefined:
+        return explain_nan(Case(case.bench, screening.undefined))
+    return explain_nan(case) if not screening and has_unexplained_nan(case) else nothing_compared(outcome, case)
 
 
 def batch_notes(case: Case, screening: Screening | None, rows: int | None) -> list[str]:

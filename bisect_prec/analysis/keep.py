@@ -10,6 +10,7 @@ from ..graph.convert import Precision
 from ..graph.evaluate import Engine, Run
 from ..graph.model import Model, Node, Values
 from ..graph.types import FLOAT_TYPES
+from ..judge.judgement import Outcome
 from ..numerics.error import finite_range
 from ..numerics.formats import FLOAT32, FLOAT64, Format, is_float
 from ..progress import Progress, silent
@@ -17,7 +18,7 @@ from ..report import Report
 from ..runtime.precision import Uniform
 from ..subjects.emulated import Emulated
 from .budget import OutOfBudget
-from .case import Case, Outcome
+from .case import Case
 from .minimize import minimize
 
 

@@ -13,7 +13,7 @@ from ..graph.model import Graph, Model, Node, Value, Values
 from ..graph.types import FORMAT_OF_TYPE
 from ..numerics.error import unravel
 from ..numerics.formats import FLOAT32, FLOAT64, Array, Format, is_float, widen
-from ..numerics.tolerance import typical_size
+from ..numerics.sizes import typical_size
 from .case import Case
 from .differences import Table, central_difference, tabulate
 from .gradient_roles import Gradient, Roles

@@ -10,12 +10,11 @@ from ..graph.evaluate import Step
 from ..graph.model import Model, Node, Value
 from ..graph.modules import origin_of
 from ..graph.roles import is_quantized
+from ..judge.elementwise import size_at_scale
 from ..numerics import error as errors
-from ..numerics.criterion import counted_positions, mask_applies
-from ..numerics.error import are_real, as_tensor, deviation, same_memory
+from ..numerics.error import are_real, as_tensor, counted_positions, deviation, mask_applies, same_memory
 from ..numerics.formats import Array, Format, inverse, is_float, memory_order
 from ..numerics.grid import Grid
-from ..numerics.tolerance import size_at_scale
 from ..report import Element, NodeResult, Quantization
 from ..subjects.codes import written_grid
 from ..subjects.subject import Gridded
@@ -100,7 +99,7 @@ class Meter:
             self._grids.update((name, source) for name in same_type if np.ndim(source[0].step) == 0)
 
     def _measure_output(self, exact: Step, rounded: Step, alone: list[Value], slot: int) -> dict[str, Any]:
-        node, criterion = exact.node, self._bench.criterion
+        node, judge = exact.node, self._bench.judge
         name = node.outputs[slot]
         got, reference, ideal = self._comparable(node, name, rounded.outputs[slot], exact.outputs[slot], alone[slot])
         shape, order = reference.shape, memory_order(reference)
@@ -112,9 +111,9 @@ class Meter:
         else:
             order = sorted(order)
         real = are_real(got, reference)
-        basis = criterion.bases.get(name)
-        size = basis.size if basis else size_at_scale(reference, self._case.scales.get(name)) if real else 1.0
-        tolerance = criterion.tolerance_for(name)
+        basis = judge.bases.get(name)
+        size = basis.size if basis else size_at_scale(reference, self._case.scales.terms.get(name)) if real else 1.0
+        tolerance = judge.tolerance_for(name)
         bound = tolerance.rtol, tolerance.atol_for(size)
         is_split = ideal is not got and ideal is not reference
         is_fused = is_split and real and same_shapes
@@ -127,7 +126,7 @@ class Meter:
             local = deviation(got, ideal, size).error
             inherited = inherited if is_fused else deviation(ideal, reference, size).error
         self._errors[name] = total.error
-        l2_limit = criterion.inner_l2_limit
+        l2_limit = judge.inner_l2_limit
         result: dict[str, Any] = {
             "tensor": name,
             "shape": shape,

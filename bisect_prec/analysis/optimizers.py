@@ -35,7 +35,7 @@ def diagnose_deployed(prober: Prober, boundary: Boundary, subject: Deployed) -> 
     plain_prober = Prober(plain, plain.whole())
     here, probe = plain_prober.outcome(node.index), prober.outcome(node.index)
     assert here is not None and probe is not None
-    if here.severity >= probe.severity / 2:
+    if here.size >= probe.size / 2:
         return replace(diagnose(plain_prober, boundary), fused_into=fused)
 
     def passes_without(optimizers: Sequence[str]) -> bool:
@@ -47,7 +47,7 @@ def diagnose_deployed(prober: Prober, boundary: Boundary, subject: Deployed) -> 
             )
         except CannotProbe:
             return False
-        return not outcome.fails or outcome.severity < probe.severity / 10
+        return not outcome.fails or outcome.size < probe.size / 10
 
     cure = minimize(OPTIMIZERS, passes_without) if passes_without(OPTIMIZERS) else []
     became = f"{node.op} becomes {fused}, and the" if fused else "The"

@@ -10,9 +10,8 @@ from ..data.dataset import Batch
 from ..errors import InputError
 from ..graph.evaluate import Rule
 from ..graph.model import Graph, Model, Node, Values, Weight, declared_shape
-from ..numerics.criterion import ELEMENTWISE, Criterion
+from ..judge.judge import Judge
 from ..numerics.formats import is_float
-from ..numerics.metrics import Metric
 from ..subjects.deployed import Deployed
 from ..subjects.emulated import Emulated
 from .case import Case
@@ -69,14 +68,8 @@ def record(case: Case, tensors: Iterable[str], rule: Rule, fmt_of: Emulated | No
     return values
 
 
-def case_of(piece: Piece, case: Case, criterion: Criterion) -> Case:
+def case_of(piece: Piece, case: Case, judge: Judge) -> Case:
     bench, model = case.bench, piece.model(case.model)
     if isinstance(bench.subject, Deployed):
         bench = replace(bench, subject=bench.subject.on(model))
-    return Case(replace(bench, model=model, criterion=criterion, mask=None), Batch(piece.feeds))
-
-
-def portable(criterion: Criterion) -> Criterion:
-    """The criterion as a script can apply it to any tensor: element by element, or by relative L2 error."""
-    limit = criterion.inner_l2_limit
-    return replace(criterion, metrics=(ELEMENTWISE if limit is None else Metric("l2", limit),))
+    return Case(replace(bench, model=model, judge=judge.on(piece.graph.outputs), mask=None), Batch(piece.feeds))

@@ -1,8 +1,8 @@
-"""From a model and settings to a bench: choose the subject, the reference and the criterion."""
+"""From a model and settings to a bench: choose the subject, the reference and the judge."""
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,17 +13,16 @@ from ..errors import InputError
 from ..graph.load import load_model
 from ..graph.model import Model
 from ..graph.roles import PACKED_WEIGHTS, is_quantized
-from ..graph.types import FORMAT_OF_TYPE
-from ..numerics.criterion import ELEMENTWISE, Criterion
+from ..graph.types import FLOAT_TYPES, FORMAT_OF_TYPE
+from ..judge.choose import choose_judge
 from ..numerics.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS, Format
-from ..numerics.metrics import Metric
-from ..numerics.tolerance import Tolerance
 from ..reference.engine import Reference
 from ..reference.loading import import_user_code
+from ..reference.registry import has_trait
 from ..runtime.kernels import Kernels
 from ..runtime.precision import AsStored, Uniform
 from ..runtime.sessions import check_opsets, session_options
-from ..settings import Limit, Settings
+from ..settings import Settings
 from ..subjects.calibrated import Calibrated
 from ..subjects.deployed import Deployed, Deployment
 from ..subjects.emulated import Emulated
@@ -33,8 +32,6 @@ from .case import Bench, blaming_the_data
 
 PRECISIONS = (*(name for name in FORMATS if name != "float64"), "int8")
 _ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16", "float8": "float8e4m3fn"}
-# About 20 dB. One int8 rounding of normal data is 0.01, and sound quantised networks stay under 0.05.
-INT8_LIMIT = 0.1
 _CALIBRATION_BATCHES = 256
 
 
@@ -60,7 +57,7 @@ def prepare(model: Model, dataset: Dataset, settings: Settings) -> Bench:
         reference,
         emulated,
         emulated,
-        build_criterion(model, fmt, on_grids, settings),
+        choose_judge(model, settings, fmt, _usual_format(model, settings, fmt), on_grids),
         "int8 as stored" if on_grids and not settings.precision else description,
         on_grids,
         settings.mask,
@@ -160,9 +157,13 @@ def _with_original(
     ]
     if missing := [name for name in bench.model.graph.outputs if name not in pairing.joint.graph.outputs]:
         notes.append(f"Not compared, as the reference model has no such output: {listed(missing)}.")
+    judged = {name: metrics for name, metrics in bench.judge.outputs.items() if name not in missing}
+    if not judged:
+        raise InputError(f"The reference model has no output {listed(missing)}. Judge another one.")
     return replace(
         bench,
         model=pairing.joint,
+        judge=replace(bench.judge, outputs=judged),
         reference=Segments(pairing.original, original),
         subject=subject,
         emulation=subject,
@@ -172,28 +173,15 @@ def _with_original(
     )
 
 
-def build_criterion(model: Model, fmt: Format, on_grids: bool, settings: Settings) -> Criterion:
-    rtols, atols = _by_output(settings.rtol, "--rtol", model), _by_output(settings.atol, "--atol", model)
-    default = INT8_LIMIT if on_grids else fmt.rtol
-
-    def tolerance(name: str) -> Tolerance:
-        return Tolerance(fmt, rtols.get(name, rtols.get("", default)), atols.get(name, atols.get("")))
-
-    texts = [settings.metric] if isinstance(settings.metric, str) else settings.metric
-    metrics = [Metric.parse(part, rtols.get("", default)) for text in texts for part in text.split(",")]
-    metrics = [ELEMENTWISE if metric.name == "elementwise" else metric for metric in metrics]
-    if not metrics:
-        metrics = [Metric("rms", INT8_LIMIT) if on_grids and not (rtols or atols) else ELEMENTWISE]
-    return Criterion(tolerance(""), {name: tolerance(name) for name in (*rtols, *atols) if name}, tuple(metrics))
-
-
-def _by_output(limit: Limit, flag: str, model: Model) -> dict[str, float]:
-    limits = dict(limit) if isinstance(limit, Mapping) else {} if limit is None else {"": limit}
-    for name, value in limits.items():
-        if name and name not in model.graph.outputs:
-            raise InputError(
-                f"{flag} names {name}, which is no output. The model has {listed(model.graph.outputs, 12)}."
-            )
-        if not 0 <= value < math.inf:
-            raise InputError(f"{flag} must be zero or a positive number, not {value}.")
-    return {name: float(value) for name, value in limits.items()}
+def _usual_format(model: Model, settings: Settings, narrowest: Format) -> Format:
+    """The format of most of the arithmetic, where a product counts by the size of its weights."""
+    work: Counter[Format] = Counter()
+    for node in model.nodes:
+        fmt = FLOAT_TYPES.get(model.types.get(node.outputs[0], 0)) if node.outputs else None
+        if fmt and not (node.is_size or node.bodies or has_trait(node, "picks")):
+            weights = (math.prod(model.weights[name].shape) for name in node.inputs if name in model.weights)
+            work[fmt] += max(weights, default=1) if has_trait(node, "sums") else 1
+    if settings.precision or len(work) < 2:
+        return narrowest if settings.precision or set(work) <= {FLOAT64} else next(iter(work))
+    usual = max(work, key=lambda fmt: (work[fmt], fmt.unit_roundoff))
+    return FLOAT32 if usual is FLOAT64 else usual

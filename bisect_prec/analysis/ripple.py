@@ -15,7 +15,7 @@ from ..graph.model import Node, Value, Values
 from ..graph.roles import is_quantized
 from ..numerics.error import NO_DEVIATION, Deviation, are_real, as_tensor, deviation, distances, same_memory, unravel
 from ..numerics.formats import Array, Format, is_float
-from ..numerics.tolerance import typical_size
+from ..numerics.sizes import typical_size
 
 # Operators that add values of either sign, where a large gain means that the terms cancelled.
 SUMS = frozenset(

@@ -5,9 +5,9 @@ import numpy as np
 from ..errors import NodeError
 from ..graph.evaluate import Run
 from ..graph.model import Values
+from ..judge.elementwise import size_at_scale
 from ..numerics.error import as_tensor, deviation
 from ..numerics.formats import Array, is_float
-from ..numerics.tolerance import size_at_scale
 from .case import Case
 
 # Far above float64's noise, and low enough to see one row's share of a mean over a million.
@@ -31,7 +31,7 @@ def independent_rows(case: Case) -> int | None:
 
     Half of the rows are moved, and the others replaced. Each moved row must give the same result.
     """
-    feeds, expected = case.batch.feeds, case.expected
+    feeds, expected = case.batch.feeds, case.judged
     rows = shared_rows(feeds, expected)
     if rows is None or rows < 2:
         return rows
@@ -44,7 +44,9 @@ def independent_rows(case: Case) -> int | None:
             continue
         tolerance = 1e-4 if case.bench.unchecked else _UNCHANGED
         same = (
-            _moved_with(as_tensor(outputs[name]), as_tensor(expected[name]), kept, tolerance, case.scales.get(name))
+            _moved_with(
+                as_tensor(outputs[name]), as_tensor(expected[name]), kept, tolerance, case.scales.terms.get(name)
+            )
             for name in expected
         )
         return rows if all(same) else None

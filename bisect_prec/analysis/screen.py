@@ -15,17 +15,18 @@ import numpy as np
 from ..data.dataset import Batch, Dataset
 from ..errors import InputError, NodeError
 from ..graph.model import Values
-from ..numerics.criterion import Criterion, Judgement, joined
+from ..judge.judge import Judge
+from ..judge.judgement import Outcome, pooled
+from ..judge.scales import Scales
+from ..judge.soundness import BASIS_ELEMENTS
 from ..numerics.error import as_tensor
 from ..numerics.formats import Array
 from ..progress import Progress
 from ..settings import Settings
-from .case import Bench, Case, Outcome
+from .case import Bench, Case
 from .rows import independent_rows, shared_rows
 from .undefined import has_unexplained_nan
 
-# Typical sizes and percentile ranks come from the first outputs that fit in this many elements.
-_BASIS_ELEMENTS = 1 << 23
 KEPT_BATCHES = 12
 # Without --batch-size, data is streamed once it has this many rows, or its widest tensor this many elements.
 _MANY_ROWS, _MANY_ELEMENTS = 1 << 16, 1 << 25
@@ -38,7 +39,7 @@ class BatchResult(NamedTuple):
     outputs: Values | None
     raised: NodeError | None
     unchecked: dict[str, str]
-    scales: dict[str, float]
+    scales: Scales
 
 
 Runner = tuple[Executor, Callable[[Batch], BatchResult], int]
@@ -53,7 +54,7 @@ class Placed(NamedTuple):
 
 @dataclass
 class Screening:
-    criterion: Criterion
+    judge: Judge
     outcome: Outcome = field(default_factory=lambda: Outcome({}))
     row_ratios: Array | None = None
     """None if some batch has no rows."""
@@ -133,36 +134,36 @@ def screen(bench: Bench, batches: Iterable[Batch], runner: Runner, progress: Pro
         # Mapped inputs cost nothing to hold, but inputs read from many small files do.
         owned = [x for x in batch.feeds.values() if isinstance(x, np.ndarray) and x.flags.owndata]
         held += sum(as_tensor(value).size for value in (*result.expected.values(), *owned))
-        if held > _BASIS_ELEMENTS:
+        if held > BASIS_ELEMENTS:
             break
-    references = _stacked([Case(bench, batch).real_rows(result.expected) for batch, result in head])
-    criterion = bench.criterion.based_on(references, head[0][1].scales)
-    bench, screening = replace(bench, criterion=criterion), Screening(criterion)
-    judged: dict[str, list[Judgement]] = {name: [] for name in bench.model.graph.outputs}
-    first_rows: list[int] = []
+    judge = bench.judge.based_on([_case_of(bench, *pair).target for pair in head])
+    bench, screening = replace(bench, judge=judge), Screening(judge)
+    outcomes: list[Outcome] = []
     ratios: list[Array | None] = []
-    row, raised = 0, None
+    row = 0
     for batch, result in itertools.chain((head.popleft() for _ in range(len(head))), results):
-        case = Case(bench, batch, expected=result.expected)
+        case = _case_of(bench, batch, result)
         bench.unchecked.update(result.unchecked)
-        outcome = case.judge(result.outputs) if result.outputs else Outcome({}, raised=result.raised)
-        raised = raised or outcome.raised
-        rows = shared_rows(batch.feeds, result.expected)
+        outcome = case.assess(result.outputs) if result.outputs else Outcome({}, raised=result.raised)
+        outcomes.append(replace(outcome, outputs=None))
+        rows = shared_rows(batch.feeds, case.judged)
         rows = rows and (batch.real_rows or rows)
-        if outcome.judgements:
-            first_rows.append(row)
-            for name, judgement in outcome.judgements.items():
-                judged[name].append(judgement)
         ratios.append(None if rows is None else outcome.row_ratios(rows))
-        _remember(screening, Placed(batch, row, outcome.ratio), result)
+        _remember(screening, Placed(batch, row, outcome.ratio), case)
         row += 1 if rows is None else rows
-    whole = {name: joined(parts, first_rows) for name, parts in judged.items() if parts}
-    screening.outcome = Outcome(whole, raised=raised)
+    screening.outcome = pooled(outcomes)
+    raised = screening.outcome.raised
     if all(part is not None for part in ratios):
         # A batch that raised has no judgement, so the joined outcome lacks its rows.
         by_batch = [part for part in ratios if part is not None]
         screening.row_ratios = np.concatenate(by_batch) if raised else screening.outcome.row_ratios(row)
     return screening
+
+
+def _case_of(bench: Bench, batch: Batch, result: BatchResult) -> Case:
+    case = Case(bench, batch, expected=result.expected)
+    case.scales = result.scales
+    return case
 
 
 def _with_progress(
@@ -173,12 +174,12 @@ def _with_progress(
         yield pair
 
 
-def _remember(screening: Screening, placed: Placed, result: BatchResult) -> None:
+def _remember(screening: Screening, placed: Placed, case: Case) -> None:
     screening.batches += 1
     screening.samples[placed.batch.label] = screening.samples.get(placed.batch.label) or placed.ratio > 1
     if placed.batch.real_rows is not None:
         screening.padded = placed.batch
-    if screening.undefined is None and has_unexplained_nan(placed.batch.feeds, result.expected):
+    if screening.undefined is None and has_unexplained_nan(case):
         screening.undefined = placed.batch
     worst, *others = sorted([*screening.worst, placed], key=lambda candidate: -candidate.ratio)
     # Both ends of the range of failures, since a different fault usually has a different size.
@@ -186,13 +187,3 @@ def _remember(screening: Screening, placed: Placed, result: BatchResult) -> None
     if len(others) >= KEPT_BATCHES:
         del others[len(others) // 2]
     screening.worst = [worst, *others]
-
-
-def _stacked(batches: list[Values]) -> Values:
-    """Each output over all batches: by rows where the shapes allow it, and otherwise flat."""
-    stacked = {}
-    for name in batches[0]:
-        parts = [np.atleast_1d(as_tensor(batch[name])) for batch in batches]
-        alike = len({part.shape[1:] for part in parts}) == 1
-        stacked[name] = np.concatenate(parts if alike else [part.ravel() for part in parts])
-    return stacked

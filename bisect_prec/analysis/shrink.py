@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..graph.cut import subgraph
 from ..graph.model import Model, Node, Values
 from ..graph.roles import is_random, is_size_input
-from ..numerics.criterion import Criterion
+from ..judge.judge import Judge
 from ..numerics.formats import is_float
 from ..report import Culprit, Report
 from ..subjects.deployed import Deployed
@@ -22,7 +22,7 @@ from .budget import Budget, OutOfBudget
 from .case import Case
 from .cause import diagnose
 from .minimize import minimize
-from .piece import Piece, case_of, emulated, portable, record
+from .piece import Piece, case_of, emulated, record
 
 # Weights with fewer elements are not worth slicing.
 _SMALL_WEIGHT = 32
@@ -32,7 +32,7 @@ class Shrunk(NamedTuple):
     piece: Piece
     unsliced: Piece
     """The same nodes, in case an attribute or a stricter check does not fit the slices."""
-    criterion: Criterion
+    judge: Judge
     """With the typical sizes of the unsliced outputs, so that slicing never tightens the tolerance."""
     is_minimal: bool
 
@@ -40,14 +40,14 @@ class Shrunk(NamedTuple):
 def shrink(case: Case, report: Report, budget: Budget) -> Shrunk:
     culprit = report.culprit
     assert culprit is not None
-    model, criterion = case.model, portable(case.criterion)
+    model, judge = case.model, case.judge
     node = model.by_name[culprit.node]
     is_deployed = isinstance(case.bench.subject, Deployed)
 
     def reproduces(piece: Piece, enforce_budget: bool = True) -> bool:
         budget.spend(enforce_budget)
         try:
-            return _fails_for(case_of(piece, case, criterion), culprit, may_raise=report.raised is not None)
+            return _fails_for(case_of(piece, case, judge), culprit, may_raise=report.raised is not None)
         except InputError:  # the slices do not fit together
             return False
 
@@ -77,11 +77,11 @@ def shrink(case: Case, report: Report, budget: Budget) -> Shrunk:
         minimize(
             sorted(region, key=lambda other: abs(other.index - node.index)), lambda nodes: keeps_failing(cut(nodes))
         )
-        unsliced, criterion = best, case_of(best, case, criterion).criterion
+        unsliced, judge = best, case_of(best, case, judge).judge
         slice_values(_sliceable(best, model), lambda sliced: keeps_failing(Piece(best.graph, best.values | sliced)))
     except OutOfBudget:
-        return Shrunk(best, unsliced or best, case_of(best, case, criterion).criterion, False)
-    return Shrunk(best, unsliced, criterion, True)
+        return Shrunk(best, unsliced or best, case_of(best, case, judge).judge, False)
+    return Shrunk(best, unsliced, judge, True)
 
 
 def _fails_for(case: Case, culprit: Culprit, may_raise: bool) -> bool:
@@ -92,11 +92,11 @@ def _fails_for(case: Case, culprit: Culprit, may_raise: bool) -> bool:
     node = case.model.by_name[culprit.node]
     place = case.model.nodes.index(node)
     here, before = prober.outcome(place), prober.outcome(place - 1)
-    if not (here and here.fails) or (before and before.fails and before.severity >= here.severity / 10):
+    if not (here and here.fails) or (before and before.fails and before.size >= here.size / 10):
         return False
     if case.bench.subject is not case.bench.emulation:
         plain = case.try_rule(case.up_to(node.index))
-        if plain.severity < here.severity / 2:
+        if plain.size < here.size / 2:
             return culprit.cause == "kernel"
         prober = Prober(case.emulated(), plain)
     return diagnose(prober, Boundary(node)).cause == culprit.cause

@@ -8,9 +8,10 @@ import numpy as np
 from ..errors import NodeError
 from ..graph.evaluate import Run, Step, in_step
 from ..graph.model import Node
+from ..judge.judgement import Outcome
 from ..report import Crossing, NodeResult
 from ..wording import counted
-from .case import Case, Outcome
+from .case import Case
 from .measure import Meter, describe_crossing, outline
 
 
@@ -49,7 +50,7 @@ def trace(case: Case) -> Trace:
                 record(exact.node, replace(result, total=np.inf, ratio=np.inf), _other_path(exact, rounded))
             else:
                 record(exact.node, result)
-    outcome = Outcome({}, raised=raised[0]) if raised else case.judge(subject.outputs)
+    outcome = Outcome({}, raised=raised[0]) if raised else case.assess(subject.outputs)
     nodes = [results.get(node) or outline(node, model) for node in model.nodes]
     if crossing:
         crossing = replace(crossing, heals_at=_heals_at(case, nodes, model.by_name[crossing.node]))

@@ -12,12 +12,13 @@ from ..errors import InputError, NodeError
 from ..graph.limits import LimitError
 from ..graph.model import Model, Values
 from ..graph.roles import is_random
-from ..numerics.criterion import ELEMENTWISE, counted_positions
-from ..numerics.error import as_tensor, distances, finite_magnitudes, ulps
+from ..judge.judgement import Outcome
+from ..judge.metrics import ELEMENTWISE
+from ..numerics.error import as_tensor, counted_positions, distances, finite_magnitudes, ulps
 from ..settings import Settings
-from .case import Bench, Case, Outcome
+from .case import Bench, Case
 from .prepare import prepare
-from .undefined import has_unexplained_nan
+from .undefined import has_unexplained_nan, nothing_compared
 
 
 class Trial(NamedTuple):
@@ -31,7 +32,7 @@ class Trial(NamedTuple):
     @property
     def badness(self) -> tuple[float, float]:
         """For sorting. Among trials that all change a label, the scores decide."""
-        return (self.outcome.ratio, self.outcome.severity) if self.outcome else (-1.0, -1.0)
+        return (self.outcome.ratio, self.outcome.size) if self.outcome else (-1.0, -1.0)
 
 
 def for_data(settings: Settings, seed: int) -> Settings:
@@ -58,12 +59,12 @@ class Trials:
         case = Case(self._bench, Batch(feeds))
         try:
             case = Case(self._bench_for(seed, feeds), case.batch)
-            expected = case.expected
+            is_undefined = has_unexplained_nan(case)
         except InputError as error:
             if not isinstance(error, LimitError) and not isinstance(error.__cause__, NodeError):
                 raise
             return Trial(seed, case, None, str(error if isinstance(error, LimitError) else error.__cause__))
-        return Trial(seed, case, None if has_unexplained_nan(feeds, expected) else case.whole())
+        return Trial(seed, case, None if is_undefined or nothing_compared(outcome := case.whole(), case) else outcome)
 
     def _bench_for(self, seed: int, feeds: Values) -> Bench:
         is_calibrated = self._bench.description == "int8"
@@ -89,8 +90,8 @@ def is_one_ulp(case: Case, outcome: Outcome) -> bool:
         got, reference = as_tensor(outcome.outputs[name]), as_tensor(case.expected[name])
         failing = counted_positions(case.mask, reference.shape)
         if ELEMENTWISE in judgement.metrics:
-            tolerance = case.criterion.tolerance_for(name)
-            atol = tolerance.atol_for(case.criterion.bases[name].size)
+            tolerance = case.judge.tolerance_for(name)
+            atol = tolerance.atol_for(case.judge.bases[name].size)
             failing = failing & (distances(got, reference) > atol + tolerance.rtol * finite_magnitudes(reference))
         if (ulps(got[failing], reference[failing], fmt) > 1).any():
             return False

@@ -105,6 +105,8 @@ def _save_symptoms(session: "Session", path: Path) -> str:
     report = session.report
     if report.verdict != "fail" or report.failing_rows == ():
         return "No row fails, so nothing was written."
-    session.save_symptoms(path)
+    rows = session.save_symptoms(path)
     what = counted(len(report.failing_rows), "failing row") if report.failing_rows else "the failing batch"
+    if rows and (others := rows - len(report.failing_rows or ())):
+        what += f", and {counted(others, 'other')} without which they would pass,"
     return f"Wrote {what} to {path}. Pass it as DATA."

@@ -20,7 +20,7 @@ def fix(
 ) -> None:
     """Convert a model to --precision, keeping as few nodes wide as lets it pass, and verify the file.
 
-    Ctrl-C keeps the best set found so far. Exit codes: 0 written, 1 nothing can pass, 2 bad input.
+    Ctrl-C keeps the best set found so far. Exit codes: 0 written, 1 nothing can pass, 2 inconclusive or bad input.
     """
     from ..files import check_writable, write_atomically
     from ..session import Session
@@ -34,4 +34,4 @@ def fix(
         if json:
             write_atomically(json, result.to_json().encode())
         terminal.say(*fix_paragraphs(result))
-    raise typer.Exit(0 if result.path else 1)
+    raise typer.Exit(1 if not result.path else 2 if result.doubt else 0)

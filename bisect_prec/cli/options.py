@@ -72,14 +72,16 @@ _FLAGS = {
     "precision": _Flag(
         str, "P", "Run as float32, float16, bfloat16, tf32, float8e4m3fn, float8e5m2 or int8. Default: as stored."
     ),
-    "rtol": _Flag(str, "[NAME:]R", "Relative tolerance. Default: by format.", _limits),
-    "atol": _Flag(str, "[NAME:]A", "Absolute tolerance. Default: by each tensor's typical size.", _limits),
+    "rtol": _Flag(str, "[NAME:]R", "Judge each element, with this relative tolerance.", _limits),
+    "atol": _Flag(str, "[NAME:]A", "Judge each element, with this absolute tolerance.", _limits),
     "metric": _Flag(
         str,
-        "M[:LIMIT]",
-        "elementwise, absolute, quantile, l2, rms, cosine, sqnr or top1. Given several, a row must fail them all.",
+        "[GLOB=]M[:LIMIT]",
+        "elementwise, absolute, quantile, l2, rms, cosine, sqnr, top1 or kl. Given several, a row must fail them all.",
         _as_given,
     ),
+    "judge": _Flag(str, "GLOB", "Judge only these outputs.", _as_given),
+    "unordered": _Flag(bool, "", "The outputs' rows are a set, such as detections: match them first."),
     "mask": _Flag(str, "INPUT", "Leave out the positions where this input is zero."),
     "strict": _Flag(bool, "", "Fail on any crossing, even one that heals."),
     "exhaustive": _Flag(bool, "", "Probe every prefix, to find the shortest that fails."),
@@ -106,7 +108,7 @@ _FLAGS = {
     "max_depth": _Flag(int, "N", "The deepest nesting of subgraphs and functions."),
 }
 
-JUDGING = ("precision", "rtol", "atol", "metric", "mask", "calibration")
+JUDGING = ("precision", "rtol", "atol", "metric", "judge", "unordered", "mask", "calibration")
 GENERATING = ("seed", "input_shapes", "val_range")
 LOADING = ("plugins", "custom_ops", "max_elements", "max_iterations", "max_depth")
 DEPLOYING = ("deployed", "provider", "provider_options", "opt_level")

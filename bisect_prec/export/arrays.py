@@ -13,7 +13,7 @@ from ..errors import InputError, NodeError
 from ..files import new_file
 from ..graph.model import Model, Value, Values
 from ..numerics.error import as_tensor
-from ..numerics.formats import widen
+from ..numerics.formats import Array, widen
 
 
 def write_npz(path: Path, arrays: Iterable[tuple[str, Value]]) -> int:
@@ -80,9 +80,9 @@ def intermediates(case: Case, chosen: set[str]) -> Iterator[tuple[str, Value]]:
             continue
 
 
-def failing_inputs(batches: Iterable[Batch], names: Sequence[str], failing_rows: Sequence[int]) -> Values:
+def failing_inputs(batches: Iterable[Batch], names: Sequence[str], failing_rows: Array) -> Values:
     """These rows of the named inputs, unrounded. The other inputs are those of the first failing batch."""
-    rows, parts, first = np.asarray(failing_rows), [], 0
+    rows, parts, first = failing_rows, [], 0
     shared: Values = {}
     for batch in batches:
         count = batch.real_rows or len(batch.feeds[names[0]])

@@ -21,17 +21,15 @@ from ..graph.roles import is_size_input
 from ..graph.schemas import signature_of
 from ..graph.types import FLOAT_TYPES, TYPE_OF_FORMAT
 from ..jsonform import to_json
+from ..judge.judgement import Outcome, pooled
 from ..numerics.formats import BFLOAT16, FLOAT64, Format
 from ..reference.engine import Reference
-from ..report import FORMAT, Report
+from ..report import FORMAT, Doubt, Report
 from ..runtime.kernels import Kernels
 from ..runtime.precision import AsStored, Mixed
 from ..runtime.sessions import runs_opset
 from ..subjects.emulated import Emulated
 from ..wording import listed, number
-
-# Each round adds a batch that the last set failed on.
-_ROUNDS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +52,8 @@ class Fix:
     bytes_before: int | None = None
     bytes_after: int | None = None
     notes: tuple[str, ...] = ()
+    doubt: Doubt | None = None
+    """Set if float64 is no truth to verify against."""
 
     def to_json(self) -> str:
         return json.dumps(to_json(self), allow_nan=False)
@@ -106,7 +106,7 @@ class Fixer:
         """`case` is the worst batch, and `cases` gives all of them."""
         self._case, self._report, self._cases = case, report, cases
         self._model, self._narrow = case.model, emulated(case)
-        self._widening = Widening(case)
+        self._widening, self._hardest = Widening(case), case
         fmt = case.bench.format
         floats = [node for node in self._model.nodes if not node.bodies and _has_floats(node, self._model)]
         floats = [node for node in floats if node.op not in ("Shape", "Size")]
@@ -119,7 +119,6 @@ class Fixer:
 
     def fix(self, path: Path, seconds: float) -> Fix:
         budget = Budget("Trying sets of nodes", seconds, self._case.progress)
-        cases = [self._case]
         unwidened = self._drop_nodes_without_a_wide_kernel()
         ordered, seeds = evidence(self._model, self._report, self._candidates, self._case.bench.format)
         has_result = False
@@ -128,34 +127,38 @@ class Fixer:
             nonlocal has_result
             # The budget only ends a search that has something to show.
             budget.spend(enforce=has_result)
-            passed = not any(self._widening.outcome(case, [*nodes, *self._required]).fails for case in cases)
+            passed = not self._on_all_data(lambda case: self._widening.outcome(case, [*nodes, *self._required])).fails
             has_result |= passed
             return passed
 
-        for _ in range(_ROUNDS):
-            has_result = False
-            kept = search_keep(ordered, seeds, passes)
-            if kept.nodes is None:
-                return self._result(
-                    notes=(self._why_nothing_passes(cases[-1], unwidened),), evaluations=budget.evaluations
-                )
-            result, failing = self._write(kept.nodes, path, only_if_it_passes=True)
-            if failing is None:
-                return replace(result, evaluations=budget.evaluations, finished=kept.finished)
-            if any(failing.batch is case.batch for case in cases):
-                break
-            cases.append(failing)
-            seeds = [kept.nodes, *seeds]
-        why = (
-            "The sets that pass in emulation fail as a written file, or on other batches. Loosen the "
-            "tolerance a little."
+        kept = search_keep(ordered, seeds, passes)
+        if kept.nodes is None:
+            return self._result(
+                notes=(self._why_nothing_passes(self._hardest, unwidened),), evaluations=budget.evaluations
+            )
+        result = self._write(kept.nodes, path, only_if_it_passes=True)
+        why = "The set that passes in emulation fails as a written file. Loosen the tolerance a little."
+        return replace(
+            result, evaluations=budget.evaluations, finished=kept.finished, notes=() if result.path else (why,)
         )
-        return self._result(notes=(why,), evaluations=budget.evaluations)
+
+    def _on_all_data(self, run: Callable[[Case], Outcome], in_full: bool = False) -> Outcome:
+        """Pooled, as the analysis judges. A row that fails settles it, so the hardest batch so far goes first."""
+        first = run(self._hardest)
+        if first.fails_in_any_company and not in_full:
+            return first
+        outcomes = []
+        for case in self._cases():
+            outcomes.append(replace(first if case is self._hardest else run(case), outputs=None))
+            if outcomes[-1].fails_in_any_company and not in_full:
+                self._hardest = case
+                return outcomes[-1]
+        return pooled(outcomes)
 
     def save(self, keep: Collection[str], path: Path) -> Fix:
         """Write the model with exactly these nodes wide, whether it passes or not."""
         self._drop_nodes_without_a_wide_kernel()
-        return self._write([name for name in keep if name in self._candidates], path, only_if_it_passes=False)[0]
+        return self._write([name for name in keep if name in self._candidates], path, only_if_it_passes=False)
 
     def _drop_nodes_without_a_wide_kernel(self) -> list[str]:
         wide = self._widening.engine
@@ -171,25 +174,24 @@ class Fixer:
             del self._candidates[name]
         return lacking
 
-    def _write(self, nodes: Collection[str], path: Path, only_if_it_passes: bool) -> tuple[Fix, Case | None]:
-        """The result, and a batch that the file fails on."""
+    def _write(self, nodes: Collection[str], path: Path, only_if_it_passes: bool) -> Fix:
         self._case.progress("Writing and verifying", 0, None)
         keep = sorted({*nodes, *self._required}, key=lambda name: self._model.by_name[name].index)
         precision = Mixed(self._narrow.precision, self._widening.precision, keep)
         try:
             with new_file(path) as scratch:
                 export(convert(self._model, precision, for_deployment=True)).save(scratch)
-                ratio, worst = self._verify(load_model(scratch, self._model.limits))
+                ratio = self._verify(load_model(scratch, self._model.limits))
                 size = sum(file.stat().st_size for file in scratch.parent.iterdir())
                 if ratio > 1 and only_if_it_passes:
                     raise _Rejected
         except _Rejected:
-            return self._result(), worst
+            return self._result()
         return self._result(
             path=str(path), keep=tuple(keep), required=tuple(self._required), ratio_after=ratio, bytes_after=size
-        ), None
+        )
 
-    def _verify(self, written: Model) -> tuple[float, Case]:
+    def _verify(self, written: Model) -> float:
         """The written model as stored, with real rounding at each node, against the original in float64."""
         original = self._narrow.reference
         engine = Emulated(Reference(Kernels(written, original.kernels.libraries), original.seed), AsStored(written))
@@ -198,11 +200,11 @@ class Fixer:
             self._case.progress("Verifying", node.index, len(written.nodes))
             return engine
 
-        def judged(case: Case) -> tuple[float, Case]:
+        def judged(case: Case) -> Outcome:
             run = Run(written, as_declared(case.batch.feeds, written))
-            return case.attempt(lambda: run.finish(rule)).ratio, case
+            return case.attempt(lambda: run.finish(rule))
 
-        return max(map(judged, self._cases()), key=lambda pair: pair[0])
+        return self._on_all_data(judged, in_full=True).ratio
 
     def _why_nothing_passes(self, case: Case, unwidened: list[str]) -> str:
         wide = self._widening.format.name
@@ -213,7 +215,7 @@ class Fixer:
             return (
                 f"{text} The model's input types already lose the digits. Declare them wider, or shift the data first."
             )
-        if case.judge(as_declared(case.expected, self._model)).fails:
+        if case.assess(as_declared(case.expected, self._model)).fails:
             return f"{text} The model's output types cannot hold the result that closely. Loosen the tolerance."
         if unwidened:
             return (
@@ -226,6 +228,7 @@ class Fixer:
         base = Fix(
             precision=self._case.bench.description,
             wide=self._widening.format.name,
+            doubt=self._report.doubt,
             ratio_before=float("inf") if self._report.raised else before,
         )
         return replace(base, **fields)  # type: ignore[arg-type]

@@ -17,7 +17,7 @@ import onnxruntime as ort
 from .. import __version__
 from ..analysis.budget import Budget
 from ..analysis.case import Case
-from ..analysis.piece import Piece, case_of, emulated, portable, record
+from ..analysis.piece import Piece, case_of, emulated, record
 from ..analysis.shrink import shrink
 from ..errors import InputError
 from ..files import check_new_folder, new_folder
@@ -27,13 +27,14 @@ from ..graph.export import export
 from ..graph.load import load_model
 from ..graph.model import Graph, Model, Node
 from ..graph.types import FLOAT_TYPES
-from ..numerics.criterion import Criterion
+from ..judge.judge import Judge
 from ..reference import evaluate_reference
 from ..report import Culprit, Report
 from ..runtime.sessions import OPTIMIZATION_LEVELS
 from ..subjects.deployed import Deployed, Deployment
 from ..wording import counted, listed, printable
 from .arrays import write_npz
+from .repro_rules import as_script, rules_of
 
 # How repro.py begins its line when the session raises.
 _RAISES = "FAIL onnxruntime raises"
@@ -66,9 +67,9 @@ def save_repro(case: Case, report: Report, folder: Path, seconds: float) -> Save
     check_new_folder(folder)
     shrunk = shrink(case, report, Budget("Shrinking", seconds, case.progress))
     try:
-        saved = _write(shrunk.piece, case, shrunk.criterion, folder, report.culprit)
+        saved = _write(shrunk.piece, case, shrunk.judge, folder, report.culprit)
     except InputError:
-        saved = _write(shrunk.unsliced, case, shrunk.criterion, folder, report.culprit)
+        saved = _write(shrunk.unsliced, case, shrunk.judge, folder, report.culprit)
     return replace(saved, is_minimal=shrunk.is_minimal)
 
 
@@ -77,14 +78,14 @@ def save_cut(case: Case, graph: Graph, folder: Path) -> Saved:
     check_new_folder(folder)
     values = record(case, graph.inputs, case.in_float64, emulated(case))
     piece = Piece(graph, {name: value for name, value in values.items() if name in (*graph.inputs, *graph.captures)})
-    return _write(piece, case, case_of(piece, case, portable(case.bench.criterion)).criterion, folder)
+    return _write(piece, case, case.bench.judge, folder)
 
 
 def save_selection(case: Case, nodes: Sequence[Node], folder: Path) -> Saved:
     return save_cut(case, subgraph(case.model, nodes), folder)
 
 
-def _write(piece: Piece, case: Case, criterion: Criterion, folder: Path, culprit: Culprit | None = None) -> Saved:
+def _write(piece: Piece, case: Case, judge: Judge, folder: Path, culprit: Culprit | None = None) -> Saved:
     """With a culprit, the files must show a fault."""
     case.progress("Writing", 0, None)
     subject = case.bench.subject
@@ -101,9 +102,15 @@ def _write(piece: Piece, case: Case, criterion: Criterion, folder: Path, culprit
         write_npz(scratch / "inputs.npz", piece.feeds.items())
         expected = evaluate_reference(load_model(scratch / "model.onnx", model.limits), piece.feeds, libraries).outputs
         write_npz(scratch / "expected.npz", expected.items())
-        (scratch / "repro.py").write_text(_script(model, criterion, deployment), encoding="ascii")
+        alone = case_of(piece, case, judge)
+        checks, rules, limits = as_script(
+            {name: rules_of(alone.judge, alone.target, name) for name in piece.graph.outputs}
+        )
+        if limits:
+            write_npz(scratch / "limits.npz", limits.items())
+        (scratch / "repro.py").write_text(_script(model, checks, rules, deployment), encoding="ascii")
         fails, output = _run_script(scratch)
-        if _RAISES in output and not case_of(piece, case, criterion).whole().raised:
+        if _RAISES in output and not alone.whole().raised:
             raise InputError(
                 f"onnxruntime cannot run these nodes alone, so nothing was written: {output[:400].strip()}"
             )
@@ -122,7 +129,7 @@ def _standalone(piece: Piece, case: Case) -> Model:
     """The piece with typed inputs and outputs, and with the subject's roundings as nodes."""
     if sequences := [name for name, value in piece.feeds.items() if not isinstance(value, np.ndarray)]:
         raise InputError(f"{sequences[0]} is a sequence or a map, which inputs.npz cannot hold. Cut at other nodes.")
-    outputs = case_of(piece, case, case.bench.criterion).expected
+    outputs = case_of(piece, case, case.bench.judge).expected
     model = with_interface(piece.model(case.model), piece.feeds | outputs)
     if case.bench.subject is not case.bench.emulation:
         return model
@@ -140,18 +147,11 @@ def _standalone(piece: Piece, case: Case) -> Model:
     )
 
 
-def _tolerances(model: Model, criterion: Criterion) -> dict[str, tuple[float, float]]:
-    pairs = {name: criterion.tolerance_for(name) for name in model.graph.outputs}
-    return {name: (limit.rtol, limit.atol_for(criterion.bases[name].size)) for name, limit in pairs.items()}
-
-
-def _script(model: Model, criterion: Criterion, deployment: Deployment) -> str:
+def _script(model: Model, checks: str, rules: str, deployment: Deployment) -> str:
     """Every value goes in as an ASCII literal, so no name from the model can become code."""
     values = {
         "provider": deployment.provider,
         "provider_options": dict(deployment.options),
-        "tolerances": _tolerances(model, criterion),
-        "l2_limit": criterion.inner_l2_limit,
         "input_types": {
             name: onnx.helper.tensor_dtype_to_np_dtype(model.types[name]).name for name in model.graph.inputs
         },
@@ -159,7 +159,7 @@ def _script(model: Model, criterion: Criterion, deployment: Deployment) -> str:
     }
     template = Template(resources.files(__package__).joinpath("repro_script.txt").read_text())
     literals = {name: ascii(value) for name, value in values.items()}
-    return template.substitute(literals, level=OPTIMIZATION_LEVELS[deployment.level].name)
+    return template.substitute(literals, checks=checks, rules=rules, level=OPTIMIZATION_LEVELS[deployment.level].name)
 
 
 def _run_script(folder: Path) -> tuple[bool, str]:

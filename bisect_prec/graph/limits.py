@@ -13,8 +13,8 @@ from ..settings import Settings
 
 @dataclass(frozen=True)
 class Limits:
-    max_elements: int = Settings.max_elements
-    max_iterations: int = Settings.max_iterations
+    max_elements: float = Settings.max_elements
+    max_iterations: float = Settings.max_iterations
     max_depth: int = Settings.max_depth
 
 

@@ -27,11 +27,8 @@ _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, on
 
 def load_model(source: ModelSource, limits: Limits | None = None) -> Model:
     limits = limits or Limits()
-    if isinstance(source, onnx.ModelProto):
-        path, proto = None, source
-    else:
-        path = Path(source)
-        proto = _parse(path)
+    proto = proto_of(source)
+    path = None if isinstance(source, onnx.ModelProto) else Path(source)
     label = path or "The model"
     if not proto.graph.output or not proto.opset_import:
         raise InputError(f"{label} has no graph outputs or no opset. It is cut short, or is not ONNX.")
@@ -39,6 +36,13 @@ def load_model(source: ModelSource, limits: Limits | None = None) -> Model:
         return _build(proto, path, limits, {})
     except _DAMAGE as error:
         raise InputError(f"{label} is not a valid model ({error}). Export it again.") from error
+
+
+def proto_of(source: ModelSource) -> onnx.ModelProto:
+    """Without the large weights of a file."""
+    if not isinstance(source, str | os.PathLike | onnx.ModelProto):
+        raise InputError(f"Give the model as a path or an onnx.ModelProto, not as {type(source).__name__}.")
+    return source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
 
 
 def load_exported(exported: Exported, limits: Limits) -> Model:

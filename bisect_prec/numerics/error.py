@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .formats import BLOCK, Array, Format, is_float, widen
-from .tolerance import sample_positions
+from .sizes import sample_positions
 
 # A histogram's bin i counts errors up to ULP_EDGES[i]. Two more hold the larger and the non-finite ones.
 ULP_EDGES = (0.0, 0.5, 1.0, 2.0, 4.0, 16.0, 64.0, 256.0, 4096.0, 65536.0)
@@ -59,6 +59,17 @@ def distances(got: Array, reference: Array) -> Array:
         np.fmin(distance, np.inf, out=distance)
         np.copyto(distance, 0.0, where=(got == reference) | ((got != got) & (reference != reference)))
     return distance
+
+
+def mask_applies(mask: Array | None, shape: tuple[int, ...]) -> bool:
+    return mask is not None and shape[: mask.ndim] == mask.shape
+
+
+def counted_positions(mask: Array | None, shape: tuple[int, ...]) -> Array:
+    """False where a mask, laid over the leading axes of a tensor, is zero."""
+    if mask is None or not mask_applies(mask, shape):
+        return np.broadcast_to(True, shape)
+    return np.broadcast_to((mask != 0).reshape(mask.shape + (1,) * (len(shape) - mask.ndim)), shape)
 
 
 def same_memory(a: Any, b: Any) -> bool:

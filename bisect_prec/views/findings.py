@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
-from ..report import Culprit, NodeResult, OutputResult, Report
+from ..report import Culprit, Doubt, NodeResult, OutputResult, Report, Soundness
 from ..settings import flags_of
-from ..wording import counted, listed, number, percent, shape_text, told_apart
+from ..wording import counted, listed, number, percent, relative, shape_text, told_apart
 
 
 class Paragraph(NamedTuple):
@@ -27,9 +27,17 @@ def headline(report: Report) -> list[str]:
         return [*lines, f"The model runs in float64 and stops in {subject}: {report.raised}"]
     if worst and worst.ratio > 1:
         others = [output.name for output in report.outputs if output.ratio > 1 and output is not worst]
-        return [*lines, *_failure(worst, subject), *([f"Also failing: {listed(others)}."] if others else [])]
+        reordered = [
+            "Only the order of its rows differs. If they are a set, add --unordered."
+        ] * report.only_order_differs
+        return [
+            *lines,
+            *_failure(worst, subject),
+            *([f"Also failing: {listed(others)}."] if others else []),
+            *reordered,
+        ]
     if report.undefined:
-        return [*lines, "Agreeing with NaN proves nothing. Mend that first, or pass the model from before conversion."]
+        return lines
     if report.verdict == "inconclusive":
         why = f"{counted(unchecked, 'node')} had no float64 reference" if unchecked else "not all of it was checked"
         return [f"Nothing failed in {subject}, but {why}."]
@@ -37,15 +45,38 @@ def headline(report: Report) -> list[str]:
         return [f"The outputs pass in {subject}, but a node crosses the tolerance, and --strict is set."]
     if worst is None:
         return ["Every recorded tensor is within the tolerance."]
-    which = worst.name if len(report.outputs) == 1 else f"All {len(report.outputs)} outputs"
-    verb = "is" if len(report.outputs) == 1 else "are"
-    return [f"{which} {verb} within tolerance in {subject}, using {percent(worst.ratio)} of it ({_limits(worst)})."]
+    which = f"{worst.name} passes" if len(report.outputs) == 1 else f"All {len(report.outputs)} outputs pass"
+    noisiest = max(report.outputs, key=lambda output: output.l2)
+    where = "" if len(report.outputs) == 1 else f" at most, in {noisiest.name}"
+    noise = f"noise of {relative(noisiest.l2)} (relative L2){where}" if noisiest.l2 else "no error at all"
+    lines = [f"{which} in {subject}, with {noise}."]
+    if worst.ratio:
+        lines[0] += f" It uses {percent(worst.ratio)} of the tolerance ({_limits(worst)})."
+    for output in [output for output in report.outputs if output.failed_metrics][:3]:
+        lines.append(
+            f"{output.name} fails {listed(output.failed_metrics)} taken alone. With several metrics, only what fails "
+            "them all is a failure."
+        )
+    return lines
 
 
 def _limits(output: OutputResult) -> str:
+    if found := output.soundness:
+        return f"{relative(found.limit)} in all, and {relative(found.part_limit)} in a row or column"
     if output.metrics:
         return ", ".join(f"{m.name} {number(m.value, 4)} against {number(m.limit, 4)}" for m in output.metrics)
     return f"rtol {number(output.rtol)}, atol {number(output.atol, 2)}"
+
+
+def _broken(name: str, found: Soundness, subject: str) -> str:
+    if found.error > found.limit:
+        return (
+            f"{name} is off by {relative(found.error)} in {subject}, where noise stays under {relative(found.limit)}."
+        )
+    return (
+        f"A {found.part} of {name} is off by {relative(found.part_error)} in {subject}, where noise stays under "
+        f"{relative(found.part_limit)}."
+    )
 
 
 def _failure(output: OutputResult, subject: str) -> Iterator[str]:
@@ -56,7 +87,9 @@ def _failure(output: OutputResult, subject: str) -> Iterator[str]:
         yield f"{output.name} has the shape {got} in {subject}, and {wanted} in float64."
         return
     worst = output.worst
-    if output.ratio < float("inf"):
+    if output.soundness and output.ratio < float("inf"):
+        yield _broken(output.name, output.soundness, subject)
+    elif output.ratio < float("inf"):
         times = number(output.ratio, 2 if output.ratio > 1.1 else 4)
         yield f"{output.name} is {times}x over tolerance in {subject} ({_limits(output)})."
     else:
@@ -67,7 +100,7 @@ def _failure(output: OutputResult, subject: str) -> Iterator[str]:
         apart = f" ({number(worst.ulps)} ULPs)" if worst.ulps is not None and worst.ulps < float("inf") else ""
         share = (
             f"{percent(output.outside)} of its elements are outside. "
-            if not output.metrics or output.ratio == float("inf")
+            if not (output.metrics or output.soundness)
             else ""
         )
         passing = f" It would pass with {output.passing}." if output.passing else ""
@@ -90,7 +123,8 @@ def findings(report: Report) -> Iterator[Paragraph]:
         yield from _comparison(report)
     if report.culprit:
         yield from _culprit(report, report.culprit)
-    if crossing := report.first_crossing:
+    yield from doubts(report.doubt)
+    if (crossing := report.first_crossing) and report.verdict != "pass":
         heals = f"; it heals at {crossing.heals_at}" if crossing.heals_at else ""
         text = f"{place_of(report.by_name[crossing.node], crossing.iteration)}: {crossing.detail}{heals}"
         yield Paragraph("Crossing", f"First at {text}")
@@ -126,9 +160,28 @@ def _culprit(report: Report, culprit: Culprit) -> Iterator[Paragraph]:
         yield Paragraph("", f"In the session it becomes {culprit.fused_into}.")
     if culprit.first_straw:
         yield Paragraph("", f"The outputs already fail after {culprit.first_straw}, but by far less.")
+    if report.doubt:
+        return
     yield Paragraph("  remedy", culprit.remedy)
     if command := next_command(report):
         yield Paragraph("  try", command, is_command=True)
+
+
+def doubts(doubt: Doubt | None) -> Iterator[Paragraph]:
+    if doubt is None:
+        return
+    moves = f"{doubt.output} moves by {relative(doubt.l2)} in float64"
+    if doubt.worst:
+        moves += f" ({' for '.join(told_apart(doubt.worst.got, doubt.worst.reference))} at {list(doubt.worst.index)})"
+    if doubt.kind == "unstable":
+        yield Paragraph("Doubt", f"The result is unstable: {moves} when the inputs move by one float64 ULP.")
+        yield Paragraph("  remedy", "No format will do. Use a better-conditioned formula, or judge another output.")
+    else:
+        yield Paragraph(
+            "Doubt", f"The weights have lost the digits: {moves} when they move within their {doubt.format} rounding."
+        )
+        wider = "double" if doubt.format == "float32" else "float32"
+        yield Paragraph("  remedy", f"Wider arithmetic cannot restore them. Export the model again in {wider}.")
 
 
 def _comparison(report: Report) -> Iterator[Paragraph]:

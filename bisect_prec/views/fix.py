@@ -5,17 +5,20 @@ from collections.abc import Iterator
 
 from ..export.fix import Fix
 from ..wording import counted, listed, number, percent
-from .findings import Paragraph
+from .findings import Paragraph, doubts
 
 
 def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
     if fix.path is None:
         yield Paragraph("FAIL", f"No set of wide nodes meets the tolerance in {fix.precision}, so nothing was written.")
         yield from (Paragraph("", note) for note in fix.notes)
+        yield from doubts(fix.doubt)
         return
     passes = fix.ratio_after is not None and fix.ratio_after <= 1
+    verdict = "FAIL" if not passes else "INCONCLUSIVE" if fix.doubt else "PASS"
     kept = f"{counted(len(fix.keep), 'node')} kept in {fix.wide}" if fix.keep else "no node kept wide"
-    yield Paragraph("PASS" if passes else "FAIL", f"Wrote {fix.path} in {fix.precision}, with {kept}.")
+    yield Paragraph(verdict, f"Wrote {fix.path} in {fix.precision}, with {kept}.")
+    yield from doubts(fix.doubt)
     if not fix.finished:
         yield Paragraph(
             "Note", "Unfinished: the search was stopped. This set is verified, but a smaller one may pass too."

@@ -61,7 +61,7 @@ def marks_of(report: Report) -> dict[str, str]:
     named = [
         (culprit and culprit.node, "culprit"),
         (report.comparison and report.comparison.node, "differs"),
-        (crossing and crossing.node, "first crossing"),
+        (crossing.node if crossing and report.verdict != "pass" else None, "first crossing"),
         (culprit and culprit.magnifier, "shows it"),
         *((node.name, "unchecked") for node in report.nodes if node.unchecked),
     ]

@@ -74,11 +74,12 @@ def test_small_outputs_that_one_cancellation_ruins_are_not_called_drift():
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
-def test_a_sound_prediction_near_zero_passes_alone_as_it_does_in_a_batch(precision):
+def test_a_sound_prediction_near_zero_passes_an_rtol_alone_as_it_does_in_a_batch(precision):
     w, x = normal(64, 1, scale=0.125), normal(4000, 64, seed=1)
     model = parse("g (float[N, 64] x) => (float[N, 1] y) { h = MatMul(x, w) y = Tanh(h) }", w=w)
     nearest_zero = x[[np.abs(x @ w).argmin()]]
-    assert [analyze(model, rows, precision=precision).verdict for rows in (x, nearest_zero)] == ["pass", "pass"]
+    options = {"precision": precision, "rtol": {"float16": 0.02, "bfloat16": 0.15}[precision]}
+    assert [analyze(model, rows, **options).verdict for rows in (x, nearest_zero)] == ["pass", "pass"]
 
 
 def test_an_output_that_is_zero_on_paper_is_not_judged_against_float64_s_noise():
@@ -120,7 +121,7 @@ def test_a_nan_in_the_reference_is_inconclusive_and_names_its_source():
     report = report_of(stored)
     assert report.verdict == "inconclusive" and "the weight lowest holds -inf" in report.undefined
     assert "root (Sqrt)" in report_of(unary("root = Sqrt(x) y = Neg(root)", [-1], {}, None, "")).undefined
-    assert report_of(unary("y = Neg(x)", [np.nan, np.inf], {}, None, "")).verdict == "pass"
+    assert report_of(unary("y = Neg(x)", [np.nan, np.inf, 1], {}, None, "")).verdict == "pass"
 
 
 def test_a_stored_float16_model_shows_the_overflow_that_onnxruntime_hides():

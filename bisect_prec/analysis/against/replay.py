@@ -10,10 +10,18 @@ from ...errors import InputError, NodeError
 from ...graph.evaluate import Engine, Run, Step
 from ...graph.model import Graph, Node, Value, Values
 from ...graph.types import FORMAT_OF_TYPE
-from ...numerics.criterion import counted_positions, mask_applies
-from ...numerics.error import Deviation, as_tensor, deviation, finite_range, ulp_histogram, unravel
+from ...numerics.error import (
+    Deviation,
+    as_tensor,
+    counted_positions,
+    deviation,
+    finite_range,
+    mask_applies,
+    ulp_histogram,
+    unravel,
+)
 from ...numerics.formats import Array, is_float
-from ...numerics.tolerance import typical_size
+from ...numerics.sizes import typical_size
 from ...report import Element, NodeResult
 from ...subjects.foreign.source import Shown
 from ...wording import shape_text
@@ -96,17 +104,17 @@ class Replay:
             return
 
     def _measure(self, step: Step, slot: int, others: list[Value], has_inputs: bool) -> None:
-        node, name, criterion = step.node, step.node.outputs[slot], self.case.criterion
+        node, name, judge = step.node, step.node.outputs[slot], self.case.judge
         shown = self.values[name] = read_like(self._shown, name, step.outputs[slot])
         got, reference = self.masked(shown), self.masked(step.outputs[slot])
         if isinstance(step.outputs[slot], np.ndarray) and got.shape == reference.shape:
             self._usable[name] = shown.astype(np.float64) if is_float(shown) and shown.itemsize < 4 else shown
-        basis, tolerance = criterion.bases.get(name), criterion.tolerance_for(name)
+        basis, tolerance = judge.bases.get(name), judge.tolerance_for(name)
         size = basis.size if basis else typical_size(reference) if is_float(reference) else 1.0
 
         def error(values: Array, wanted: Array) -> Deviation:
             found = deviation(values, wanted, size, (tolerance.rtol, tolerance.atol_for(size)))
-            limit = criterion.inner_l2_limit
+            limit = judge.inner_l2_limit
             return found if limit is None else found._replace(ratio=found.l2 / max(limit, 1e-300))
 
         ideal, ours = (None if value is None else self.masked(value) for value in others)
@@ -163,7 +171,7 @@ class Replay:
             pass
         if run.position < len(self.case.model.graph.nodes):
             return True
-        return self.case.judge(run.outputs | {n: self.values[n] for n in run.outputs if n in values}).fails
+        return self.case.assess(run.outputs | {n: self.values[n] for n in run.outputs if n in values}).fails
 
     def stretch(self, tensor: str) -> list[Node]:
         """The nodes between this tensor and the ones shown before it."""

@@ -6,10 +6,9 @@ import numpy as np
 from rich.text import Text
 
 from ...errors import InputError
-from ...numerics.criterion import counted_positions, mask_applies
-from ...numerics.error import are_real, distances, finite_magnitudes, ulps, unravel
+from ...numerics.error import are_real, counted_positions, distances, finite_magnitudes, mask_applies, ulps, unravel
 from ...numerics.formats import FORMATS, Array
-from ...numerics.tolerance import typical_size
+from ...numerics.sizes import typical_size
 from ...report import Element, NodeResult
 from ...wording import shape_text
 from ..marks import error_text

@@ -1,31 +1,15 @@
-"""How far an element may be from its reference, and the typical size that the default rests on."""
+"""The typical size of a tensor's values, which puts errors near zero on a scale."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from .formats import Array, Format
+from .formats import Array
 
 SAMPLE = 2048
-# Fewer elements than this say little of their tensor's scale.
-FEW = 16
 # A value this far below its terms is float64's own rounding.
 NOISE = 1e-13
 _HUGE = 32.0
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """|got - ref| <= atol + rtol * |ref|. Without an atol, it is rtol times the tensor's typical size."""
-
-    format: Format
-    rtol: float
-    atol: float | None = None
-
-    def atol_for(self, size: float) -> float:
-        # The subnormal step lets a correctly rounded tiny value pass.
-        return self.rtol * size + self.format.smallest_subnormal if self.atol is None else self.atol
 
 
 @lru_cache(256)
@@ -57,15 +41,6 @@ def typical_size(reference: Array, quantile: float = 0.5) -> float:
     ordinary = magnitudes.searchsorted(max(scales.min(), _HUGE if typical > _HUGE else 1), side="right")
     small = float(magnitudes[int((ordinary - 1) * quantile)])
     return small if typical > _HUGE or small < typical / 256 else typical
-
-
-def size_at_scale(reference: Array, scale: float | None) -> float:
-    """The typical size, or the scale of the terms that were summed where the values cannot show one.
-
-    The scale counts for at most 1, so that it never hides a cancellation between large terms.
-    """
-    size = typical_size(reference)
-    return max(size, min(scale, 1.0)) if scale and (reference.size < FEW or size < NOISE * scale) else size
 
 
 def _usable(values: Array) -> Array:

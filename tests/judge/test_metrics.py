@@ -1,18 +1,18 @@
+import itertools
+
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
-from bisect_prec.numerics.criterion import Criterion, joined
+from bisect_prec.judge.judgement import joined
 from bisect_prec.numerics.error import deviation
-from bisect_prec.numerics.formats import FLOAT16, FLOAT32, FORMATS
-from bisect_prec.numerics.metrics import Metric
-from bisect_prec.numerics.tolerance import Tolerance, typical_size
+from bisect_prec.numerics.formats import FLOAT16, FORMATS
+from bisect_prec.numerics.sizes import typical_size
+from tests.judge.arrays import judged
 
 
-def judge(got, reference, *metrics, fmt=FLOAT32, rtol=None, atol=None, mask=None):
-    extra = {"metrics": tuple(Metric.parse(text, 0.1) for text in metrics)} if metrics else {}
-    criterion = Criterion(Tolerance(fmt, fmt.rtol if rtol is None else rtol, atol), **extra)
-    return criterion.judge("y", np.asarray(got), np.asarray(reference), mask)
+def judge(got, reference, *metrics, **options):
+    return judged(got, reference, *metrics or ["elementwise"], **options)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -91,6 +91,7 @@ def test_pooled_metrics_equal_their_formulas_whole_and_in_batches():
         "sqnr": -20 * np.log10(l2),
         "cosine": np.vdot(got, reference) / np.linalg.norm(got) / np.linalg.norm(reference),
         "top1": np.mean(got.argmax(-1) == reference.argmax(-1)),
+        "kl": stats.entropy(special.softmax(reference, -1), special.softmax(got, -1), axis=-1).mean(),
     }
     for name, value in expected.items():
         whole = judge(got, reference, name)
@@ -115,7 +116,7 @@ def test_the_quantile_metric_is_the_move_in_percentile_rank():
     got[7] += 0.1
     moved = abs(np.diff(stats.percentileofscore(reference[:, 0], [reference[7, 0], got[7, 0]]))[0]) / 100
     judgement = judge(got, reference, "quantile")
-    assert judgement.peaks["quantile"] == pytest.approx(moved, abs=1 / 5000)
+    assert judgement.value(judgement.metrics[0]) == pytest.approx(moved, abs=1 / 5000)
     assert np.flatnonzero(judgement.row_ratios > 1).tolist() == [7]
 
 
@@ -129,3 +130,24 @@ def test_a_row_fails_only_if_it_fails_every_metric():
 
     assert (failing("quantile"), failing("absolute")) == ([10, 3000], [3000, 4000])
     assert failing("absolute:1e-3", "quantile:1e-3") == [3000]
+
+
+def test_classes_are_judged_through_masks_and_infinities():
+    reference = np.array([[-np.inf, -2, -1], [-1e9, 3, 1], [7e4, 1, 0]])
+    got = np.array([[-np.inf, -2, -1], [-np.inf, 3, 1], [np.inf, 1, 0]])
+    assert (judge(got, reference, "top1").ratio, judge(got[:2], reference[:2], "kl").ratio) == (0, 0)
+    got[0], got[2] = [-np.inf, -1, -2], [np.inf, np.inf, 0]
+    assert judge(got, reference, "top1").by_row().round().tolist() == [100, 0, 100]
+
+
+def test_a_share_of_classes_just_at_the_limit_passes():
+    reference = np.tile([1.0, 0.0], (100, 1))
+    got = np.concatenate([reference[2:], reference[:2, ::-1]])
+    assert judge(got, reference, "top1:0.98").ratio <= 1 < judge(got, reference, "top1:0.981").ratio
+
+
+@pytest.mark.parametrize("metrics", [[], ["elementwise"], ["l2"], ["top1"]])
+def test_the_size_grows_with_the_damage_where_the_worst_element_saturates(metrics):
+    reference = np.random.default_rng(0).uniform(1, 2, (4, 64, 64))
+    sizes = [judged(reference * (np.arange(64) >= lost)[:, None], reference, *metrics).size for lost in (0, 1, 8, 64)]
+    assert sizes[0] == 0 and all(later > 2 * earlier for earlier, later in itertools.pairwise(sizes))

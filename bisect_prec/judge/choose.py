@@ -1,0 +1,92 @@
+"""From the settings to a Judge."""
+
+import math
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..errors import InputError
+from ..graph.model import Model
+from ..numerics.formats import Format
+from ..settings import Limit, Settings
+from ..wording import listed
+from .elementwise import Tolerance
+from .judge import Judge
+from .metrics import ELEMENTWISE, Metric
+from .soundness import LIMITS
+
+# About 20 dB. One int8 rounding of normal data is 0.01.
+_INT8_RTOL = 0.1
+
+
+def choose_judge(model: Model, settings: Settings, narrowest: Format, usual: Format, on_grids: bool) -> Judge:
+    """The default verdict follows the format of most arithmetic, and a user's own flags the narrowest."""
+    rtols, atols = _by_output(settings.rtol, "--rtol", model), _by_output(settings.atol, "--atol", model)
+    rtol = _INT8_RTOL if on_grids else narrowest.rtol
+
+    def tolerance(name: str) -> Tolerance:
+        return Tolerance(narrowest, rtols.get(name, rtols.get("", rtol)), atols.get(name, atols.get("")))
+
+    chosen = [(glob, _metric(item, rtols.get("", rtol))) for glob, item in _scoped(settings.metric)]
+    judged = [name for glob in _listed(settings.judge) for name in _matching(glob, "--judge", model)]
+    scoped = [(name, metric) for glob, metric in chosen if glob for name in _matching(glob, "--metric", model)]
+    given = (ELEMENTWISE,) if rtols or atols else ()
+    general = tuple(metric for glob, metric in chosen if not glob) or given
+    outputs = {
+        name: tuple(metric for output, metric in scoped if output == name) or general
+        for name in model.graph.outputs
+        if name in judged or not judged
+    }
+    if unused := [name for name, _ in scoped if name not in outputs]:
+        raise InputError(f"--metric names {unused[0]}, which --judge leaves out. Judge it too, or drop the metric.")
+    # A norm means the same on any tensor. Classes, ranks and absolute distances belong to an output.
+    norms = [metric for metric in general if metric.l2_limit is not None and ELEMENTWISE not in general]
+    l2_limits = [metric.l2_limit or 0.0 for metric in norms] or [_INT8_RTOL] * (on_grids and not general)
+    return Judge(
+        outputs,
+        LIMITS["int8" if on_grids else usual.name],
+        tolerance(""),
+        {name: tolerance(name) for name in (*rtols, *atols) if name},
+        tuple(norms) or ((ELEMENTWISE,) if ELEMENTWISE in general else given),
+        max(l2_limits, default=None),
+        settings.unordered,
+    )
+
+
+def _listed(value: Any) -> list[Any]:
+    return [value] if isinstance(value, str) or callable(value) else list(value)
+
+
+def _scoped(metric: Any) -> Iterator[tuple[str, Any]]:
+    """Each metric with its glob, which is empty for all outputs."""
+    for outer, items in metric.items() if isinstance(metric, Mapping) else [("", metric)]:
+        for item in _listed(items):
+            if callable(item):
+                yield outer, item
+            else:
+                glob, _, names = item.rpartition("=")
+                yield from ((glob or outer, name) for name in names.split(","))
+
+
+def _metric(item: Any, relative: float) -> Metric:
+    return Metric(getattr(item, "__name__", "function"), 1.0, item) if callable(item) else Metric.parse(item, relative)
+
+
+def _matching(glob: str, flag: str, model: Model) -> list[str]:
+    outputs = model.graph.outputs
+    found = [glob] if glob in outputs else [name for name in outputs if fnmatchcase(name, glob)]
+    if not found:
+        raise InputError(f"{flag} {glob} matches no output. The model has {listed(outputs, 12)}.")
+    return found
+
+
+def _by_output(limit: Limit, flag: str, model: Model) -> dict[str, float]:
+    limits = dict(limit) if isinstance(limit, Mapping) else {} if limit is None else {"": limit}
+    for name, value in limits.items():
+        if name and name not in model.graph.outputs:
+            raise InputError(
+                f"{flag} names {name}, which is no output. The model has {listed(model.graph.outputs, 12)}."
+            )
+        if not 0 <= value < math.inf:
+            raise InputError(f"{flag} must be zero or a positive number, not {value}.")
+    return {name: float(value) for name, value in limits.items()}

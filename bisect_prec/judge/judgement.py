@@ -1,0 +1,168 @@
+"""How one output fared, and one run. The tallies of batches add up to those of all the data."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import NodeError
+from ..graph.model import Values
+from ..numerics.error import relative_norm
+from ..numerics.formats import Array
+from .metrics import COMPARED, NOISE, SIGNAL, Metric
+from .soundness import Tally
+
+# What one non-finite value adds to a size: more than any finite error, and two are worse than one.
+BEYOND = 1e30
+
+
+class Worst(NamedTuple):
+    ratio: float
+    position: tuple[int, ...]
+    got: Any
+    reference: Any
+
+
+@dataclass(frozen=True)
+class Judgement:
+    metrics: tuple[Metric, ...]
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    """The subject's and the reference's."""
+    is_real: bool
+    row_ratios: Array
+    """A row fails only if it fails every metric, so this is the least of their ratios."""
+    sums: Array
+    peaks: dict[Metric, float]
+    """The worst value of each row metric."""
+    outside: int
+    worst: Worst | None
+    excess: float
+    """The sum of (ratio - 1)^2 over all that is outside."""
+    tally: Tally | None = None
+    """Under the default verdict, which has no metrics."""
+    needed_atol: float = 0.0
+
+    @cached_property
+    def ratio(self) -> float:
+        """Over 1 is a failure."""
+        if not self.is_real:
+            return np.inf if self.outside else 0.0
+        by_row = float(self.row_ratios.max(initial=0))
+        if self.tally:
+            return max(by_row, self.tally.ratio)
+        pooled = [self.ratio_of(metric) for metric in self.metrics if metric.is_pooled]
+        return min(pooled if len(pooled) == len(self.metrics) else [by_row, *pooled])
+
+    @property
+    def size(self) -> float:
+        """For searches to steer by. It is the ratio up to 1, and then grows with all that is outside.
+
+        The worst element's ratio saturates once it is all wrong, and a share of right classes jumps.
+        """
+        if any(metric.name == "top1" for metric in self.metrics) and self.is_real:
+            return min(self.l2, BEYOND)
+        beyond = self.excess if self.tally or self.peaks or not self.is_real else 0.0
+        whole = self.tally.ratio if self.tally else 0.0 if self.peaks or not self.is_real else self.ratio
+        return min(self.ratio, 1) + float(beyond + (min(max(whole, 1), BEYOND) - 1) ** 2) ** 0.5
+
+    @property
+    def l2(self) -> float:
+        return relative_norm(self.sums[NOISE], self.sums[SIGNAL])
+
+    @property
+    def compared(self) -> int:
+        """The elements that count, and have a finite reference."""
+        return int(self.sums[COMPARED])
+
+    def value(self, metric: Metric) -> float:
+        return float(metric.pooled(self.sums)[0]) if metric.is_pooled else self.peaks[metric]
+
+    def ratio_of(self, metric: Metric) -> float:
+        return float(metric.pooled(self.sums)[1] if metric.is_pooled else metric.ratios(np.array(self.peaks[metric])))
+
+    def by_row(self) -> Array:
+        """Only the rows of an output that fails are over 1."""
+        ratios = np.maximum(self.row_ratios, self.tally.by_row()) if self.tally else self.row_ratios
+        return ratios if self.ratio > 1 else np.minimum(ratios, 1)
+
+
+def joined(parts: list[Judgement], first_rows: list[int]) -> Judgement:
+    """The batches of one output as one. `first_rows` places each batch in the whole."""
+    placed = list(zip(parts, first_rows, strict=True))
+    worsts = (p.worst._replace(position=_moved(p.worst.position, row)) for p, row in placed if p.worst)
+    row_ratios = np.concatenate([part.row_ratios for part in parts])
+    shapes = max(parts, key=lambda part: part.shapes[0] != part.shapes[1]).shapes
+    if shapes[0] == shapes[1] and shapes[0]:
+        shapes = ((len(row_ratios), *shapes[0][1:]),) * 2
+    tallies = [part.tally.from_row(row) for part, row in placed if part.tally]
+    return replace(
+        parts[0],
+        shapes=shapes,
+        is_real=all(part.is_real for part in parts),
+        row_ratios=row_ratios,
+        sums=np.sum([part.sums for part in parts], axis=0),
+        peaks={metric: max(part.peaks.get(metric, np.inf) for part in parts) for metric in parts[0].peaks},
+        outside=sum(part.outside for part in parts),
+        worst=max(worsts, key=lambda worst: worst.ratio, default=None),
+        excess=sum(part.excess for part in parts),
+        tally=Tally.joined(tallies) if len(tallies) == len(parts) else None,
+        needed_atol=max(part.needed_atol for part in parts),
+    )
+
+
+def _moved(position: tuple[int, ...], rows: int) -> tuple[int, ...]:
+    return (position[0] + rows, *position[1:]) if position else position
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one run ended."""
+
+    judgements: dict[str, Judgement]
+    outputs: Values | None = None
+    raised: NodeError | None = None
+
+    @cached_property
+    def ratio(self) -> float:
+        """The worst error over its limit."""
+        return np.inf if self.raised else float(max((j.ratio for j in self.judgements.values()), default=0.0))
+
+    @property
+    def fails(self) -> bool:
+        return self.ratio > 1
+
+    @property
+    def fails_in_any_company(self) -> bool:
+        """Whether no other batch can make up for this one, as it can under a pooled metric."""
+        by_row = (j for j in self.judgements.values() if not (j.is_real and any(m.is_pooled for m in j.metrics)))
+        return bool(self.raised) or any(j.row_ratios.max(initial=0) > 1 for j in by_row)
+
+    @property
+    def worst_output(self) -> str | None:
+        """A changed label says nothing more once the scores fail too."""
+        judged = self.judgements
+        return max(judged, key=lambda n: (judged[n].ratio > 1, judged[n].is_real, judged[n].size), default=None)
+
+    @property
+    def size(self) -> float:
+        if self.raised:
+            return BEYOND**2
+        return 0.0 if self.worst_output is None else self.judgements[self.worst_output].size
+
+    @property
+    def l2(self) -> float:
+        return np.inf if self.raised else float(max((j.l2 for j in self.judgements.values()), default=0.0))
+
+    def row_ratios(self, rows: int) -> Array:
+        """For outputs that all have this many rows."""
+        return np.full(rows, np.inf) if self.raised else np.max([j.by_row() for j in self.judgements.values()], 0)
+
+
+def pooled(outcomes: list[Outcome]) -> Outcome:
+    """Batches in order, as one run on all the data."""
+    judged = [outcome.judgements for outcome in outcomes if outcome.judgements]
+    rows = [max(len(j.row_ratios) for j in batch.values()) for batch in judged]
+    starts = np.cumsum([0, *rows[:-1]]).tolist()
+    whole = {name: joined([batch[name] for batch in judged], starts) for name in (judged[0] if judged else ())}
+    return Outcome(whole, raised=next((outcome.raised for outcome in outcomes if outcome.raised), None))

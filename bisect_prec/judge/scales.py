@@ -1,0 +1,102 @@
+"""What the reference's run shows of its outputs' scales, beyond their values.
+
+A floor is the least size that an element is measured against. A probability has one, and so has a sum
+that is zero on paper. Floors follow their values to the outputs, through operators that keep a scale.
+"""
+
+import numpy as np
+
+from ..graph.evaluate import Engine, Step
+from ..graph.model import Model, Node, Value
+from ..numerics.error import as_tensor
+from ..numerics.formats import Array, is_float
+from ..reference.registry import has_trait, operator_of
+from .elementwise import scale_of_terms
+from .population import ZERO_ON_PAPER
+from .soundness import PROBABILITY_FLOOR
+
+
+class Scales:
+    """Must see the steps of one run in order."""
+
+    def __init__(self) -> None:
+        self.terms: dict[str, float] = {}
+        self.floors: dict[str, Value] = {}
+
+    def see(self, step: Step, model: Model, reference: Engine, tail: set[Node]) -> None:
+        node = step.node
+        if scale := scale_of_terms(step, self.terms):
+            self.terms[node.outputs[0]] = scale
+        if node in tail:
+            with np.errstate(all="ignore"):
+                carried = self._carried(step, model, reference)
+                for slot, name in enumerate(node.outputs):
+                    own = _own_floor(step, slot, scale) if is_float(step.outputs[slot]) else None
+                    if (floor := carried[slot] if own is None else own) is not None and name:
+                        self.floors[name] = floor
+
+    def floor_of(self, output: str) -> Array | None:
+        floor = as_tensor(self.floors[output]) if output in self.floors else None
+        return np.nan_to_num(np.abs(floor), posinf=0) if floor is not None and is_float(floor) else None
+
+    def _carried(self, step: Step, model: Model, reference: Engine) -> list[Value]:
+        node = step.node
+        has_floor = [name in self.floors for name in node.inputs]
+        is_constant = [name in model.weights for name in node.inputs]
+        if node.bodies:  # an If gives the floors of the branch that ran
+            ran = node.bodies[step.path[0]].outputs if step.path and node.op == "If" else node.outputs
+            return [self.floors.get(name) for name in ran]
+        if any(has_floor) and has_trait(node, "picks"):
+            sources = zip(node.inputs, step.inputs, is_constant, strict=True)
+            inputs = [self.floors.get(n, np.zeros_like(x) if is_float(x) and not c else x) for n, x, c in sources]
+            try:
+                return reference.run(node, inputs, step.iteration)
+            except Exception:  # the zeros stood for a size
+                return [None] * len(node.outputs)
+        if any(has_floor) and _is_affine(node):
+            floor, factor = self.floors[node.inputs[has_floor.index(True)]], np.ones(step.outputs[0].shape)
+            if any(is_constant) and node.op == "Mul":
+                return [floor * factor * step.inputs[is_constant.index(True)]]
+            if is_constant[1] and node.op == "Div":
+                return [floor * factor / step.inputs[1]]
+            # 1 - p and p * q are probabilities too.
+            if all(has_floor) if node.op == "Mul" else any(is_constant) and node.op != "Div":
+                return [floor * factor]
+        return [None] * len(node.outputs)
+
+
+def tail_of(model: Model) -> set[Node]:
+    """The nodes whose floors can reach an output."""
+    tail: set[Node] = set()
+    pending = list(model.graph.outputs)
+    while pending:
+        node = model.producer.get(pending.pop())
+        if node and node not in tail:
+            tail.add(node)
+            pending += (name for body in node.bodies.values() if node.op == "If" for name in body.outputs)
+            is_scaled = _is_affine(node) and (node.op == "Mul" or not model.weights.keys().isdisjoint(node.inputs))
+            pending += filter(None, node.inputs if is_scaled or has_trait(node, "picks") else ())
+    return tail
+
+
+def _is_affine(node: Node) -> bool:
+    return not node.domain and node.op in ("Mul", "Div", "Add", "Sub")
+
+
+def _own_floor(step: Step, slot: int, scale_of_its_terms: float) -> Array | None:
+    node, result = step.node, step.outputs[slot]
+    operator = operator_of(node)
+    if not result.size or (operator and operator.moves):
+        return None
+    if has_trait(node, "probabilities"):
+        return np.broadcast_to(PROBABILITY_FLOOR, result.shape)
+    if not ((result < 0) | (result > 1)).any():
+        # A distribution is known by its sums, however it was computed.
+        for axis in (axis for axis in range(result.ndim) if result.shape[axis] > 1):
+            if not (abs(result.sum(axis, np.float64) - 1) > 1e-6).any():
+                return np.broadcast_to(min(PROBABILITY_FLOOR, 1 / result.shape[axis]), result.shape)
+    if has_trait(node, "sums") and is_float(step.inputs[0]):
+        terms = np.abs(step.inputs[0]) if has_trait(node, "adds") else scale_of_its_terms
+        if (is_noise := (np.abs(result) < ZERO_ON_PAPER * terms) & (result != 0)).any():
+            return np.where(is_noise | (result == 0), terms, 0.0)
+    return None

@@ -1,0 +1,189 @@
+"""The default verdict: is this output broken, or only noisy?
+
+1. An output is a table, whose columns are its last axis. An error is a relative L2 error.
+2. The whole output may be off by the format's limit, and one row or column of a sample by a wider one.
+3. A row or a column is measured against its own size, however large its neighbours are.
+4. If it can be that small by chance, as one logit near zero is, it is measured against theirs.
+5. A probability is measured against at least 0.01, and a mask constant only against itself.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ..numerics.error import ratios, unravel
+from ..numerics.formats import FORMATS, Array
+from .population import Population, rms
+
+PROBABILITY_FLOOR = 0.01
+# The population is that of the first rows that hold this many elements.
+BASIS_ELEMENTS = 1 << 23
+
+
+class Limits(NamedTuple):
+    whole: float
+    part: float
+
+
+# docs/tolerances.md has the sound and the broken models that these lie between. A part that is lost is off by 1.
+LIMITS = {
+    "float64": Limits(1e-9, 5e-9),
+    "float32": Limits(5e-4, 2.5e-3),
+    **dict.fromkeys(("tf32", "float16"), Limits(0.03, 0.15)),
+    **dict.fromkeys(("bfloat16", "int8"), Limits(0.15, 0.75)),
+    **{name: Limits(fmt.rtol, 0.75) for name, fmt in FORMATS.items() if name.startswith("float8")},
+}
+
+
+class Table(NamedTuple):
+    """A reference output as [samples, rows, columns], without its axes of length 1."""
+
+    values: Array
+    live: Array
+    """The elements that count and are finite. The others are zero."""
+    floors: Array | None
+
+    @property
+    def floored(self) -> Array:
+        return np.asarray(self.live & (self.floors is not None and self.floors > 0))
+
+
+class Yardsticks(NamedTuple):
+    """The sizes that the errors of some elements are measured against. All broadcast against the table."""
+
+    live: Array
+    samples: Array
+    rows: Array
+    columns: Array
+
+
+class Part(NamedTuple):
+    kind: Literal["row", "column"]
+    position: tuple[int, ...]
+    """Of its worst element, in the output."""
+    error: float
+    ratio: float
+
+
+class Tally(NamedTuple):
+    """It adds up over batches."""
+
+    limits: Limits
+    noise: Array
+    signal: Array
+    """Sums of squares, as [samples, kinds of element]."""
+    part: Part
+    """The worst."""
+
+    @property
+    def error(self) -> float:
+        return float(np.sqrt(ratios(self.noise.sum(0), self.signal.sum(0)).max()))
+
+    @property
+    def ratio(self) -> float:
+        return self.error / self.limits.whole
+
+    def by_row(self) -> Array:
+        """Each sample's part in a failure of the whole. Over half its own size, one near zero is not blamed."""
+        if self.ratio <= 1:
+            return np.zeros(len(self.noise))
+        return np.asarray(
+            np.sqrt(ratios(self.noise, (self.signal + self.signal.mean(0)) / 2).max(1)) / self.limits.whole
+        )
+
+    def from_row(self, row: int) -> "Tally":
+        position = self.part.position
+        return self._replace(part=self.part._replace(position=(position[0] + row, *position[1:]))) if position else self
+
+    @staticmethod
+    def joined(tallies: Sequence["Tally"]) -> "Tally":
+        limits, noise, signal, parts = zip(*tallies, strict=True)
+        return Tally(limits[0], np.concatenate(noise), np.concatenate(signal), max(parts, key=lambda part: part.ratio))
+
+
+class Assessment(NamedTuple):
+    tally: Tally
+    by_row: Array
+    """The ratio of each sample's worst part."""
+    ratios: list[Array]
+    """Those of all the parts."""
+
+
+def table_of(values: Array, counted: Array, floors: Array | None) -> Table:
+    inner = [length for length in values.shape[1:] if length != 1] or [1]
+    shape = len(values) if values.ndim else 1, math.prod(inner[:-1]), inner[-1]
+    live = np.reshape(counted & np.isfinite(values), shape)
+    fits = floors is not None and floors.shape == values.shape
+    return Table(np.where(live, values.reshape(shape), 0.0), live, np.reshape(floors, shape) if fits else None)  # type: ignore[arg-type]
+
+
+@np.errstate(all="ignore")
+def population_of(tables: Sequence[Table]) -> Population:
+    """Of the batches that have as many columns as the first."""
+    columns = tables[0].live.shape[2]
+    alike = [table for table in tables if table.live.shape[2] == columns]
+    values, live = (
+        np.concatenate([x.reshape(x.shape[0] * x.shape[1], columns) for x in side])[
+            : BASIS_ELEMENTS // (columns or 1) + 1
+        ]
+        for side in ([table.values for table in alike], [table.live & ~table.floored for table in alike])
+    )
+    return Population.of(values, live)
+
+
+def yardsticks_of(table: Table, population: Population | None) -> list[Yardsticks | None]:
+    """For the ordinary elements, the mask constants, and the elements with a floor."""
+    if population is None or len(population.columns) != table.live.shape[2]:
+        population = population_of([table])
+    floored = table.floored
+    masks = table.live & ~floored & (np.abs(table.values) >= population.ceiling)
+    ordinary = table.live & ~floored & ~masks
+    return [
+        _ordinary(np.where(ordinary, table.values, 0), ordinary, population) if ordinary.any() else None,
+        _at_least(table.values, table.values, masks) if masks.any() else None,
+        _at_least(table.values, table.floors, floored) if table.floors is not None and floored.any() else None,
+    ]
+
+
+def _ordinary(values: Array, live: Array, population: Population) -> Yardsticks:
+    samples, flat = rms(values, live, (1, 2)), (-1, values.shape[2])
+    rows = population.row_scales(values.reshape(flat), live.reshape(flat)).reshape(*values.shape[:2], 1)
+    # A large sample has large errors in its small elements too.
+    larger = np.maximum(samples / (population.size or np.inf), 1)
+    return Yardsticks(live, samples, rows, np.maximum(rms(values, live, 1), larger * population.columns))
+
+
+def _at_least(values: Array, floors: Array, live: Array) -> Yardsticks:
+    values = np.where(live, np.maximum(np.abs(values), floors), 0)
+    samples, rows, columns = (rms(values, live, axis) for axis in ((1, 2), 2, 1))
+    return Yardsticks(live, samples, np.maximum(samples, rows), np.maximum(samples, columns))
+
+
+def assess(distance: Array, table: Table, population: Population | None, limits: Limits) -> Assessment:
+    errors = distance.reshape(table.live.shape)
+    kinds = yardsticks_of(table, population)
+    noise, signal = np.zeros((2, len(errors), len(kinds)))
+    # An infinity or a NaN that only one side has is wrong at any scale.
+    wrong = np.where(np.isinf(errors), np.inf, 0) if np.isinf(errors.max(initial=0)) else np.zeros((len(errors), 1, 1))
+    measured: list[tuple[Array, Array]] = [(wrong, errors)]
+    for kind, sticks in enumerate(kinds):
+        if sticks:
+            own = np.where(sticks.live, errors, 0)
+            noise[:, kind], signal[:, kind] = (
+                (own * own).sum((1, 2)),
+                sticks.samples.ravel() ** 2 * sticks.live.sum((1, 2)),
+            )
+            measured += [
+                (ratios(rms(own, sticks.live, axis), size), own)
+                for axis, size in ((2, sticks.rows), (1, sticks.columns))
+            ]
+    parts, own = max(measured, key=lambda pair: pair[0].max(initial=0))
+    error = float(parts.max(initial=0))
+    is_row = parts.shape[2] == 1
+    worst = np.where(parts == error, own, -1).argmax() if errors.size else 0
+    part = Part("row" if is_row else "column", unravel(int(worst), distance.shape), error, error / limits.part)
+    all_ratios = [parts / limits.part for parts, _ in measured]
+    by_row = np.max([x.max((1, 2), initial=0) for x in all_ratios], 0)
+    return Assessment(Tally(limits, noise, signal, part), by_row, all_ratios)
