@@ -116,7 +116,7 @@ def quantised_attention(
     return attention(x, weights, bias, mask_index, past, outputs=outputs, **attributes)
 
 
-def _query_key_value(
+def query_key_value(
     query: Array, key: Array | None, value: Array | None, bias: Array | None, heads: int
 ) -> list[Array]:
     """Undo any packing, split the heads and add the projections' bias."""
@@ -158,7 +158,7 @@ def multi_head_attention(
 ) -> tuple[Array, ...]:
     if past_sequence_length is not None or cache_indirection is not None:
         raise Unsupported("a cache buffer that is shared between steps or beams")
-    query, key, value = _query_key_value(query, key, value, bias, num_heads)
+    query, key, value = query_key_value(query, key, value, bias, num_heads)
     past_tokens = 0
     if past_key is not None and past_value is not None:
         past_tokens = past_key.shape[2]

@@ -1,5 +1,7 @@
 """Operators on weights that are quantised in blocks, and packed several to a byte."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from bisect_prec.errors import Unsupported
@@ -41,6 +43,15 @@ def matmul_n_bits(
     # An empty matrix stands for a projection that was left out.
     if not b.size:
         return y
+    for part, weights in weight_rows(b, scales, zero_points, g_idx, K, N, block_size, bits):
+        y[..., part] += matmul(a, weights.T)
+    return y
+
+
+def weight_rows(
+    b: Array, scales: Array, zero_points: Array | None, g_idx: Array | None, K: int, N: int, block_size: int, bits: int
+) -> Iterator[tuple[slice, Array]]:
+    """The real weights of MatMulNBits as [N, K], a few rows at a time."""
     b, scales = b.reshape(N, -1), scales.reshape(N, -1)
     if zero_points is None:
         zero_points = np.broadcast_to(2.0 ** (bits - 1), scales.shape)
@@ -52,8 +63,7 @@ def matmul_n_bits(
     for start in range(0, N, width):
         part = slice(start, start + width)
         scale, zero_point = scales[part].take(blocks, axis=1), zero_points[part].take(blocks, axis=1)
-        y[..., part] += matmul(a, from_grid(_unpack(b[part], bits)[:, :K], scale, zero_point).T)
-    return y
+        yield part, from_grid(_unpack(b[part], bits)[:, :K], scale, zero_point)
 
 
 @operator("GatherBlockQuantized", domain=MICROSOFT, widen=False)

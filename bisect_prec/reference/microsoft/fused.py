@@ -87,7 +87,7 @@ def fused_gemm(
     return _activate(gemm(a, b, c, **attributes), activation, given)
 
 
-def _as_factor(x: Array, transpose: int, transpose_batch: int) -> Array:
+def as_factor(x: Array, transpose: int, transpose_batch: int) -> Array:
     if x.ndim < 2:
         return x
     if transpose_batch:
@@ -107,4 +107,4 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Array:
-    return alpha * matmul(_as_factor(a, transA, transBatchA), _as_factor(b, transB, transBatchB))
+    return alpha * matmul(as_factor(a, transA, transBatchA), as_factor(b, transB, transBatchB))

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from bisect_prec.errors import Unsupported
 from bisect_prec.reference.microsoft.attention import merge_heads, split_heads
@@ -10,10 +11,10 @@ from bisect_prec.reference.microsoft.rotary import rotate
 from bisect_prec.reference.registry import MICROSOFT, Array, operator
 
 
-def _append_to_cache(past: Array | None, new: Array, starts: Array, total: int) -> Array:
+def append_to_cache(past: Array | None, new: Array, starts: Array, total: int, dtype: DTypeLike = np.float64) -> Array:
     """Each sequence's cached tokens, then its new ones, then zeros up to the buffer's length."""
     batch, heads, tokens, width = new.shape
-    present = np.zeros((batch, heads, total if past is None else max(total, past.shape[2]), width))
+    present = np.zeros((batch, heads, total if past is None else max(total, past.shape[2]), width), dtype)
     for sequence, start in enumerate(starts):
         if past is not None:
             present[sequence, :, :start] = past[sequence, :, :start]
@@ -26,6 +27,43 @@ def _softmax_with_sink(scores: Array, sink: Array | float) -> Array:
     largest = np.maximum(scores.max(axis=-1, keepdims=True), sink)
     weights = np.exp(scores - largest)
     return weights / (weights.sum(axis=-1, keepdims=True) + np.exp(sink - largest))
+
+
+def as_heads(query: Array, key: Array | None, value: Array | None, num_heads: int, kv_num_heads: int) -> list[Array]:
+    if key is None or value is None:
+        packed = split_heads(query, num_heads + 2 * kv_num_heads)
+        return np.split(packed, [num_heads, num_heads + kv_num_heads], axis=1)
+    return [split_heads(query, num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)]
+
+
+def place_tokens(seqlens_k: Array, tokens: int, total: int, position_ids: Array | None) -> tuple[Array, Array, Array]:
+    """Where each sequence's new tokens start, its length, and the tokens' rows in the rotary caches."""
+    # A first prompt starts at 0 and may be padded on the right. Later tokens end at their sequence's end.
+    lengths, is_prompt = seqlens_k.astype(np.int64) + 1, tokens == total
+    starts = np.zeros_like(lengths) if is_prompt else lengths - tokens
+    if (starts < 0).any() or (lengths < 1).any() or (lengths > total).any():
+        raise ValueError(f"seqlens_k does not fit {tokens} new tokens of {total} in all")
+    positions = starts[:, None] + np.arange(tokens)
+    if position_ids is None:
+        return starts, lengths, positions
+    return starts, lengths, positions + position_ids.flat[0] if is_prompt else position_ids
+
+
+def weigh_keys(
+    scores: Array, starts: Array, lengths: Array, head_sink: Array | None, causal: int, window: int, smooth_softmax: int
+) -> Array:
+    """The softmax of the scores, over the keys that each query may see."""
+    tokens, total = scores.shape[2:]
+    visible = np.arange(total) < lengths[:, None, None, None]
+    if causal:
+        age = starts[:, None, None, None] + np.arange(tokens)[:, None] - np.arange(total)
+        visible = visible & (age >= 0) & (age < (window if window >= 0 else total))
+    sink: Array | float = 0.0 if smooth_softmax == 1 else -np.inf
+    if head_sink is not None:
+        sink = head_sink.astype(scores.dtype)[:, None, None]
+    weights = _softmax_with_sink(np.where(visible, scores, -np.inf), sink)
+    # A padding token's window can lie wholly past the end of its sequence.
+    return np.where(visible.any(axis=-1, keepdims=True), weights, 0.0)
 
 
 # Not widened, so that only the rotary caches' rows in use are converted.
@@ -67,32 +105,19 @@ def group_query_attention(
         raise Unsupported("cache scales, query and key norms, or query_seqlens")
     if qk_output or outputs > 3:
         raise Unsupported("the scores as an output")
-    if key is None or value is None:
-        packed = split_heads(query, num_heads + 2 * kv_num_heads)
-        query, key, value = np.split(packed, [num_heads, num_heads + kv_num_heads], axis=1)
-    else:
-        query = split_heads(query, num_heads)
-        key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    query, key, value = as_heads(query, key, value, num_heads, kv_num_heads)
     batch, _, tokens, width = query.shape
     if key.shape[2] != tokens:
         raise Unsupported("a different number of new keys than of queries")
 
-    # A first prompt starts at 0 and may be padded on the right. Later tokens end at their sequence's end.
-    total, lengths = total_sequence_length.item(), seqlens_k.reshape(batch).astype(np.int64) + 1
-    is_prompt = tokens == total
-    starts = np.zeros_like(lengths) if is_prompt else lengths - tokens
-    if (starts < 0).any() or (lengths < 1).any() or (lengths > total).any():
-        raise ValueError(f"seqlens_k does not fit {tokens} new tokens of {total} in all")
-    positions = starts[:, None] + np.arange(tokens)
+    total = total_sequence_length.item()
+    starts, lengths, angles = place_tokens(seqlens_k.reshape(batch), tokens, total, position_ids)
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise ValueError("do_rotary needs cos_cache and sin_cache")
-        angles = positions if position_ids is None else position_ids
-        if is_prompt and position_ids is not None:
-            angles = positions + position_ids.flat[0]
         query, key = (rotate(x, angles, cos_cache, sin_cache, rotary_interleaved) for x in (query, key))
-    present_key = _append_to_cache(past_key, key, starts, total)
-    present_value = _append_to_cache(past_value, value, starts, total)
+    present_key = append_to_cache(past_key, key, starts, total)
+    present_value = append_to_cache(past_value, value, starts, total)
 
     # Heads that share a key head are stacked along the token axis, so no key is copied.
     grouped = query.astype(np.float64).reshape(batch, kv_num_heads, -1, width)
@@ -103,15 +128,6 @@ def group_query_attention(
     if attention_bias is not None:
         scores += attention_bias[..., :total].astype(np.float64)
 
-    visible = np.arange(total) < lengths[:, None, None, None]
-    if causal:
-        age = positions[:, None, :, None] - np.arange(total)
-        visible = visible & (age >= 0) & (age < (local_window_size if local_window_size >= 0 else total))
-    sink: Array | float = 0.0 if smooth_softmax == 1 else -np.inf
-    if head_sink is not None:
-        sink = head_sink.astype(np.float64)[:, None, None]
-    weights = _softmax_with_sink(np.where(visible, scores, -np.inf), sink)
-    # A padding token's window can lie wholly past the end of its sequence.
-    weights = np.where(visible.any(axis=-1, keepdims=True), weights, 0.0)
+    weights = weigh_keys(scores, starts, lengths, head_sink, causal, local_window_size, smooth_softmax)
     y = weights.reshape(batch, kv_num_heads, -1, total) @ present_value[:, :, :total]
     return (merge_heads(y.reshape(batch, num_heads, tokens, -1)), present_key, present_value)[:outputs]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bisect_prec.reference.ops.common import along, filter_terms, ints
-from bisect_prec.reference.ops.linalg import matmul
+from bisect_prec.reference.ops.linalg import for_blas
 from bisect_prec.reference.ops.window import Axis, overlap_add, plan_axes, split_padding, windows
 from bisect_prec.reference.registry import Array, operator
 
@@ -82,6 +82,22 @@ def conv_transpose(
 ) -> Array:
     if x.shape[1] != len(w) or len(w) % group:
         raise ValueError(f"weights {w.shape} in {group} groups do not fit an input of shape {x.shape}")
+    axes = transposed_axes(x, w, auto_pad, dilations, output_padding, output_shape, pads, strides)
+    y = spread(x, w, group, axes)
+    return y if b is None else y + along(b, 1, y.ndim)
+
+
+def transposed_axes(
+    x: Array,
+    w: Array,
+    auto_pad: str,
+    dilations: list[int] | None,
+    output_padding: list[int] | None,
+    output_shape: list[int] | None,
+    pads: list[int] | None,
+    strides: list[int] | None,
+) -> list[Axis]:
+    """The axes of the convolution that a ConvTranspose is the transpose of."""
     rank = x.ndim - 2
     axes = []
     for i, (count, kernel) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
@@ -96,20 +112,24 @@ def conv_transpose(
         if size < 0:
             raise ValueError(f"pads {pads} exceed the output's length of {full}")
         axes.append(Axis(size, kernel, stride, dilation, before, after, count))
-    y = overlap_add(_products_by_tap(x, w, group), (len(x), w.shape[1] * group), axes)
-    return y if b is None else y + along(b, 1, y.ndim)
+    return axes
+
+
+def spread(x: Array, w: Array, group: int, axes: list[Axis]) -> Array:
+    """The transpose of the convolution with these filters and axes."""
+    return overlap_add(_products_by_tap(x, w, group), (len(x), w.shape[1] * group), axes, x.dtype)
 
 
 def _products_by_tap(x: Array, w: Array, group: int) -> Iterator[Array]:
     """For each tap, what every input position adds to every output channel: [N, M, *positions]."""
     batch, depth, width = len(x), len(w) // group, w.shape[1]
     places, tap_count = math.prod(x.shape[2:]), math.prod(w.shape[2:])
-    columns = x.reshape(batch, group, depth, places)
+    columns = for_blas(x.reshape(batch, group, depth, places))
     filters = w.reshape(group, depth, width, tap_count)
     at_once = max(BLOCK // max(batch * group * width * places, 1), 1)
     for start in range(0, tap_count, at_once):
         block = filters[..., start : start + at_once]
-        products = matmul(block.reshape(group, depth, -1).swapaxes(1, 2), columns)
+        products = for_blas(block.reshape(group, depth, -1).swapaxes(1, 2)) @ columns
         yield from np.moveaxis(products.reshape(batch, group * width, block.shape[-1], *x.shape[2:]), 2, 0)
 
 

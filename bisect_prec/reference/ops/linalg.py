@@ -11,7 +11,7 @@ from bisect_prec.reference.registry import Array, operator
 _WIDENED_AT_ONCE = 1 << 19
 
 
-def _for_blas(x: Array) -> Array:
+def for_blas(x: Array) -> Array:
     """A matrix or stack that BLAS accepts. On other strides numpy may fall back on a plain loop."""
     if x.ndim < 2 or (x.itemsize in x.strides[-2:] and min(x.strides[-2:]) > 0):
         return x
@@ -24,12 +24,12 @@ def matmul(a: Array, b: Array) -> Array:
         # One large product reads the weights once, where numpy would read them for each sample.
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
-    a = _for_blas(widen(a))
+    a = for_blas(widen(a))
     if b.ndim == 2 and b.dtype != np.float64 and b.size > 8 * _WIDENED_AT_ONCE:
         # A vocabulary-sized weight is widened a few columns at a time, and never held whole in float64.
         step = max(_WIDENED_AT_ONCE // len(b), 256)
         return np.concatenate([a @ widen(b[:, start : start + step]) for start in range(0, b.shape[1], step)], -1)
-    return a @ _for_blas(widen(b))
+    return a @ for_blas(widen(b))
 
 
 @operator("Gemm", widen=False, terms=product_terms)

@@ -29,7 +29,7 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Array], dict[str, float]]] = {
 }
 
 
-def _bind(names: list[str], alphas: list[float] | None, betas: list[float] | None) -> list[Activation]:
+def bind_activations(names: list[str], alphas: list[float] | None, betas: list[float] | None) -> list[Activation]:
     """Only a function that has an alpha or a beta uses up the next one in its list."""
     given = {"alpha": iter(alphas or ()), "beta": iter(betas or ())}
     return [
@@ -103,7 +103,7 @@ def rnn(
     layout: int = 0,
     outputs: int = 2,
 ) -> tuple[Array, ...]:
-    functions = _bind(activations or ["Tanh"] * len(w), activation_alpha, activation_beta)
+    functions = bind_activations(activations or ["Tanh"] * len(w), activation_alpha, activation_beta)
     input_bias, state_bias = _split_bias(b, w)
 
     def step(side: int, x: Array, h: Array) -> tuple[Array]:
@@ -132,7 +132,7 @@ def gru(
     linear_before_reset: int = 0,
     outputs: int = 2,
 ) -> tuple[Array, ...]:
-    functions = _bind(activations or ["Sigmoid", "Tanh"] * len(w), activation_alpha, activation_beta)
+    functions = bind_activations(activations or ["Sigmoid", "Tanh"] * len(w), activation_alpha, activation_beta)
     input_bias, state_bias = _split_bias(b, w)
     gates, candidate = slice(2 * r.shape[2]), slice(2 * r.shape[2], None)
 
@@ -171,7 +171,7 @@ def lstm(
     layout: int = 0,
     outputs: int = 3,
 ) -> tuple[Array, ...]:
-    functions = _bind(activations or ["Sigmoid", "Tanh", "Tanh"] * len(w), activation_alpha, activation_beta)
+    functions = bind_activations(activations or ["Sigmoid", "Tanh", "Tanh"] * len(w), activation_alpha, activation_beta)
     input_bias, state_bias = _split_bias(b, w)
     hidden = r.shape[2]
 

@@ -22,7 +22,7 @@ TIE = 1e-6
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class Stretch:
     """How one axis goes from `size` to `length` elements."""
 
     axis: int
@@ -59,6 +59,10 @@ class _Stretch:
                 return np.clip(places, *sorted([start * (self.size - 1), end * (self.size - 1)]))
         raise ValueError(f"unknown coordinate transformation {self.transform!r}")
 
+    def outside(self, mode: str) -> Array:
+        places = self.sources(np.float32 if mode == "nearest" else np.float64)
+        return (places < 0) | (places > self.size - 1)
+
 
 @operator("Resize", since=11, traits=["picks"])
 def resize(
@@ -77,34 +81,19 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Array:
-    chosen = normalize_axis_tuple(axes, x.ndim) if axes else range(x.ndim)
-    old = [x.shape[axis] for axis in chosen]
-    new, factors = _lengths_and_scales(old, scales, sizes, keep_aspect_ratio_policy)
     transform = coordinate_transformation_mode
-    regions = [(0.0, 1.0)] * len(old)
-    if transform == CROP and roi is not None and roi.size:
-        regions = [(start, end) for start, end in roi.reshape(2, -1).T.tolist()]
-    elif new == old:
-        return x  # Runtimes do the same, even where a scale is a little above 1.
-    stretches = [
-        _Stretch(axis, size, length, scale, transform, region)
-        for axis, size, length, scale, region in zip(chosen, old, new, factors, regions, strict=True)
-        if region != (0, 1) or (length != size if antialias else scale != 1)
-    ]
-    if mode != "nearest" and not is_float(x):
+    stretches = plan_stretches(x, roi, scales, sizes, antialias, axes, transform, keep_aspect_ratio_policy)
+    if stretches and mode != "nearest" and not is_float(x):
         raise Unsupported("the specification does not say how to round interpolated integers")
-    # Shrinking first leaves less to do for the other axes.
-    stretches.sort(key=lambda stretch: stretch.scale)
     for stretch in stretches:
         if mode == "nearest":
-            x = x.take(_nearest(stretch, nearest_mode), stretch.axis)
+            x = x.take(nearest_sources(stretch, nearest_mode), stretch.axis)
         else:
-            taps = _taps(stretch, mode, cubic_coeff_a, antialias, exclude_outside)
+            taps = stretch_taps(stretch, mode, cubic_coeff_a, antialias, exclude_outside)
             x = _weighted_sum(x, stretch.axis, *taps)
     if transform == CROP:
         for stretch in stretches:
-            places = stretch.sources(np.float32 if mode == "nearest" else np.float64)
-            outside = along((places < 0) | (places > stretch.size - 1), stretch.axis, x.ndim)
+            outside = along(stretch.outside(mode), stretch.axis, x.ndim)
             x = np.where(outside, np.asarray(extrapolation_value).astype(x.dtype), x)
     return x
 
@@ -118,6 +107,33 @@ def resize_by_scales(x: Array, scales: Array | list[float], *, mode: str = "near
         coordinate_transformation_mode="asymmetric",
         nearest_mode="ceil_if_shrinking",
     )
+
+
+def plan_stretches(
+    x: Array,
+    roi: Array | None,
+    scales: Array | None,
+    sizes: Array | None,
+    antialias: int,
+    axes: list[int] | None,
+    transform: str,
+    policy: str,
+) -> list[Stretch]:
+    chosen = normalize_axis_tuple(axes, x.ndim) if axes else range(x.ndim)
+    old = [x.shape[axis] for axis in chosen]
+    new, factors = _lengths_and_scales(old, scales, sizes, policy)
+    regions = [(0.0, 1.0)] * len(old)
+    if transform == CROP and roi is not None and roi.size:
+        regions = [(start, end) for start, end in roi.reshape(2, -1).T.tolist()]
+    elif new == old:
+        return []  # Runtimes do the same, even where a scale is a little above 1.
+    stretches = [
+        Stretch(axis, size, length, scale, transform, region)
+        for axis, size, length, scale, region in zip(chosen, old, new, factors, regions, strict=True)
+        if region != (0, 1) or (length != size if antialias else scale != 1)
+    ]
+    # Shrinking first leaves less to do for the other axes.
+    return sorted(stretches, key=lambda stretch: stretch.scale)
 
 
 def _lengths_and_scales(
@@ -135,7 +151,7 @@ def _lengths_and_scales(
     return [math.floor(length + 0.5) for length in (ratio * stored_sizes).tolist()], [ratio] * len(old)
 
 
-def _nearest(stretch: _Stretch, rule: str) -> Array:
+def nearest_sources(stretch: Stretch, rule: str) -> Array:
     places = stretch.sources(np.float32)
     below = np.floor(places)
     fraction = places - below
@@ -150,7 +166,9 @@ def _nearest(stretch: _Stretch, rule: str) -> Array:
     return np.clip(below + go_up, 0, stretch.size - 1).astype(np.intp)
 
 
-def _taps(stretch: _Stretch, mode: str, cubic_a: float, antialias: int, exclude_outside: int) -> tuple[Array, Array]:
+def stretch_taps(
+    stretch: Stretch, mode: str, cubic_a: float, antialias: int, exclude_outside: int
+) -> tuple[Array, Array]:
     """The indices and weights of the inputs of each output element, as [length, taps]."""
     squeeze = min(stretch.scale, 1) if antialias and stretch.length else 1
     radius = math.ceil({"linear": 1, "cubic": 2}[mode] / squeeze)

@@ -35,14 +35,14 @@ def grid_sample(
     for sample, (maps, points) in enumerate(zip(x, grid, strict=True)):
         coordinates = np.moveaxis(points, -1, 0)[::-1]
         taps = [
-            _grid_taps(coordinate, size, mode, padding_mode, align_corners)
+            grid_taps(coordinate, size, mode, padding_mode, align_corners)
             for coordinate, size in zip(coordinates, maps.shape[1:], strict=True)
         ]
         y[sample] = interpolate(maps, taps)
     return y
 
 
-def _grid_taps(coordinate: Array, size: int, mode: str, padding: str, align_corners: int) -> Taps:
+def grid_taps(coordinate: Array, size: int, mode: str, padding: str, align_corners: int) -> Taps:
     places = (coordinate + 1) / 2 * (size - 1) if align_corners else ((coordinate + 1) * size - 1) / 2
     if padding == "reflection":
         # The mirrors stand on the centres of the edge pixels, or else on their outer sides.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import DTypeLike
 
 from bisect_prec.reference.ops.common import at
 from bisect_prec.reference.registry import Array
@@ -96,12 +97,14 @@ def taps(x: Array, axes: Sequence[Axis], fill: float = 0) -> Iterator[Array]:
     return (view[(..., *tap)] for tap in np.ndindex(*(axis.kernel for axis in axes)))
 
 
-def overlap_add(contributions: Iterator[Array], leading: Sequence[int], axes: Sequence[Axis]) -> Array:
+def overlap_add(
+    contributions: Iterator[Array], leading: Sequence[int], axes: Sequence[Axis], dtype: DTypeLike = np.float64
+) -> Array:
     """The transpose of `taps`: add each tap's values at the places that it reads, and drop the padding."""
     # A negative `before` means that the result starts ahead of the first window.
     leads = [max(-axis.before, 0) for axis in axes]
     lengths = [lead + max(a.reach, a.before + a.size) for lead, a in zip(leads, axes, strict=True)]
-    total = np.zeros((*leading, *lengths))
+    total = np.zeros((*leading, *lengths), dtype)
     for tap, values in zip(np.ndindex(*(axis.kernel for axis in axes)), contributions, strict=True):
         starts = [lead + t * axis.dilation for lead, t, axis in zip(leads, tap, axes, strict=True)]
         places = (slice(s, s + a.count * a.stride, a.stride) for s, a in zip(starts, axes, strict=True))
