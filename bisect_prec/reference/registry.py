@@ -60,6 +60,8 @@ class Operator:
     moves: bool
     traits: frozenset[Trait] = frozenset()
     terms: Terms | None = None
+    derivative: Callable[..., Any] | None = None
+    """A plugin's own. Those of the built-in operators are in derivatives/."""
 
     @cached_property
     def keywords(self) -> frozenset[str] | None:
@@ -89,6 +91,7 @@ def operator(
     traits: Collection[Trait] = (),
     terms: Terms | None = None,
     overrides: bool = False,
+    derivative: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Register a function for opsets from `since` until the next function of the same name.
 
@@ -101,7 +104,7 @@ def operator(
     def register(function: Function) -> Function:
         for name in names:
             versions = [v for v in OPERATORS.get((domain, name), []) if v.since != since and not overrides]
-            versions.append(Operator(function, since, widen and not moves, moves, all_traits, terms))
+            versions.append(Operator(function, since, widen and not moves, moves, all_traits, terms, derivative))
             OPERATORS[domain, name] = sorted(versions, key=lambda version: -version.since)
         return function
 
