@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from ..errors import InputError
 from .registry import MICROSOFT, ML, Function, operator
@@ -19,13 +20,16 @@ def load_operators(domains: Iterable[str]) -> None:
         importlib.import_module(f".{_PACKAGES[domain]}", __package__)
 
 
-def register_operator(op_type: str, domain: str = "") -> Callable[[Function], Function]:
+def register_operator(
+    op_type: str, domain: str = "", derivative: Callable[..., Any] | None = None
+) -> Callable[[Function], Function]:
     """Make the decorated function the float64 reference of an operator, at every opset.
 
     Inputs are positional, attributes are keywords, and floats come and go as float64 arrays.
+    `derivative(cotangent, *inputs, **attributes)` returns the first input's cotangent, or a tuple with one per input.
     """
     load_operators([domain])
-    return operator(op_type, domain=domain, since=0, overrides=True)
+    return operator(op_type, domain=domain, since=0, overrides=True, derivative=derivative)
 
 
 def import_user_code(source: str) -> ModuleType:
