@@ -11,15 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from . import __version__
-from .analysis.case import Case
-from .analysis.investigate import Investigation, investigate, worst_case
-from .analysis.keep import Widening
-from .analysis.outputs import describe_outputs
-from .analysis.prepare import prepare
-from .analysis.rows import batched_inputs, shared_rows
-from .analysis.screen import batches_of
 from .data.dataset import Batch, Dataset, DataSource
 from .errors import InputError
+from .experiment import Case
 from .export import arrays
 from .export.fix import Fix, Fixer, raised_for
 from .export.repro import Saved, save_cut, save_repro, save_selection
@@ -29,10 +23,16 @@ from .graph.export import check_replaceable, data_file_of
 from .graph.limits import Limits
 from .graph.load import ModelSource, load_model
 from .graph.model import Model, Values
+from .investigate import Investigation, investigate, worst_case
 from .jsonform import to_json
+from .locate.outputs import describe_outputs
+from .locate.rows import batched_inputs, shared_rows
+from .locate.screen import batches_of
 from .numerics.error import as_tensor
 from .numerics.formats import Array
+from .prepare import prepare
 from .progress import Progress, silent
+from .repair.widen import Widening
 from .report import OutputResult, Report, Setup, Source
 from .runtime.loadable import refusal_of
 from .settings import Limit, Settings
@@ -90,7 +90,7 @@ class Session:
     @cached_property
     def _investigation(self) -> Investigation:
         if self.settings.against:
-            from .analysis.compare import compare
+            from .compare import compare
 
             return compare(self.bench, self.dataset, self.settings, self._tell)
         return investigate(self.bench, self.dataset, self.settings, self._tell)

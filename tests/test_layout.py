@@ -15,13 +15,18 @@ LAYERS = [
     "__init__ __main__ cli testing",
     "views",
     "api reopen session",
+    "extras",
     "export",
-    "analysis",
+    "investigate prepare compare notes",
+    "repair",
+    "diagnose",
+    "locate",
+    "experiment",
     "subjects judge",
     "reference",
     "runtime data",
     "graph",
-    "numerics report grouping errors files jsonform progress settings wording __version__",
+    "numerics search report grouping errors files jsonform progress settings phrases __version__",
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts.split()}
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..errors import InputError
-from ..wording import printable
+from ..phrases import printable
 
 _COMMANDS = ("fix", "cut", "view", "hunt", "gradcheck")
 _BAD_INPUT, _INTERRUPTED = 2, 130

@@ -7,8 +7,8 @@ import typer
 
 from .. import __version__
 from ..errors import InputError
+from ..phrases import counted
 from ..settings import Settings
-from ..wording import counted
 from .options import ALL, Data, Json, Model, with_settings
 
 if TYPE_CHECKING:

@@ -45,9 +45,9 @@ def gradcheck(
     """
     from rich.text import Text
 
-    from ..analysis.case import Case
-    from ..analysis.gradcheck import Options, check_gradient
-    from ..analysis.gradient_roles import RoleFlags, find_roles
+    from ..experiment import Case
+    from ..extras.gradcheck.check import Options, check_gradient
+    from ..extras.gradcheck.roles import RoleFlags, find_roles
     from ..files import check_writable, write_atomically
     from ..graph.model import Graph
     from ..report import FORMAT, Verdict

@@ -14,7 +14,7 @@ from ..settings import Settings, flags_of
 from .options import DEPLOYING, GENERATING, JUDGING, LOADING, Json, Model, with_settings
 
 if TYPE_CHECKING:
-    from ..analysis.hunt import SeedSearch
+    from ..extras.hunt.search import SeedSearch
     from ..report import Report
     from ..session import Session
 
@@ -36,9 +36,9 @@ def hunt(
     """
     from rich.text import Text
 
-    from ..analysis.hunt import run_hunt
-    from ..analysis.trial import Trials, for_data
     from ..export.arrays import save_npz
+    from ..extras.hunt.search import run_hunt
+    from ..extras.hunt.trial import Trials, for_data
     from ..files import check_writable, write_atomically
     from ..session import Session
     from ..views.findings import Paragraph

@@ -55,8 +55,8 @@ def save_html(report: "Report", path: Path) -> None:
 
 def explore(report: "Report", session: "Session | None", path: Path | None) -> None:
     """What was saved is told again afterwards, since the TUI's screen is gone by then."""
+    from ..phrases import printable
     from ..views.tui import Explorer
-    from ..wording import printable
 
     explorer = Explorer(report, session, path)
     gc.freeze()  # or each full collection walks the report and the model, and the cursor stalls

@@ -11,8 +11,8 @@ import numpy as np
 from ..errors import InputError
 from ..graph.model import Model, Values, declared_shape
 from ..numerics.formats import Array
+from ..phrases import counted
 from ..settings import Settings
-from ..wording import counted
 from .fit import fit_sample, shape_error
 from .generate import InputSpace
 from .sources import Part, parts_of

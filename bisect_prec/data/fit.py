@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..graph.model import Model, Values, declared_shape
 from ..graph.types import FORMAT_OF_TYPE
 from ..numerics.formats import Array, is_float
-from ..wording import listed, shape_text
+from ..phrases import listed, shape_text
 
 Note = Callable[[str], None]
 

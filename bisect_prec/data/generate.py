@@ -11,7 +11,7 @@ from ..graph.limits import check_elements
 from ..graph.model import Model, Values, declared_shape
 from ..graph.types import FORMAT_OF_TYPE
 from ..numerics.formats import Array
-from ..wording import listed, number, shape_text
+from ..phrases import listed, number, shape_text
 
 # Safe for logarithms, masks and indices alike.
 _DEFAULT_RANGE = (0.0, 1.0)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..errors import InputError
 from ..graph.model import Model
 from ..numerics.formats import Array
-from ..wording import listed
+from ..phrases import listed
 from .arrays import Sample, polygraphy_array, read_json, read_sample, read_tensor_proto
 
 

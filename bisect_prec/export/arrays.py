@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..analysis.case import Case
 from ..data.dataset import Batch
 from ..errors import InputError, NodeError
+from ..experiment import Case
 from ..files import new_file
 from ..graph.model import Model, Value, Values
 from ..numerics.error import as_tensor

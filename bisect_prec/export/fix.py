@@ -5,11 +5,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..analysis.budget import Budget
-from ..analysis.case import Case
-from ..analysis.keep import Widening, as_declared, evidence, search_keep
-from ..analysis.piece import emulated
 from ..errors import InputError
+from ..experiment import Case
 from ..files import new_file
 from ..graph.convert import convert, handles_containers
 from ..graph.cut import at_opset
@@ -23,13 +20,16 @@ from ..graph.types import FLOAT_TYPES, TYPE_OF_FORMAT
 from ..jsonform import to_json
 from ..judge.judgement import Outcome, pooled
 from ..numerics.formats import BFLOAT16, FLOAT64, Format
+from ..phrases import listed, number
 from ..reference.engine import Reference
+from ..repair.piece import emulated
+from ..repair.widen import Widening, as_declared, evidence, search_keep
 from ..report import FORMAT, Doubt, Report
 from ..runtime.kernels import Kernels
 from ..runtime.precision import AsStored, Mixed
 from ..runtime.sessions import runs_opset
+from ..search.budget import Budget
 from ..subjects.emulated import Emulated
-from ..wording import listed, number
 
 
 @dataclass(frozen=True, kw_only=True)

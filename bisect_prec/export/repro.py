@@ -15,11 +15,8 @@ import onnx
 import onnxruntime as ort
 
 from .. import __version__
-from ..analysis.budget import Budget
-from ..analysis.case import Case
-from ..analysis.piece import Piece, case_of, emulated, record
-from ..analysis.shrink import shrink
 from ..errors import InputError
+from ..experiment import Case
 from ..files import check_new_folder, new_folder
 from ..graph.convert import convert, rounding_opset
 from ..graph.cut import at_opset, subgraph, with_interface
@@ -28,11 +25,14 @@ from ..graph.load import load_model
 from ..graph.model import Graph, Model, Node
 from ..graph.types import FLOAT_TYPES
 from ..judge.judge import Judge
+from ..phrases import counted, listed, printable
 from ..reference import evaluate_reference
+from ..repair.piece import Piece, case_of, emulated, record
+from ..repair.shrink import shrink
 from ..report import Culprit, Report
 from ..runtime.sessions import OPTIMIZATION_LEVELS
+from ..search.budget import Budget
 from ..subjects.deployed import Deployed, Deployment
-from ..wording import counted, listed, printable
 from .arrays import write_npz
 from .repro_rules import as_script, rules_of
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx
 
 from ..errors import InputError
-from ..wording import listed
+from ..phrases import listed
 from .export import export, type_of
 from .load import load_exported
 from .model import Graph, Model, Node, Values

@@ -8,8 +8,8 @@ from typing import Any
 from ..errors import InputError
 from ..graph.model import Model
 from ..numerics.formats import Format
+from ..phrases import listed
 from ..settings import Limit, Settings
-from ..wording import listed
 from .elementwise import Tolerance
 from .judge import Judge
 from .metrics import ELEMENTWISE, Metric

@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..graph.model import Value, Values
 from ..numerics.error import are_real, as_tensor, counted_positions, distances, finite_magnitudes, ratios, unravel
 from ..numerics.formats import Array, is_float, widen
-from ..wording import shape_text
+from ..phrases import shape_text
 from . import soundness
 from .elementwise import Tolerance, size_at_scale
 from .judgement import BEYOND, Judgement, Outcome, Worst

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ..numerics.error import ULP_EDGES
 from ..numerics.formats import FORMATS
+from ..phrases import counted, number, percent, shape_text, told_apart
 from ..report import Element, NodeResult, Probe, Quantization, Report
-from ..wording import counted, number, percent, shape_text, told_apart
 from .findings import Paragraph
 from .marks import error_text, worst
 

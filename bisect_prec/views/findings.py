@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
+from ..phrases import counted, listed, number, percent, relative, shape_text, told_apart
 from ..report import Culprit, Doubt, NodeResult, OutputResult, Report, Soundness
 from ..settings import flags_of
-from ..wording import counted, listed, number, percent, relative, shape_text, told_apart
 
 
 class Paragraph(NamedTuple):

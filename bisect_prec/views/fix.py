@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from ..export.fix import Fix
-from ..wording import counted, listed, number, percent
+from ..phrases import counted, listed, number, percent
 from .findings import Paragraph, doubts
 
 

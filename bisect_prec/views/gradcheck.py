@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from ..analysis.gradcheck import Entry, GradientCheck
-from ..analysis.gradient_roles import Gradient, Roles
+from ..extras.gradcheck.check import Entry, GradientCheck
+from ..extras.gradcheck.roles import Gradient, Roles
+from ..phrases import counted, listed, number, percent, told_apart
 from ..report import Report, Verdict
-from ..wording import counted, listed, number, percent, told_apart
 from .findings import Paragraph, headline
 
 

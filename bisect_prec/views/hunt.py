@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..analysis.hunt import Found, Hunt, PushSearch, SeedSearch
+from ..extras.hunt.search import Found, Hunt, PushSearch, SeedSearch
+from ..phrases import counted, listed, number, percent, told_apart
 from ..report import Report
-from ..wording import counted, listed, number, percent, told_apart
 from .findings import Paragraph, headline
 
 

@@ -2,8 +2,8 @@
 
 from functools import cached_property
 
+from ..phrases import printable
 from ..report import Report
-from ..wording import printable
 
 
 class Links:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from rich.text import Text
 
 from ..numerics.formats import FLOAT32, FORMATS
+from ..phrases import printable
 from ..report import NodeResult, Report
-from ..wording import printable
 
 BARS = "▁▂▃▄▅▆▇█"
 VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}

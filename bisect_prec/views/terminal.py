@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
+from ..phrases import counted, number, percent
 from ..report import Report
-from ..wording import counted, number, percent
 from .findings import Paragraph, findings, headline
 from .marks import VERDICT_STYLES, error_text, plain
 from .tree import tree_lines

@@ -16,8 +16,8 @@ from tests.hub import minilm_files
 
 def trace_over_pass(model, data):
     """In a new process, as a user meets it: the first trace, against the median of five later passes."""
-    from bisect_prec.analysis.case import Case
-    from bisect_prec.analysis.trace import trace
+    from bisect_prec.experiment import Case
+    from bisect_prec.locate.trace import trace
     from bisect_prec.session import Session
     from bisect_prec.settings import Settings
 

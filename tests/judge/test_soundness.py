@@ -100,7 +100,8 @@ def test_the_damaged_arrays_both_pass_and_fail():
 
 @pytest.mark.parametrize(
     "metric",
-    [None, "elementwise", "absolute:0.01", "quantile:0.05", "l2:0.02", "rms:0.01", "cosine:0.9998", "sqnr:34", "top1", "kl:1e-5"],
+    [None, "elementwise", "absolute:0.01", "quantile:0.05", "l2:0.02", "rms:0.01", "cosine:0.9998", "sqnr:34",
+     "top1", "kl:1e-5"],
 )  # fmt: skip
 def test_a_repro_s_script_gives_the_judge_s_verdict(metric):
     verdicts = set()

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ...errors import InputError
 from ...graph.model import Model, Values
-from .acetone import read_acetone
 from .files import read_arrays, read_folder, read_polygraphy, read_protos
 from .function import Function
 from .library import Library
@@ -39,8 +38,6 @@ def open_source(
     if path.suffix == ".onnx":
         raise InputError("--against takes no model. To compare two ONNX files, pass the original with --reference.")
     if os.path.exists(source):
-        if path.suffix == ".txt":
-            return read_acetone(path, model, shapes())
         return Recording(source, [read_protos([path], model) if path.suffix == ".pb" else read_arrays(path, model)])
     if function := _FUNCTION.fullmatch(source):
         return Function(function[1], function[2], model, feeds)

@@ -8,7 +8,7 @@ from ...data.arrays import polygraphy_array, read_json, read_sample, read_tensor
 from ...data.sources import in_natural_order, numbered_protos
 from ...errors import InputError
 from ...graph.model import Model
-from ...wording import listed
+from ...phrases import listed
 from .recording import Take
 
 

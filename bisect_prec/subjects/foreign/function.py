@@ -12,8 +12,8 @@ from ...errors import InputError
 from ...graph.model import Model, Values
 from ...numerics.error import as_tensor
 from ...numerics.formats import Array
+from ...phrases import counted, listed
 from ...reference.loading import import_user_code
-from ...wording import counted, listed
 from .source import Foreign, Shape, Shown, as_declared
 
 

@@ -16,7 +16,7 @@ from ...errors import InputError
 from ...graph.model import Model, Values, declared_shape
 from ...graph.types import FLOAT_TYPES
 from ...numerics.formats import Array
-from ...wording import counted, listed
+from ...phrases import counted, listed
 from . import library_worker
 from .source import Foreign, Shape, Shown
 

@@ -8,7 +8,7 @@ import numpy as np
 from ...data.dataset import Batch
 from ...errors import InputError
 from ...numerics.formats import Array
-from ...wording import counted, listed, shape_text
+from ...phrases import counted, listed, shape_text
 from .source import Foreign, Shape, Shown
 
 Take = Mapping[str, Array]

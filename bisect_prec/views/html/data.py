@@ -5,8 +5,8 @@ from pathlib import PurePath
 from typing import Any
 
 from ...grouping import Group, group_nodes, short_name
+from ...phrases import printable
 from ...report import NodeResult, Report
-from ...wording import printable
 from .. import details
 from ..findings import Paragraph
 from ..links import Links

@@ -10,8 +10,8 @@ from importlib import resources
 from pathlib import PurePath
 from string import Template
 
+from ...phrases import number, printable
 from ...report import Report
-from ...wording import number, printable
 from ..details import PROBES_EXPLAINED, against_tolerance, probe_result
 from ..findings import findings, headline
 from ..links import Links

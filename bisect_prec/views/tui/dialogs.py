@@ -10,8 +10,8 @@ from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList, Static
 
+from ...phrases import counted, printable
 from ...report import Report
-from ...wording import counted, printable
 from ..marks import error_text, plain, ratio_style
 from .keys import SECTIONS, Keys
 

@@ -9,8 +9,8 @@ from ...errors import InputError
 from ...numerics.error import are_real, counted_positions, distances, finite_magnitudes, mask_applies, ulps, unravel
 from ...numerics.formats import FORMATS, Array
 from ...numerics.sizes import typical_size
+from ...phrases import shape_text
 from ...report import Element, NodeResult
-from ...wording import shape_text
 from ..marks import error_text
 
 _WORST = 8

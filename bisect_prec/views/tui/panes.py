@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.text import Text
 
 from ...grouping import Group
+from ...phrases import counted, listed, percent
 from ...report import NodeResult, OutputResult, Report
-from ...wording import counted, listed, percent
 from .. import details
 from ..findings import Paragraph, findings, headline
 from ..links import Links

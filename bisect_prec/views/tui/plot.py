@@ -7,8 +7,8 @@ from rich.style import Style
 from rich.text import Text
 from textual import events
 
+from ...phrases import number
 from ...report import Report
-from ...wording import number
 from ..marks import BARS
 from ..profile import NO_INTERMEDIATES, columns_of, decades, worst_per_column
 from .lines import HIGHLIGHT, Painted

@@ -11,8 +11,8 @@ from rich.text import Text
 from textual.geometry import Size
 
 from ...errors import InputError
+from ...phrases import counted
 from ...report import NodeResult, Report
-from ...wording import counted
 from ..details import against_tolerance
 from ..findings import headline
 from ..marks import plain

@@ -1,1 +1,0 @@
-"""The searches, and the explanations of what they find."""

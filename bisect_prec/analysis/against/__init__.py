@@ -1,1 +1,0 @@
-"""The steps of a comparison with another implementation. `analysis.compare` runs them."""

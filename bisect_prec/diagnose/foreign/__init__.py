@@ -1,0 +1,1 @@
+"""Whether rounding explains another implementation's tensors, or its logic differs."""

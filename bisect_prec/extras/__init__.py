@@ -1,0 +1,1 @@
+"""Tools built on the core, which never imports them."""

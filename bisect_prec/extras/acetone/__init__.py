@@ -1,0 +1,1 @@
+"""ACETONE's debug file, converted to a recording."""

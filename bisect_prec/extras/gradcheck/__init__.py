@@ -1,0 +1,1 @@
+"""Checking a graph's gradient output against central differences."""

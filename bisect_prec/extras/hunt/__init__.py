@@ -1,0 +1,1 @@
+"""Searching for an input that fails."""
