@@ -27,5 +27,9 @@ class NodeError(Exception):
         return f"{self.node} ({self.op}) raised: {self.reason}"
 
 
+class CannotProbe(Exception):
+    """This prefix cannot be built or loaded. That says nothing of its numbers."""
+
+
 class Cancelled(Exception):
     """Raised from a progress callback to stop the work that called it."""

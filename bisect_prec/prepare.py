@@ -1,4 +1,4 @@
-"""From a model and settings to a bench: choose the subject, the reference and the judge."""
+"""From a model and settings to a bench: choose the subject and the judge."""
 
 import itertools
 import math
@@ -11,6 +11,7 @@ from onnx import TensorProto
 from .data.dataset import Dataset
 from .errors import InputError
 from .experiment import Bench, blaming_the_data
+from .graph.convert import Precision
 from .graph.load import load_model
 from .graph.model import Model
 from .graph.roles import PACKED_WEIGHTS, is_quantized
@@ -21,14 +22,16 @@ from .phrases import listed
 from .reference.engine import Reference
 from .reference.loading import import_user_code
 from .reference.registry import has_trait
+from .runtime.deployment import Deployment
 from .runtime.kernels import Kernels
 from .runtime.precision import AsStored, Uniform
 from .runtime.sessions import check_opsets, session_options
 from .settings import Settings
 from .subjects.calibrated import Calibrated
-from .subjects.deployed import Deployed, Deployment
+from .subjects.deployed import Deployed
 from .subjects.emulated import Emulated
-from .subjects.paired import PairedEmulation, Segments, pair
+from .subjects.paired import beside
+from .subjects.subject import Facts, Subject
 
 PRECISIONS = (*(name for name in FORMATS if name != "float64"), "int8")
 _ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16", "float8": "float8e4m3fn"}
@@ -46,48 +49,46 @@ def precision_named(text: str) -> str:
 def prepare(model: Model, dataset: Dataset, settings: Settings) -> Bench:
     _check(model, settings)
     for plugin in settings.plugins:
-        import_user_code(plugin)
+        import_user_code(str(plugin))
     libraries = [Path(library) for library in settings.custom_ops]
     session_options(libraries=libraries)  # a library that does not load is refused now, not at its first node
     reference = Reference(Kernels(model, libraries), settings.seed)
-    emulated, fmt, description = _emulation(reference, dataset, settings)
-    on_grids = description == "int8" or any(_quantizes(model, settings))
-    bench = Bench(
-        model,
-        reference,
-        emulated,
-        emulated,
-        choose_judge(model, settings, fmt, _usual_format(model, settings, fmt), on_grids),
-        "int8 as stored" if on_grids and not settings.precision else description,
-        on_grids,
-        settings.mask,
-        reference.unchecked,
-        emulated.without_kernel,
-        notes=tuple(_unused_precision(model, settings)),
-        files=(*libraries, *(Path(plugin) for plugin in settings.plugins if plugin.endswith(".py"))),
-    )
+    precision, facts = _emulated(reference, dataset, settings) if settings.precision else _as_stored(model, settings)
+    wide = FLOAT64 if facts.format in (FLOAT32, FLOAT64) and not facts.on_grids else FLOAT32
+    subject = Subject(model, Emulated(reference, precision, wide), facts, Deployment(level="none", libraries=libraries))
+    judge = choose_judge(model, settings, facts.format, facts.usual_format, facts.on_grids)
+    files = [*libraries, *(path for path in map(Path, settings.plugins) if path.suffix == ".py")]
     if settings.reference:
-        original = Reference(Kernels(load_model(settings.reference, model.limits), libraries), settings.seed)
-        return _with_original(bench, emulated, original, dataset, settings)
-    if settings.is_deployed:
-        deployment = Deployment.choose(
-            settings.provider, settings.provider_options, settings.opt_level or "all", libraries
+        original = load_model(settings.reference, model.limits)
+        check_opsets(original)
+        with blaming_the_data():
+            subject = beside(subject, original, next(dataset.split(next(dataset.samples()), settings.batch_size)).feeds)
+        judge = replace(
+            judge, outputs={n: rule for n, rule in judge.outputs.items() if n in subject.model.graph.outputs}
         )
-        provider = deployment.provider.removesuffix("ExecutionProvider")
-        return replace(bench, subject=Deployed(reference, deployment), description=f"a deployed {provider} session")
-    return bench
+        if not judge.outputs:
+            raise InputError("The reference model has none of the outputs that --judge names. Judge another one.")
+        files += original.files
+    elif settings.is_deployed:
+        level = settings.opt_level or "all"
+        deployment = Deployment.choose(settings.provider, settings.provider_options, level, libraries)
+        name = f"a deployed {deployment.provider.removesuffix('ExecutionProvider')} session"
+        subject = Deployed(model, subject.emulation, replace(facts, name=name, precision=None), deployment)
+    return Bench(subject, judge, settings.mask, tuple(files))
 
 
 def _check(model: Model, settings: Settings) -> None:
     check_opsets(model)
-    if settings.is_deployed:
-        for flag in "precision", "reference", "against", "rank", "strict":
-            if getattr(settings, flag):
-                raise InputError(f"--{flag} needs a run node by node, and --deployed runs one session. Leave one out.")
+    for flag in ("precision", "reference", "against", "rank", "strict") * settings.is_deployed:
+        if getattr(settings, flag):
+            raise InputError(f"--{flag} needs a run node by node, and --deployed runs one session. Leave one out.")
     if settings.against and settings.reference:
         raise InputError(
             "--against compares with the model itself. Leave out --reference, and pass the original as MODEL."
         )
+    for flag in ("rank", "scheduler") * bool(settings.against):
+        if getattr(settings, flag):
+            raise InputError(f"--{flag} works on our own run, not on another implementation. Leave it out.")
     if settings.mask and settings.mask not in model.graph.inputs:
         raise InputError(f"--mask names no input. The model has {listed(model.graph.inputs, 12)}.")
     if settings.batch_size is not None and settings.batch_size < 1:
@@ -98,90 +99,65 @@ def _check(model: Model, settings: Settings) -> None:
         raise InputError("--seed cannot be negative.")
 
 
-def _quantizes(model: Model, settings: Settings) -> list[bool]:
-    """For each node, whether it rounds to a grid where the reference does not."""
+def _has_grids(model: Model, settings: Settings) -> bool:
+    """Whether a node rounds to a grid where the reference does not."""
     if settings.reference:
-        return [is_quantized(node) or node.op in PACKED_WEIGHTS for node in model.nodes]
-    return [not node.rounds_in_reference or node.op == "DynamicQuantizeMatMul" for node in model.nodes]
+        return any(is_quantized(node) or node.op in PACKED_WEIGHTS for node in model.nodes)
+    return any(not node.rounds_in_reference or node.op == "DynamicQuantizeMatMul" for node in model.nodes)
 
 
-def _emulation(reference: Reference, dataset: Dataset, settings: Settings) -> tuple[Emulated, Format, str]:
-    """The engine, its narrowest float format, and its name."""
-    model = reference.model
-    if not settings.precision:
-        computed = (name for node in model.nodes if not node.is_size for name in node.outputs if name)
-        types = {model.types[name] for name in computed if not _holds_codes(name, model)} & FORMAT_OF_TYPE.keys()
-        if types == {TensorProto.DOUBLE} and not settings.is_deployed:
-            return Emulated(reference, AsStored(model, double_as=FLOAT32)), FLOAT32, "float32"
-        fmt = max((FORMAT_OF_TYPE[t] for t in types), key=lambda fmt: fmt.unit_roundoff, default=FLOAT32)
-        name = fmt.name if types <= {TensorProto.FLOAT} or fmt is FLOAT64 else f"{fmt.name} as stored"
-        return Emulated(reference, AsStored(model)), fmt, name
-    name = precision_named(settings.precision)
+def _as_stored(model: Model, settings: Settings) -> tuple[Precision, Facts]:
+    computing = (node for node in model.nodes if not node.is_size and node.op != "QuantizeLinear")
+    types = {model.types[name] for node in computing for name in node.outputs if name} & FORMAT_OF_TYPE.keys()
+    on_grids, is_double = _has_grids(model, settings), types == {TensorProto.DOUBLE}
+    if not on_grids and (types <= {TensorProto.FLOAT} or (is_double and not settings.is_deployed)):
+        precision = AsStored(model, double_as=FLOAT32 if is_double else FLOAT64)
+        return precision, Facts("float32", FLOAT32, FLOAT32, precision="float32")
+    fmt = max((FORMAT_OF_TYPE[t] for t in types), key=lambda fmt: fmt.unit_roundoff, default=FLOAT32)
+    folded = ", or tell a folded Clip from a bad range" if on_grids else ""
+    caveat = (
+        f"The reference cannot restore digits that conversion dropped from the weights{folded}. "
+        "To count those, pass the original model with --reference."
+    )
+    is_narrow = on_grids or any(
+        FORMAT_OF_TYPE.get(w.elem_type, FLOAT32).fraction_bits < 23 for w in model.weights.values()
+    )
+    name = f"{'int8' if on_grids else fmt.name} as stored"
+    return AsStored(model), Facts(name, fmt, _usual_format(model) or fmt, on_grids, caveats=(caveat,) * is_narrow)
+
+
+def _usual_format(model: Model) -> Format | None:
+    """The format of most of the arithmetic, where a product counts by the size of its weights."""
+    work: Counter[Format] = Counter()
+    for node in model.nodes:
+        fmt = FLOAT_TYPES.get(model.types.get(node.outputs[0], 0)) if node.outputs else None
+        if fmt not in (None, FLOAT64) and fmt and not (node.is_size or node.bodies or has_trait(node, "picks")):
+            weights = (math.prod(model.weights[name].shape) for name in node.inputs if name in model.weights)
+            work[fmt] += max(weights, default=1) if has_trait(node, "sums") else 1
+    return max(work, key=lambda fmt: (work[fmt], fmt.unit_roundoff), default=None)
+
+
+def _emulated(reference: Reference, dataset: Dataset, settings: Settings) -> tuple[Precision, Facts]:
+    model, name = reference.model, precision_named(settings.precision or "")
+    caveats = (
+        () if _can_have(model, name) else (f"No operator of this model can have {name}, so all of it ran in float32.",)
+    )
     if name != "int8":
-        return Emulated(reference, Uniform(FORMATS[name])), FORMATS[name], name
+        return Uniform(fmt := FORMATS[name]), Facts(name, fmt, fmt, _has_grids(model, settings), name, caveats)
     if any(map(is_quantized, model.nodes)):
         raise InputError("The model is quantised already. Leave out --precision int8 to test it as stored.")
     batches = (batch.feeds for sample in dataset.samples() for batch in dataset.split(sample, settings.batch_size))
     with blaming_the_data():
         grids = Calibrated(reference, settings.calibration, itertools.islice(batches, _CALIBRATION_BATCHES))
-    return Emulated(reference, grids), FLOAT32, name
+    return grids, Facts(name, FLOAT32, FLOAT32, True, name, caveats)
 
 
-def _unused_precision(model: Model, settings: Settings) -> list[str]:
-    """A pass says nothing of a format that no operator of the model can have."""
-    name = precision_named(settings.precision or "float32")
+def _can_have(model: Model, name: str) -> bool:
     precision = Uniform(FORMATS.get(name, FLOAT16))
-    for node in (node for node in model.nodes if not node.is_size):
-        for tensors, side in (node.inputs, precision.reads), (node.outputs, precision.writes):
-            slots = (slot for slot, tensor in enumerate(tensors) if tensor and model.types[tensor] in FORMAT_OF_TYPE)
-            if any(side(node, slot) is precision.format for slot in slots):
-                return []
-    return [] if name == "float32" else [f"No operator of this model can have {name}, so all of it ran in float32."]
-
-
-def _holds_codes(tensor: str, model: Model) -> bool:
-    return model.producer[tensor].op == "QuantizeLinear"
-
-
-def _with_original(
-    bench: Bench, emulated: Emulated, original: Reference, dataset: Dataset, settings: Settings
-) -> Bench:
-    check_opsets(original.model)
-    batch = next(dataset.split(next(dataset.samples()), settings.batch_size))
-    with blaming_the_data():
-        pairing = pair(emulated.reference, original, batch.feeds)
-    subject = PairedEmulation(pairing, emulated, original.model)
-    notes = [
-        f"{pairing.matched:,} of the reference model's {pairing.tensors:,} tensors matched by name. Each node here "
-        "stands for all the nodes up to a matched tensor, and has its name in the reference model."
-    ]
-    if missing := [name for name in bench.model.graph.outputs if name not in pairing.joint.graph.outputs]:
-        notes.append(f"Not compared, as the reference model has no such output: {listed(missing)}.")
-    judged = {name: metrics for name, metrics in bench.judge.outputs.items() if name not in missing}
-    if not judged:
-        raise InputError(f"The reference model has no output {listed(missing)}. Judge another one.")
-    return replace(
-        bench,
-        model=pairing.joint,
-        judge=replace(bench.judge, outputs=judged),
-        reference=Segments(pairing.original, original),
-        subject=subject,
-        emulation=subject,
-        unchecked=original.unchecked,
-        notes=tuple(notes),
-        files=(*bench.files, *original.model.files),
+    return name == "float32" or any(
+        side(node, slot) is precision.format
+        for node in model.nodes
+        for tensors, side in ((node.inputs, precision.reads), (node.outputs, precision.writes))
+        for slot, tensor in enumerate(tensors)
+        if tensor and model.types[tensor] in FORMAT_OF_TYPE and not node.is_size
     )
-
-
-def _usual_format(model: Model, settings: Settings, narrowest: Format) -> Format:
-    """The format of most of the arithmetic, where a product counts by the size of its weights."""
-    work: Counter[Format] = Counter()
-    for node in model.nodes:
-        fmt = FLOAT_TYPES.get(model.types.get(node.outputs[0], 0)) if node.outputs else None
-        if fmt and not (node.is_size or node.bodies or has_trait(node, "picks")):
-            weights = (math.prod(model.weights[name].shape) for name in node.inputs if name in model.weights)
-            work[fmt] += max(weights, default=1) if has_trait(node, "sums") else 1
-    if settings.precision or len(work) < 2:
-        return narrowest if settings.precision or set(work) <= {FLOAT64} else next(iter(work))
-    usual = max(work, key=lambda fmt: (work[fmt], fmt.unit_roundoff))
-    return FLOAT32 if usual is FLOAT64 else usual

@@ -43,9 +43,10 @@ def reopen(report: Report, report_path: Path | None = None, progress: Progress =
     settings = Settings(**{name: value for name, value in setup.options.items() if name in known})
     settings = replace(settings, reference=settings.reference and str(folder / settings.reference))
     session = Session(folder / setup.model, list(map(moved, setup.data)), settings, progress)
-    if [node.name for node in session.bench.model.nodes] != [node.name for node in report.nodes]:
-        raise InputError(f"{setup.model} has other nodes than the report. Run the analysis again.")
     session.report = report
+    model = session.case.model if report.opened else session.bench.subject.model
+    if not model.by_name.keys() >= report.by_name.keys():
+        raise InputError(f"{setup.model} has other nodes than the report. Run the analysis again.")
     return session
 
 

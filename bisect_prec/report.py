@@ -132,6 +132,11 @@ class NodeResult:
     """A histogram over numerics.error.ULP_EDGES, from a sample if the tensor is large."""
     worst: tuple[Element, ...] = ()
     iteration: tuple[int, ...] = ()
+    weights: tuple[str, ...] = ()
+    drift: float | None = None
+    """The relative L2 error of the elements that the format can hold, so that a mask does not count."""
+    share: float | None = None
+    """Of the squared noise at the outputs, with the faults cured. None if it is unknown."""
     quantization: tuple[Quantization, ...] = ()
     unchecked: str | None = None
     """Why the node has no float64 reference."""
@@ -159,9 +164,24 @@ class Culprit:
     """The later node that turns this one's error into the failure."""
     iteration: tuple[int, ...] = ()
     first_straw: str | None = None
-    """The node at which the outputs first fail, if that is a far smaller failure than this one."""
+    """The node at which the outputs first fail, if that is another one."""
     fused_into: str | None = None
     cured_by_disabling: str | None = None
+    kind: int | None = None
+    """For a fault. Those with one cause at one line of source share a number, from 0 for the most harmful."""
+    harm: float | None = None
+    """The outputs' relative L2 error with this kind of fault, and the others cured."""
+    keep: tuple[str, ...] = ()
+    """The nodes that were changed to cure it."""
+
+
+@dataclass(frozen=True)
+class Noise:
+    """What is left of the worst output once the faults are cured."""
+
+    output: str
+    l2: float
+    ratio: float
 
 
 @dataclass(frozen=True)
@@ -189,11 +209,13 @@ class Probe:
 
 @dataclass(frozen=True)
 class Effect:
-    """The outputs' relative L2 error when only this node, or this module, runs as the subject."""
+    """The outputs' relative L2 error from the rounding of this node, or this module, alone."""
 
     node: str
     effect: float
     nodes: int = 1
+    measured: bool = True
+    """False for an estimate from derivatives."""
 
 
 @dataclass(frozen=True)
@@ -245,6 +267,8 @@ class Setup:
     """Those that differ from the defaults."""
     sources: tuple[Source, ...] = ()
     version: str = ""
+    precision: str | None = None
+    """What the whole model was emulated in. None if it ran as stored in several types, or deployed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -253,6 +277,8 @@ class Report:
     verdict: Verdict
     first_crossing: Crossing | None = None
     culprit: Culprit | None = None
+    faults: tuple[Culprit, ...] = ()
+    noise: Noise | None = None
     doubt: Doubt | None = None
     outputs: tuple[OutputResult, ...] = ()
     only_order_differs: bool = False
@@ -268,7 +294,11 @@ class Report:
     probes: tuple[Probe, ...] = ()
     ranking: tuple[Effect, ...] | None = None
     module_ranking: tuple[Effect, ...] | None = None
+    explained: float | None = None
+    """How much of the noise the derivatives account for. Near 1, the shares can be trusted."""
     nodes: tuple[NodeResult, ...] = ()
+    opened: tuple[str, ...] = ()
+    """With --reference, the segments that are shown as their real nodes."""
     setup: Setup = field(default_factory=Setup)
 
     @property
@@ -302,7 +332,7 @@ class Report:
         return report
 
     def _check_names(self) -> None:
-        named = [finding.node for finding in (self.culprit, self.first_crossing, *self.probes) if finding]
+        named = [finding.node for finding in (self.culprit, self.first_crossing, *self.faults, *self.probes) if finding]
         named += (name for node in self.nodes for name in (node.parent, *node.producers) if name)
         if not self.by_name.keys() >= set(named):
             raise ValueError("a finding names a node that the report lacks")

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from . import __version__
 from .data.dataset import Batch, Dataset, DataSource
 from .errors import InputError
-from .experiment import Case
+from .experiment import Bench, Case
 from .export import arrays
 from .export.fix import Fix, Fixer, raised_for
 from .export.repro import Saved, save_cut, save_repro, save_selection
@@ -23,16 +23,15 @@ from .graph.export import check_replaceable, data_file_of
 from .graph.limits import Limits
 from .graph.load import ModelSource, load_model
 from .graph.model import Model, Values
-from .investigate import Investigation, investigate, worst_case
+from .investigate import investigate
 from .jsonform import to_json
 from .locate.outputs import describe_outputs
-from .locate.rows import batched_inputs, shared_rows
-from .locate.screen import batches_of
+from .locate.screen import Runner, Screening, batches_of, run_here, screen
 from .numerics.error import as_tensor
 from .numerics.formats import Array
 from .prepare import prepare
 from .progress import Progress, silent
-from .repair.widen import Widening
+from .repair.widen import with_wide_nodes
 from .report import OutputResult, Report, Setup, Source
 from .runtime.loadable import refusal_of
 from .settings import Limit, Settings
@@ -66,6 +65,8 @@ class Session:
         self.model = model if isinstance(model, Model) else load_model(model, limits)
         self.dataset = Dataset(data, self.model, settings)
         self.bench = prepare(self.model, self.dataset, settings)
+        if settings.against:
+            self.bench = self._against(str(settings.against))
 
     def _tell(self, stage: str, done: int, total: int | None) -> None:
         self.progress(stage, done, total)
@@ -79,57 +80,76 @@ class Session:
     def with_tolerance(self, rtol: Limit, atol: Limit) -> "Session":
         return self.changed(replace(self.settings, rtol=rtol, atol=atol))
 
+    def _against(self, source: str) -> Bench:
+        from .subjects.foreign import open_source
+        from .subjects.foreign.implementation import Implementation
+        from .subjects.foreign.subject import Foreign
+
+        first = Case(self.bench, next(self.batches()), self._tell)
+        if source.endswith(".txt"):
+            from .extras.acetone.reader import read_acetone
+
+            other: Implementation = read_acetone(Path(source), self.model, first.shapes())
+        else:
+            other = open_source(source, self.model, first.batch.feeds, first.shapes, self.settings.budget)
+        if other.is_recorded and self.dataset.arguments == () and self.model.graph.inputs:
+            raise InputError(f"{source} is a recording. Pass the inputs that it was recorded on as DATA.")
+        subject, judge = Foreign.of(self.bench.subject, other, list(self.bench.judge.outputs)), self.bench.judge
+        judge = judge if subject.model is self.model else judge.on(subject.model.graph.outputs)
+        return replace(self.bench, subject=subject, judge=judge)
+
     @property
     def input_files(self) -> list[Path]:
-        against = self.settings.against or ""
+        against = str(self.settings.against or "")
         names = dict.fromkeys(against.rsplit(":", suffixes)[0] for suffixes in range(3))
         other = [Path(name) for name in names if os.path.isfile(name)]
         other += Path(against).glob("**/output_*.pb") if os.path.isdir(against) else ()
         return [*self.model.files, *self.dataset.files, *self.bench.files, *other]
 
-    @cached_property
-    def _investigation(self) -> Investigation:
-        if self.settings.against:
-            from .compare import compare
+    def batches(self) -> Iterator[Batch]:
+        return batches_of(self.dataset, self.bench, self.settings.batch_size)
 
-            return compare(self.bench, self.dataset, self.settings, self._tell)
-        return investigate(self.bench, self.dataset, self.settings, self._tell)
+    @cached_property
+    def screening(self) -> Screening:
+        runner: Runner = run_here
+        if self.settings.scheduler:
+            from .extras.cluster import run_on_cluster
+
+            runner = partial(run_on_cluster, self.settings.scheduler, self.settings.plugins)
+        return screen(self.bench, self.batches, self._tell, runner, self.settings.strict)
 
     @cached_property
     def report(self) -> Report:
-        report = self._investigation.report
-        return replace(report, notes=(*report.notes, *self._refusal()), setup=self._setup())
-
-    def _refusal(self) -> list[str]:
-        if isinstance(self._source, Model) or self.settings.is_deployed or self.settings.against:
-            return []
-        reason = refusal_of(self._source, list(map(Path, self.settings.custom_ops)))
-        return [f"onnxruntime's CPU provider cannot load this model as stored: {reason}"] if reason else []
+        report = investigate(self.screening, self.settings)
+        notes = [*self.dataset.notes, *report.notes]
+        if "nodes" in self.bench.subject.can and not isinstance(self._source, Model):
+            reason = refusal_of(self._source, self.bench.subject.deployment.libraries)
+            notes += [f"onnxruntime's CPU provider cannot load this model as stored: {reason}"] * bool(reason)
+        return replace(report, notes=tuple(notes), setup=self._setup())
 
     @cached_property
     def case(self) -> Case:
-        """The only batch, or the worst."""
-        if "_investigation" in vars(self):
-            return self._investigation.case
-        return worst_case(self.bench, self.dataset, self.settings, self._tell)[0]
-
-    def batches(self) -> Iterator[Batch]:
-        return batches_of(self.dataset, self.bench, self.settings)
+        """The only batch or the worst, for our own run of it. Its nodes are those of the report."""
+        if "tensors" in self.bench.subject.can:
+            return screen(self.bench.node_by_node(), self.batches, self._tell).case
+        case = self.screening.case
+        closed = [node for node in case.model.nodes if case.emulation.inside(node)]
+        for node in (node for node in closed if node.name in self.report.opened):
+            case = case.on(case.bench.on(case.emulation.opened(case.model, node), case.judge))
+        return case
 
     def cases(self) -> Iterator[Case]:
         """One for each batch, all judged as `case` is. A lone batch is `case` itself, which has already run."""
-        batches = self.batches()
-        first = list(itertools.islice(batches, 2))
-        if len(first) == 1:
+        if len(list(itertools.islice(self.batches(), 2))) == 1:
             return iter([self.case])
-        bench = replace(self.bench, judge=self.case.judge)
-        return (Case(bench, batch, self._tell) for batch in itertools.chain(first, batches))
+        return (Case(self.case.bench, batch, self._tell) for batch in self.batches())
 
     def _setup(self) -> Setup:
         tolerance = self.bench.judge.tolerance
         files = [path for path in self.input_files[:_MAX_SOURCES] if path.is_file()]
         return Setup(
-            subject=self.bench.description,
+            subject=self.bench.subject.facts.name,
+            precision=self.bench.subject.facts.precision,
             format=tolerance.format.name,
             rtol=tolerance.rtol,
             atol=tolerance.atol,
@@ -141,20 +161,17 @@ class Session:
             version=__version__,
         )
 
-    @cached_property
-    def _widening(self) -> Widening:
-        if self.settings.against:
-            raise InputError("Another implementation cannot run single nodes wide. Run it again without --against.")
-        if self.bench.subject is not self.bench.emulation:
-            raise InputError("A deployed session cannot run single nodes wide. Run it again without --deployed.")
-        return Widening(self.case)
+    def _require_nodes(self) -> None:
+        if "nodes" not in self.bench.subject.can:
+            flag = "--against" if self.settings.against else "--deployed"
+            raise InputError(f"This subject cannot run single nodes. Run it again without {flag}.")
 
     def what_if(self, wide: Collection[str]) -> WhatIf:
         """The outputs of the traced batch when these nodes run in the next wider format."""
-        self._tell("Running the what-if", 0, None)
-        outcome = self._widening.outcome(self.case, wide, self._tell)
+        self._require_nodes()
+        outcome = with_wide_nodes(self.case, wide)
         raised = str(outcome.raised) if outcome.raised else None
-        return WhatIf(outcome.ratio, describe_outputs(outcome, self.case), raised, self._widening.format.name)
+        return WhatIf(outcome.ratio, describe_outputs(outcome, self.case), raised, self.case.emulation.wide.name)
 
     def tensors(self, node: str) -> tuple[Array, Array]:
         """The subject's and the reference's value of the output, and iteration, that the report shows."""
@@ -173,13 +190,8 @@ class Session:
 
     def save_repro(self, folder: Path, nodes: Sequence[str] = ()) -> Saved:
         """A minimal repro of the failure or, given nodes, those nodes as they are."""
-        if self.settings.reference:  # paired nodes exist in neither file
-            alone = self.changed(replace(self.settings, reference=None, rank=False))
-            if nodes or not alone.report.culprit:
-                raise InputError("This failure needs both models, so one subgraph cannot show it. See --rank instead.")
-            return alone.save_repro(folder)
         if nodes:
-            return save_selection(self.case, [find_node(self.model, name) for name in nodes], folder)
+            return save_selection(self.case, [find_node(self.case.model, name) for name in nodes], folder)
         report = self.report
         return save_repro(self.case, report, folder, self.settings.budget)
 
@@ -196,21 +208,23 @@ class Session:
     def fix(self, path: Path) -> Fix:
         session, notes = self._convertible(path)
         report = session.report
-        if report.undefined or session.bench.unchecked:
-            why = report.undefined or f"{next(iter(session.bench.unchecked))} has no float64 reference."
+        unchecked = [node.name for node in report.nodes if node.unchecked]
+        if report.undefined or unchecked:
+            why = report.undefined or f"{unchecked[0]} has no float64 reference."
             raise InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
         fix = Fixer(session.case, report, session.cases).fix(path, self.settings.budget)
         return replace(
             fix,
             bytes_before=self._model_bytes(),
-            notes=(*session.dataset.notes, *session.bench.notes, *notes, *fix.notes),
+            notes=(*session.dataset.notes, *session.bench.subject.facts.caveats, *notes, *fix.notes),
         )
 
     def _convertible(self, path: Path) -> tuple["Session", list[str]]:
         """This session, at an opset that has the precision."""
+        self._require_nodes()
         check_writable([path, data_file_of(path)], self.input_files)
         check_replaceable(path)
-        model, notes = raised_for(self.model, self.bench.description)
+        model, notes = raised_for(self.model, self.bench.subject.facts)
         return (self if model is self.model else self.changed(self.settings, model)), notes
 
     def _model_bytes(self) -> int | None:
@@ -221,7 +235,7 @@ class Session:
 
     def save_tensors(self, path: Path, patterns: Sequence[str]) -> int:
         return arrays.save_npz(
-            path, arrays.intermediates(self.case, arrays.matching_tensors(self.bench.model, patterns))
+            path, arrays.intermediates(self.case, arrays.matching_tensors(self.case.model, patterns))
         )
 
     def save_symptoms(self, path: Path) -> int | None:
@@ -231,7 +245,7 @@ class Session:
         """
         report, feeds, rows = self.report, self.case.batch.feeds, None
         if report.failing_rows and report.rows:
-            names = batched_inputs(feeds, shared_rows(feeds, self.case.judged) or 0)
+            names = self.case.batch.inputs_with(self.case.batch.rows_of(self.case.judged) or 0)
             rows, company = np.array(report.failing_rows), 16
             feeds = arrays.failing_inputs(self.batches(), names, rows)
             while len(rows) < report.rows and not self.settings.against and not self._fails_on(feeds):
@@ -242,6 +256,5 @@ class Session:
 
     def _fails_on(self, feeds: Values) -> bool:
         settings = replace(self.settings, input_shapes={}, val_range={}, scheduler=None)
-        other = Session(self.model, feeds, settings, self.progress)
-        case, screening = worst_case(other.bench, other.dataset, settings, self._tell)
-        return (screening.outcome if screening else case.whole()).fails
+        screening = Session(self.model, feeds, settings, self.progress).screening
+        return (screening.outcome or screening.case.whole()).fails

@@ -78,7 +78,7 @@ def find(
         if repro:
             check_new_folder(repro, [json, html, reference_file, symptoms, tensors])
         if only:
-            matching_tensors(session.bench.model, only)
+            matching_tensors(session.bench.subject.model, only)
         report = session.report
         if json:
             report.save(json)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..graph.model import Model, Values, declared_shape
+from ..numerics.error import as_tensor
 from ..numerics.formats import Array
 from ..phrases import counted
 from ..settings import Settings
@@ -21,12 +22,21 @@ PathLike = str | os.PathLike[str]
 DataSource = PathLike | Array | Mapping[str, Any] | Sequence[PathLike | Array | Mapping[str, Any]] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     feeds: Values
     label: str = ""
     real_rows: int | None = None
     """Set if rows were repeated to fill a fixed batch size. The ones after these do not count."""
+
+    def rows_of(self, outputs: Values) -> int | None:
+        """The length of the first axis, if these outputs and at least one input agree on it."""
+        lengths = {as_tensor(value).shape[:1] for value in outputs.values()}
+        length = lengths.pop() if len(lengths) == 1 else ()
+        return length[0] if length and self.inputs_with(length[0]) else None
+
+    def inputs_with(self, rows: int) -> list[str]:
+        return [name for name, x in self.feeds.items() if isinstance(x, np.ndarray) and x.shape[:1] == (rows,)]
 
 
 class Dataset:

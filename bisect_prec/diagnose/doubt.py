@@ -29,16 +29,16 @@ def doubt_of(case: Case) -> Doubt | None:
     if any(map(is_float, feeds.values())):
         # A value that lies just on a threshold flips one way only. Real instability shows both ways.
         moved = ({name: _next(x, way) for name, x in feeds.items()} for way in (np.inf, -np.inf))
-        runs = (Run(model, values, usual_trips=case.usual_trips) for values in moved)
-        outcomes = (_broken(case, run, case.bench.reference, FLOAT32) for run in runs)
+        runs = map(case.start, moved)
+        outcomes = (_broken(case, run, case.reference, FLOAT32) for run in runs)
         if (first := next(outcomes)) and next(outcomes):
             return _doubt(Doubt("unstable"), first)
-    stored = {
-        name: fmt for name, w in model.weights.items() if (fmt := FLOAT_TYPES.get(w.elem_type, FLOAT64)) is not FLOAT64
-    }
+    # Beside an original model, the reference reads that one's weights.
+    weights = {name: w for name, w in model.weights.items() if name not in case.emulation.original_weights}
+    stored = {name: fmt for name, w in weights.items() if (fmt := FLOAT_TYPES.get(w.elem_type, FLOAT64)) is not FLOAT64}
     if stored:
         narrowest = max(stored.values(), key=lambda fmt: fmt.unit_roundoff)
-        if outcome := _broken(case, case.start(), _Shaken(case.bench.reference, stored), narrowest):
+        if outcome := _broken(case, case.start(), _Shaken(case.reference, stored), narrowest):
             return _doubt(Doubt("weights", format=narrowest.name), outcome)
     return None
 
@@ -48,8 +48,9 @@ def _broken(case: Case, run: Run, engine: Engine, fmt: Format) -> Outcome | None
     outcome = case.attempt(lambda: run.finish(lambda node: engine))
     if not outcome.fails or outcome.outputs is None:
         return None
-    plain = replace(case.judge, outputs=dict.fromkeys(case.judge.outputs, ()), limits=LIMITS[fmt.name], bases={})
-    return outcome if plain.based_on([case.target]).outcome(outcome.outputs, case.target).fails else None
+    return (
+        outcome if case.judge.plain(LIMITS[fmt.name], case.target).outcome(outcome.outputs, case.target).fails else None
+    )
 
 
 def _doubt(doubt: Doubt, outcome: Outcome) -> Doubt:

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..locate.bisect import Boundary, Prober
-from ..phrases import number
-from ..report import Culprit
+from ..errors import CannotProbe
+from ..experiment import IN_FLOAT64
+from ..graph.model import Node
+from ..locate.bisect import Prober
+from ..search.boundary import find_boundary
 from ..search.subset import minimize
-from ..subjects.deployed import Deployed
-from ..subjects.subject import CannotProbe
 from .causes import diagnose
+from .finding import Finding, Fusion, Remedy
 
 # onnxruntime has no call that lists its optimisers. It ignores the names that it does not know.
 OPTIMIZERS = (
@@ -28,45 +29,30 @@ OPTIMIZERS = (
 ).split()
 
 
-def diagnose_deployed(prober: Prober, boundary: Boundary, subject: Deployed) -> Culprit:
-    case, node = prober.case, boundary.node
-    fused = subject.fused_into(node)
-    plain = case.emulated()
-    plain_prober = Prober(plain, plain.whole())
-    here, probe = plain_prober.outcome(node.index), prober.outcome(node.index)
+def diagnose_session(prober: Prober, node: Node) -> Finding:
+    case, subject, place = prober.case, prober.case.subject, prober.place_of(node)
+    fused, plain = None if node.bodies else subject.fused_into(node), case.on(case.bench.node_by_node())
+    by_nodes = Prober(plain, plain.whole())
+    here, probe = by_nodes.outcome(place), prober.outcome(place)
     assert here is not None and probe is not None
     if here.size >= probe.size / 2:
-        return replace(diagnose(plain_prober, boundary), fused_into=fused)
+        # Node by node, the body of an If or a Loop can be bisected too.
+        if node.bodies and here.fails:
+            least, before = here.size / 10, place - len(list(node.walk()))
+            fails = by_nodes.test(lambda outcome: outcome.fails and outcome.size >= least)
+            node = case.model.nodes[find_boundary(fails, before, place)[1]]
+        return replace(diagnose(by_nodes, node), fused_into=fused)
 
     def passes_without(optimizers: Sequence[str]) -> bool:
         case.progress("Trying optimisers", 0, None)
-        stop = case.model.position[node] + 1
+        other, rest = subject.without(optimizers), case.rule(IN_FLOAT64)
         try:
-            outcome = case.attempt(
-                lambda: subject.without(optimizers).run_prefix(case.start(), stop).finish(case.in_float64)
-            )
+            outcome = case.attempt(lambda: other.run_prefix(case.start(), case.model.position[node] + 1).finish(rest))
         except CannotProbe:
             return False
         return not outcome.fails or outcome.size < probe.size / 10
 
     cure = minimize(OPTIMIZERS, passes_without) if passes_without(OPTIMIZERS) else []
-    became = f"{node.op} becomes {fused}, and the" if fused else "The"
-    result = (
-        f"raises ({probe.raised.reason})" if probe.raised else f"is {number(probe.ratio, 2)} times over the tolerance"
-    )
-    evidence = (
-        f"{became} prefix that ends here {result}. Node by node, it uses {number(here.ratio, 2)} of the tolerance."
-    )
-    remedy = "Lower --opt-level or change the provider's precision options, and report it with --repro."
-    if cure:
-        remedy = f"Create the session with disabled_optimizers={list(cure)}, which cures it."
-    straw = boundary.first_straw.name if boundary.first_straw else None
-    return Culprit(
-        node.name,
-        "kernel",
-        evidence,
-        remedy,
-        first_straw=straw,
-        fused_into=fused,
-        cured_by_disabling=", ".join(cure) or None,
-    )
+    remedies: tuple[Remedy, ...] = ("disable_optimizers",) if cure else ("lower_optimization", "report")
+    evidence = Fusion(probe.raised or probe.ratio, here.ratio, tuple(cure))
+    return Finding("kernel", node, case.format, evidence, remedies, fused_into=fused)

@@ -4,175 +4,127 @@ The probes just before and at the node run in step. They differ by that node's r
 everything after it is float64, so every change seen here is that rounding, magnified or damped.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from ..errors import NodeError
-from ..graph.evaluate import Iteration, Rule, Run, Step, in_step
+from ..graph.evaluate import Engine, Iteration, Rule, Run, Step, in_step
 from ..graph.model import Node, Value, Values
 from ..graph.roles import is_quantized
-from ..numerics.error import NO_DEVIATION, Deviation, are_real, as_tensor, deviation, distances, same_memory, unravel
-from ..numerics.formats import Array, Format, is_float
+from ..numerics.error import are_real, as_tensor, deviation, distances, same_memory, unravel
+from ..numerics.formats import Array, is_float
 from ..numerics.sizes import typical_size
+from ..reference.registry import has_trait
+from .finding import Changed
 
-# Operators that add values of either sign, where a large gain means that the terms cancelled.
-SUMS = frozenset(
-    "Add Sub Sum Mean ReduceSum ReduceMean CumSum MatMul Gemm Einsum Conv ConvTranspose AveragePool "
-    "GlobalAveragePool Det Scaler LinearRegressor LinearClassifier FusedMatMul FusedGemm FusedConv "
-    "LayerNormalization InstanceNormalization GroupNormalization BatchNormalization "
-    "MeanVarianceNormalization SkipLayerNormalization SVMRegressor DFT STFT".split()
-)
-# Operators that are constant between jumps, and those that jump but also have slopes.
-_STEPS = frozenset(
-    "Floor Ceil Round Sign Hardmax Binarizer OneHot TreeEnsemble TreeEnsembleRegressor "
-    "TreeEnsembleClassifier LabelEncoder OneHotEncoder Bernoulli".split()
-)
-_JUMPS = frozenset("Mod ThresholdedRelu Shrink GridSample".split())
-# Changes are measured against a tensor's larger values. An activation that shrinks most of its elements
-# would otherwise seem to magnify the error of the rest.
-_LARGE_VALUES = 0.9
-
-
-Operands = tuple[tuple[float, float], ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Change:
-    """The most changed element of a node's output."""
-
-    node: Node
-    error: float
-    source: "Change | None"
-    """The most changed input."""
-    incoming: float
-    """The largest change among the inputs. It includes what a loop carries over, which has no source."""
-    index: tuple[int, ...]
-    got: Any
-    exact: Any
-    operands: Operands
-    """For an elementwise operator, each input at that element: as changed, and as it was."""
-    relative: float = 0.0
-    """For a sum, the worst error of an element relative to itself alone."""
-    relative_operands: Operands = ()
+Pins = dict[tuple[Node, Iteration], dict[int, Value]]
 
 
 @dataclass
 class Ripple:
-    format: Format
     baseline: Values = field(default_factory=dict)
     outputs: Values | None = None
     raised: NodeError | None = None
-    changes: dict[str, Change] = field(default_factory=dict)
-    """By tensor."""
-    flips: list[Change] = field(default_factory=list)
-    """Discrete results that changed, in order."""
-    unflipped: dict[tuple[Node, Iteration], dict[int, Value]] = field(default_factory=dict)
-    """What those were in the baseline, by output slot."""
     origin: Step | None = None
     """The baseline's step of the node itself, in the iteration where it changed most."""
-    origin_result: list[Value] = field(default_factory=list)
+    result: list[Value] = field(default_factory=list)
+    """What the subject made of that step."""
+    flips: dict[Node, Changed] = field(default_factory=dict)
+    """The first discrete result that changed, for each node in order."""
+    unflipped: Pins = field(default_factory=dict)
+    """All that those nodes gave in the baseline."""
+    first_nan: tuple[Changed, Iteration] | None = None
+    first_swallow: Changed | None = None
+    """Where an infinity turns into a wrong finite number."""
 
-    def path_to(self, tensor: str) -> list[Change]:
-        path, change = [], self.changes.get(tensor)
-        while change:
-            path.append(change)
-            change = change.source
-        return path[::-1]
 
+def follow(start: Run, before: Rule, after: Rule, origin: Node, reference: Engine) -> Ripple:
+    ripple, baseline, changed, largest = Ripple(), start.copy(), start.copy(), -1.0
 
-def follow(start: Run, before: Rule, after: Rule, origin: Node, fmt: Format) -> Ripple:
-    ripple = Ripple(fmt)
-    baseline, changed = start.copy(), start.copy()
-    largest = -1.0
-
-    def changed_steps() -> Any:
+    def changed_steps() -> Iterator[Step]:
         try:
             yield from changed.steps(after)
             ripple.outputs = changed.outputs
         except NodeError as error:
             ripple.raised = error
 
+    infinite: set[str] = set()
     for old, new in in_step(baseline.steps(before), changed_steps()):
-        if old and old.node is origin and ripple.origin is None:
-            ripple.origin = old
-        if old and new:
-            error = _record(ripple, old, new)
-            if old.node is origin and error > largest:
-                largest, ripple.origin, ripple.origin_result = error, old, new.outputs
+        if old and old.node is origin:
+            error = _change(old, new) if new else -1.0
+            if ripple.origin is None or error > largest:
+                largest, ripple.origin, ripple.result = error, old, new.outputs if new else []
+        if old and new and not old.node.bodies and not all(map(same_memory, old.outputs, new.outputs)):
+            with np.errstate(all="ignore"):
+                _record(ripple, old, new, infinite, reference)
     ripple.baseline = baseline.outputs
     return ripple
 
 
-def _record(ripple: Ripple, old: Step, new: Step) -> float:
+def _change(old: Step, new: Step) -> float:
+    pairs = zip(map(as_tensor, new.outputs), map(as_tensor, old.outputs), strict=True)
+    return max(deviation(a, b, typical_size(b) if is_float(b) else 1.0).error for a, b in pairs)
+
+
+def _record(ripple: Ripple, old: Step, new: Step, infinite: set[str], reference: Engine) -> None:
     node = old.node
-    if node.bodies:
-        feeding = [name for body in node.bodies.values() for name in body.outputs]
-    elif all(map(same_memory, old.outputs, new.outputs)):
-        return 0.0
-    else:
-        feeding = node.inputs
-    sources = [ripple.changes[name] for name in feeding if name in ripple.changes]
-    source = max(sources, key=lambda change: change.error, default=None)
-    incoming = source.error if source else 0.0
-    if node.parent and not node.bodies:
-        incoming = max(
-            (_change_of(*pair, ripple.format).error for pair in zip(new.inputs, old.inputs, strict=True)), default=0.0
-        )
-    largest = 0.0
     for slot, name in enumerate(node.outputs):
         got, exact = as_tensor(new.outputs[slot]), as_tensor(old.outputs[slot])
-        real, found = are_real(got, exact), _change_of(got, exact, ripple.format)
-        if not found.error:
-            continue
+        flip = None
         if got.shape != exact.shape:
-            change = Change(
-                node, found.error, source, incoming, (), f"shape {list(got.shape)}", str(list(exact.shape)), ()
-            )
-        else:
-            index = unravel(found.position, got.shape)
-            cancelled = _worst_relative(got, exact, old, new) if real and node.op in SUMS else ()
-            operands = _operands(old, new, index, got.shape)
-            change = Change(
-                node, found.error, source, incoming, index, got.item(index), exact.item(index), operands, *cancelled
-            )
-        if name not in ripple.changes or change.error > ripple.changes[name].error:
-            ripple.changes[name] = change
-        largest = max(largest, found.error)
-        jumped = node.op in _JUMPS and found.error > 8 * incoming
-        if (not real or node.op in _STEPS or jumped) and not is_quantized(node) and not node.bodies:
-            ripple.flips.append(change)
+            flip = Changed(node, (), f"shape {list(got.shape)}", str(list(exact.shape)))
+        elif not are_real(got, exact) or has_trait(node, "steps"):
+            flip = _changed(old, new, slot, (got != exact) & (exact == exact))
+        elif has_trait(node, "jumps"):
+            # Halfway between the two inputs, a slope gives half of the change, and a jump all or none of it.
+            inputs = [
+                (a + b) / 2 if is_float(a) and a.shape == b.shape else a
+                for a, b in zip(new.inputs, old.inputs, strict=True)
+            ]
+            halfway, change = reference.run(node, inputs, old.iteration)[slot], distances(got, exact)
+            jumped = (change == change.max(initial=0)) & (abs(2 * halfway - got - exact) > 0.9 * change) & (change > 0)
+            flip = _changed(old, new, slot, jumped)
+        if flip and not is_quantized(node):
+            ripple.flips.setdefault(node, flip)
             ripple.unflipped.setdefault((node, old.iteration), {})[slot] = old.outputs[slot]
-    return largest
+        if ripple.first_nan or not is_float(got) or got.shape != exact.shape:
+            continue
+        if not np.isfinite(got.sum()) and (lost := ~np.isfinite(got) & np.isfinite(exact)).any():
+            infinite.add(name)
+            nan = _changed(old, new, slot, lost & np.isnan(got))
+            ripple.first_nan = nan and (nan, old.iteration)
+        elif not ripple.first_swallow and infinite.intersection(node.inputs):
+            ripple.first_swallow = _changed(old, new, slot, distances(got, exact))
 
 
-def _change_of(new: Value, old: Value, fmt: Format) -> Deviation:
-    if same_memory(new, old):
-        return NO_DEVIATION
-    got, exact = as_tensor(new), as_tensor(old)
-    # Below the smallest normal value, a correct rounding has no small relative error.
-    size = max(typical_size(exact, _LARGE_VALUES), fmt.smallest_normal) if are_real(got, exact) else 1.0
-    return deviation(got, exact, size)
+def _changed(old: Step, new: Step, slot: int, weights: Array) -> Changed | None:
+    """At the element with the largest weight."""
+    if not np.any(weights):
+        return None
+    got, exact = as_tensor(new.outputs[slot]), as_tensor(old.outputs[slot])
+    index = unravel(int(np.argmax(weights)), got.shape)
+    operands = zip(operands_at(new, index, got.shape), operands_at(old, index, got.shape), strict=False)
+    return Changed(old.node, index, got.item(index), exact.item(index), tuple(operands))
 
 
-@np.errstate(all="ignore")
-def _worst_relative(got: Array, exact: Array, old: Step, new: Step) -> tuple[Any, ...]:
-    relative = np.nan_to_num(distances(got, exact) / np.abs(exact), posinf=0)
-    index = unravel(int(relative.argmax()), got.shape)
-    return float(relative[index]), _operands(old, new, index, got.shape)
-
-
-_REDUCING = SUMS - {"Add", "Sub", "Sum", "Mean"}
-
-
-def _operands(old: Step, new: Step, index: tuple[int, ...], shape: tuple[int, ...]) -> Operands:
-    if old.node.op in _REDUCING:
-        return ()
+def operands_at(step: Step, index: tuple[int, ...], shape: tuple[int, ...]) -> tuple[float, ...]:
+    """The float inputs at one element of an elementwise operator's result, or none for other operators."""
+    floats = [x for x in step.inputs if is_float(x)]
     try:
-        pairs = [(a, b) for a, b in zip(new.inputs, old.inputs, strict=True) if is_float(a) and is_float(b)]
-        return tuple(
-            (float(np.broadcast_to(a, shape)[index]), float(np.broadcast_to(b, shape)[index])) for a, b in pairs
-        )
+        is_mixing = has_trait(step.node, "sums") and not has_trait(step.node, "adds")
+        return () if is_mixing else tuple(float(np.broadcast_to(x, shape)[index]) for x in floats)
     except ValueError:
         return ()
+
+
+class Pinned:
+    """An engine whose discrete results stay as they were without the culprit's rounding."""
+
+    def __init__(self, engine: Engine, pins: Pins) -> None:
+        self._engine, self._pins = engine, pins
+
+    def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
+        pinned = self._pins.get((node, iteration), {})
+        return [pinned.get(slot, value) for slot, value in enumerate(self._engine.run(node, inputs, iteration))]

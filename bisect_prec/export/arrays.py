@@ -45,7 +45,7 @@ def joined_rows(parts: Sequence[Values]) -> Iterator[tuple[str, Value]]:
 
 
 def reference_outputs(cases: Iterable[Case]) -> Iterator[tuple[str, Value]]:
-    return joined_rows([{name: widen(x) for name, x in case.real_rows(case.expected).items()} for case in cases])
+    return joined_rows([{name: case.target.tensor(name) for name in case.expected} for case in cases])
 
 
 def matching_tensors(model: Model, patterns: Sequence[str]) -> set[str]:
@@ -68,7 +68,7 @@ def matching_tensors(model: Model, patterns: Sequence[str]) -> set[str]:
 def intermediates(case: Case, chosen: set[str]) -> Iterator[tuple[str, Value]]:
     """reference/NAME and subject/NAME, with @ITERATION inside a loop."""
     stop = max(case.model.position[case.model.producer[name]] for name in chosen) + 1
-    for side, engine in ("reference", case.bench.reference), ("subject", case.bench.emulation):
+    for side, engine in ("reference", case.reference), ("subject", case.emulation):
         try:
             for step in case.start().steps(lambda node, engine=engine: engine, stop):  # type: ignore[misc]
                 case.progress("Reading tensors", step.node.index, len(case.model.nodes))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import InputError
-from ..experiment import Case
+from ..experiment import IN_FLOAT64, Case
 from ..files import new_file
 from ..graph.convert import convert, handles_containers
 from ..graph.cut import at_opset
@@ -22,14 +22,15 @@ from ..judge.judgement import Outcome, pooled
 from ..numerics.formats import BFLOAT16, FLOAT64, Format
 from ..phrases import listed, number
 from ..reference.engine import Reference
-from ..repair.piece import emulated
-from ..repair.widen import Widening, as_declared, evidence, search_keep
+from ..repair.widen import as_declared, evidence, search_keep, with_wide_nodes
 from ..report import FORMAT, Doubt, Report
 from ..runtime.kernels import Kernels
-from ..runtime.precision import AsStored, Mixed
+from ..runtime.precision import AsStored, Mixed, Uniform
 from ..runtime.sessions import runs_opset
 from ..search.budget import Budget
 from ..subjects.emulated import Emulated
+from ..subjects.paired.match import SEGMENT
+from ..subjects.subject import Facts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,10 +60,11 @@ class Fix:
         return json.dumps(to_json(self), allow_nan=False)
 
 
-def raised_for(model: Model, precision: str) -> tuple[Model, list[str]]:
+def raised_for(model: Model, facts: Facts) -> tuple[Model, list[str]]:
     """The model at an opset that has this precision, and what to tell the user about that."""
-    if precision.split()[0] not in ("float32", "float16", "bfloat16", "int8"):
-        raise InputError(f"A model cannot be written in {precision}. Use float32, float16, bfloat16 or int8.")
+    precision = facts.precision
+    if (precision or facts.format.name) not in ("float32", "float16", "bfloat16", "int8"):
+        raise InputError(f"A model cannot be written in {facts.name}. Use float32, float16, bfloat16 or int8.")
     current = wanted = model.opsets.get("", 13)
     notes = []
     if precision == "int8":
@@ -95,7 +97,7 @@ def _lacks(node: Node, model: Model, fmt: Format, opset: int | None = None) -> b
     signature = signature_of(node, opset)
     floats = [slot for slot, name in enumerate(node.inputs) if name and model.types[name] in FLOAT_TYPES]
     if node.bodies or signature is None:
-        return not node.bodies
+        return not node.bodies and node.domain != SEGMENT
     slots = [signature.input(slot) for slot in floats if not is_size_input(node, slot)]
     slots += [signature.output(0)] if node.outputs[0] and model.types[node.outputs[0]] in FLOAT_TYPES else []
     return any(TYPE_OF_FORMAT[fmt] not in slot.types for slot in slots)
@@ -105,9 +107,9 @@ class Fixer:
     def __init__(self, case: Case, report: Report, cases: Callable[[], Iterable[Case]]) -> None:
         """`case` is the worst batch, and `cases` gives all of them."""
         self._case, self._report, self._cases = case, report, cases
-        self._model, self._narrow = case.model, emulated(case)
-        self._widening, self._hardest = Widening(case), case
-        fmt = case.bench.format
+        self._model, self._narrow = case.model, case.emulation
+        self._wide, self._hardest = case.emulation.wide, case
+        fmt = case.format
         floats = [node for node in self._model.nodes if not node.bodies and _has_floats(node, self._model)]
         floats = [node for node in floats if node.op not in ("Shape", "Size")]
         self._required = [
@@ -120,14 +122,14 @@ class Fixer:
     def fix(self, path: Path, seconds: float) -> Fix:
         budget = Budget("Trying sets of nodes", seconds, self._case.progress)
         unwidened = self._drop_nodes_without_a_wide_kernel()
-        ordered, seeds = evidence(self._model, self._report, self._candidates, self._case.bench.format)
+        ordered, seeds = evidence(self._model, self._report, self._candidates, self._case.format)
         has_result = False
 
         def passes(nodes: list[str]) -> bool:
             nonlocal has_result
             # The budget only ends a search that has something to show.
             budget.spend(enforce=has_result)
-            passed = not self._on_all_data(lambda case: self._widening.outcome(case, [*nodes, *self._required])).fails
+            passed = not self._on_all_data(lambda case: with_wide_nodes(case, [*nodes, *self._required])).fails
             has_result |= passed
             return passed
 
@@ -161,10 +163,12 @@ class Fixer:
         return self._write([name for name in keep if name in self._candidates], path, only_if_it_passes=False)
 
     def _drop_nodes_without_a_wide_kernel(self) -> list[str]:
-        wide = self._widening.engine
-        if self._widening.format is not FLOAT64 or not isinstance(wide, Emulated):
+        if self._wide is not FLOAT64:
             return []
-        self._widening.outcome(self._case, self._candidates)
+        wide = Emulated(self._narrow.reference, Uniform(FLOAT64))
+        self._case.attempt(
+            lambda: self._case.start().finish(lambda node: self._narrow if self._narrow.inside(node) else wide)
+        )
         lacking = [
             name
             for name in self._candidates
@@ -177,10 +181,12 @@ class Fixer:
     def _write(self, nodes: Collection[str], path: Path, only_if_it_passes: bool) -> Fix:
         self._case.progress("Writing and verifying", 0, None)
         keep = sorted({*nodes, *self._required}, key=lambda name: self._model.by_name[name].index)
-        precision = Mixed(self._narrow.precision, self._widening.precision, keep)
+        stored = self._narrow.as_stored(self._model, frozenset(keep))
+        is_same = stored.types is self._model.types
+        precision = Mixed(self._narrow.precision if is_same else AsStored(stored), Uniform(self._wide), keep)
         try:
             with new_file(path) as scratch:
-                export(convert(self._model, precision, for_deployment=True)).save(scratch)
+                export(convert(stored, precision, for_deployment=True)).save(scratch)
                 ratio = self._verify(load_model(scratch, self._model.limits))
                 size = sum(file.stat().st_size for file in scratch.parent.iterdir())
                 if ratio > 1 and only_if_it_passes:
@@ -207,11 +213,11 @@ class Fixer:
         return self._on_all_data(judged, in_full=True).ratio
 
     def _why_nothing_passes(self, case: Case, unwidened: list[str]) -> str:
-        wide = self._widening.format.name
-        outcome = self._widening.outcome(case, [*self._candidates, *self._required])
+        wide = self._wide.name
+        outcome = with_wide_nodes(case, [*self._candidates, *self._required])
         text = f"Even with every node in {wide}, the error is {number(outcome.ratio, 2)} times the tolerance."
         feeds = as_declared(case.batch.feeds, self._model)
-        if case.attempt(lambda: Run(self._model, feeds).finish(case.in_float64)).fails:
+        if case.attempt(lambda: Run(self._model, feeds).finish(case.rule(IN_FLOAT64))).fails:
             return (
                 f"{text} The model's input types already lose the digits. Declare them wider, or shift the data first."
             )
@@ -226,8 +232,8 @@ class Fixer:
     def _result(self, **fields: object) -> Fix:
         before = max((output.ratio for output in self._report.outputs), default=0.0)
         base = Fix(
-            precision=self._case.bench.description,
-            wide=self._widening.format.name,
+            precision=self._case.subject.facts.name,
+            wide=self._wide.name,
             doubt=self._report.doubt,
             ratio_before=float("inf") if self._report.raised else before,
         )

@@ -16,23 +16,22 @@ import onnxruntime as ort
 
 from .. import __version__
 from ..errors import InputError
-from ..experiment import Case
+from ..experiment import IN_FLOAT64, Case
 from ..files import check_new_folder, new_folder
 from ..graph.convert import convert, rounding_opset
 from ..graph.cut import at_opset, subgraph, with_interface
 from ..graph.export import export
-from ..graph.load import load_model
 from ..graph.model import Graph, Model, Node
 from ..graph.types import FLOAT_TYPES
 from ..judge.judge import Judge
+from ..numerics.formats import widen
 from ..phrases import counted, listed, printable
-from ..reference import evaluate_reference
-from ..repair.piece import Piece, case_of, emulated, record
+from ..repair.piece import Piece, case_of, record
 from ..repair.shrink import shrink
 from ..report import Culprit, Report
+from ..runtime.deployment import Deployment
 from ..runtime.sessions import OPTIMIZATION_LEVELS
 from ..search.budget import Budget
-from ..subjects.deployed import Deployed, Deployment
 from .arrays import write_npz
 from .repro_rules import as_script, rules_of
 
@@ -76,7 +75,7 @@ def save_repro(case: Case, report: Report, folder: Path, seconds: float) -> Save
 def save_cut(case: Case, graph: Graph, folder: Path) -> Saved:
     """These nodes as they are, on the reference's values."""
     check_new_folder(folder)
-    values = record(case, graph.inputs, case.in_float64, emulated(case))
+    values = record(case, graph.inputs, IN_FLOAT64)
     piece = Piece(graph, {name: value for name, value in values.items() if name in (*graph.inputs, *graph.captures)})
     return _write(piece, case, case.bench.judge, folder)
 
@@ -88,21 +87,18 @@ def save_selection(case: Case, nodes: Sequence[Node], folder: Path) -> Saved:
 def _write(piece: Piece, case: Case, judge: Judge, folder: Path, culprit: Culprit | None = None) -> Saved:
     """With a culprit, the files must show a fault."""
     case.progress("Writing", 0, None)
-    subject = case.bench.subject
-    model = _standalone(piece, case)
-    libraries = emulated(case).reference.kernels.libraries
-    deployment = subject.deployment if isinstance(subject, Deployed) else Deployment(level="none", libraries=libraries)
+    model, alone, deployment = _standalone(piece, case), case_of(piece, case, judge), case.subject.deployment
     exported = export(model)
+    top = culprit and case.model.by_name[culprit.node].top
+    blamed = inside.by_name if top and (inside := case.emulation.inside(top)) else [top and top.name]
     for node in exported.proto.graph.node:
-        if culprit and node.name == case.model.by_name[culprit.node].top.name:
+        if culprit and node.name in blamed:
             node.doc_string = f"bisect-prec: {culprit.node}, {culprit.cause}. {culprit.evidence} {culprit.remedy}"
     names = tuple(inner.name for node in piece.graph.nodes for inner in node.walk())
     with new_folder(folder) as scratch:
         exported.save(scratch / "model.onnx")
         write_npz(scratch / "inputs.npz", piece.feeds.items())
-        expected = evaluate_reference(load_model(scratch / "model.onnx", model.limits), piece.feeds, libraries).outputs
-        write_npz(scratch / "expected.npz", expected.items())
-        alone = case_of(piece, case, judge)
+        write_npz(scratch / "expected.npz", ((name, widen(value)) for name, value in alone.expected.items()))
         checks, rules, limits = as_script(
             {name: rules_of(alone.judge, alone.target, name) for name in piece.graph.outputs}
         )
@@ -130,17 +126,17 @@ def _standalone(piece: Piece, case: Case) -> Model:
     if sequences := [name for name, value in piece.feeds.items() if not isinstance(value, np.ndarray)]:
         raise InputError(f"{sequences[0]} is a sequence or a map, which inputs.npz cannot hold. Cut at other nodes.")
     outputs = case_of(piece, case, case.bench.judge).expected
-    model = with_interface(piece.model(case.model), piece.feeds | outputs)
-    if case.bench.subject is not case.bench.emulation:
+    model = with_interface(case.emulation.as_stored(piece.model(case.model)), piece.feeds | outputs)
+    if "optimizers" in case.subject.can:
         return model
-    precision = emulated(case).precision
+    precision = case.emulation.precision
     floats = [
         (node, slot)
         for node in model.nodes
         for slot, name in enumerate(node.inputs)
         if name and model.types[name] in FLOAT_TYPES
     ]
-    rounders = [case.bench.format, *(precision.reads(node, slot) for node, slot in floats)]
+    rounders = [case.format, *(precision.reads(node, slot) for node, slot in floats)]
     opset = max(map(rounding_opset, rounders))
     return convert(
         at_opset(model, opset) if model.opsets.get("", 13) < opset else model, precision, for_deployment=False
@@ -184,7 +180,7 @@ def _readme(model: Model, names: Sequence[str], case: Case, culprit: Culprit | N
         )
 
     nodes = [case.model.by_name[name] for name in names[:40]]
-    parts = [f"# {'Wrong result: ' + culprit.cause if culprit else 'A part of a model'} in {case.bench.description}"]
+    parts = [f"# {'Wrong result: ' + culprit.cause if culprit else 'A part of a model'} in {case.subject.facts.name}"]
     if culprit:
         parts.append(block(f"In the full model, at {culprit.node}: {culprit.evidence}", f"Remedy: {culprit.remedy}"))
     parts += [
@@ -198,8 +194,10 @@ def _readme(model: Model, names: Sequence[str], case: Case, culprit: Culprit | N
             *([f"and {len(names) - len(nodes):,} more nodes"] if len(names) > len(nodes) else []),
             *(f"output {signature(name)}" for name in model.graph.outputs[:20]),
         ),
-        "`inputs.npz` holds values recorded in the full model, and `expected.npz` this graph's result in float64.",
+        "`inputs.npz` holds values recorded in the full model, and `expected.npz` its result in float64.",
     ]
+    if case.reference is not case.emulation.reference:
+        parts.append("That result is the original model's, from before the conversion.")
     if len(model.nodes) > len(names):
         parts.append(
             "The other nodes in `model.onnx` only round, since onnxruntime's CPU provider would compute in float32."

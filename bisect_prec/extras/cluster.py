@@ -1,16 +1,21 @@
 """Screening on a Dask cluster. The model goes to each worker once, also to one that joins later."""
 
+import copyreg
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from ..data.dataset import Batch
 from ..errors import InputError
 from ..experiment import Bench
-from ..locate.screen import BatchResult, Runner, run_batch
+from ..graph.model import Weight
+from ..locate.screen import BatchResult, Results, in_order, run_batch
+from ..numerics.formats import FORMATS, Format
 from ..reference.loading import import_user_code, load_operators
+from ..runtime.kernels import Kernels
+from ..runtime.rounded import RoundedKernels
+from ..subjects.deployed import Deployed
 
 try:
     import distributed
@@ -18,6 +23,18 @@ except ImportError as error:
     raise InputError("--scheduler needs Dask. Install bisect-prec with its dask extra.") from error
 
 _CONNECT_SECONDS = 10
+
+
+def _format_named(name: str) -> Format:
+    return FORMATS[name]
+
+
+# What goes to a worker. It may not see the weights' file, formats are compared by identity, and sessions stay here.
+copyreg.pickle(Weight, lambda weight: (Weight.of, (weight.read(),)))
+copyreg.pickle(Format, lambda fmt: (_format_named, (fmt.name,)))
+copyreg.pickle(Kernels, lambda kernels: (Kernels, (kernels.model, kernels.libraries)))
+copyreg.pickle(RoundedKernels, lambda rounded: (RoundedKernels, (rounded.kernels, rounded.precision)))
+copyreg.pickle(Deployed, lambda own: (Deployed, (own.model, own.emulation, own.facts, own.deployment)))
 
 
 class _HoldsBench(distributed.WorkerPlugin):
@@ -34,8 +51,7 @@ def _run_on_worker(key: str, batch: Batch) -> BatchResult:
     return run_batch(distributed.get_worker().plugins[key].bench, batch)
 
 
-@contextmanager
-def cluster_runner(bench: Bench, address: str, plugins: Sequence[str]) -> Iterator[Runner]:
+def run_on_cluster(address: str, plugins: Sequence[str], bench: Bench, batches: Iterable[Batch]) -> Results:
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -51,7 +67,8 @@ def cluster_runner(bench: Bench, address: str, plugins: Sequence[str]) -> Iterat
                 "Start workers with the same version of bisect-prec."
             ) from error
         try:
-            yield client.get_executor(pure=False), partial(_run_on_worker, key), sum(client.nthreads().values())
+            executor, threads = client.get_executor(pure=False), sum(client.nthreads().values())
+            yield from in_order(batches, executor, partial(_run_on_worker, key), threads)
         except distributed.KilledWorker as error:
             raise InputError("A batch killed several workers in turn. Try a smaller --batch-size.") from error
         finally:

@@ -59,7 +59,7 @@ class GraphBuilder:
         self._tensor_names = UniqueNames()
         self._inlined = 0
         self.graph = self._graph(proto.graph, _Scope(ChainMap(), dict(self.opsets)))
-        _number_and_name([inner for node in self.graph.nodes for inner in node.walk()])
+        number_and_name([inner for node in self.graph.nodes for inner in node.walk()])
 
     def _graph(self, proto: GraphProto, outer: _Scope) -> Graph:
         scope = replace(outer, tensors=ChainMap({}, outer.tensors))
@@ -170,7 +170,7 @@ def in_order(nodes: list[Node]) -> list[Node]:
     return ordered
 
 
-def _number_and_name(nodes: list[Node]) -> None:
+def number_and_name(nodes: list[Node]) -> None:
     """The first node with a name keeps it. The others get one that no node of the file has."""
     names = UniqueNames(node.name for node in nodes)
     seen = {""}

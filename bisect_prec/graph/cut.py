@@ -7,6 +7,7 @@ import onnx
 
 from ..errors import InputError
 from ..phrases import listed
+from .build import number_and_name
 from .export import export, type_of
 from .load import load_exported
 from .model import Graph, Model, Node, Values
@@ -59,6 +60,18 @@ def span(model: Model, first: Node | None, last: Node | None) -> Graph:
     is_codes = {node.outputs[0] for node in graph.nodes if not node.rounds_in_reference}
     outputs = [name for name in made if name in graph.outputs or (name in needed and name not in is_codes)]
     return replace(graph, outputs=outputs)
+
+
+def with_nodes(model: Model, nodes: Iterable[Node], outputs: list[str]) -> Model:
+    """Copies of these nodes, numbered anew, as the main graph."""
+
+    def copied(node: Node) -> Node:
+        bodies = {key: replace(body, nodes=list(map(copied, body.nodes))) for key, body in node.bodies.items()}
+        return replace(node, bodies=bodies)
+
+    graph = Graph(list(map(copied, nodes)), model.graph.inputs, outputs)
+    number_and_name([inner for node in graph.nodes for inner in node.walk()])
+    return replace(model, graph=graph)
 
 
 def with_interface(model: Model, values: Values) -> Model:

@@ -31,10 +31,6 @@ class Weight:
     def of(cls, array: Array) -> "Weight":
         return cls(onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape, lambda: array)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A cluster's worker gets the values, as it may not see the file."""
-        return Weight.of, (self.read(),)
-
 
 @dataclass(eq=False, repr=False)
 class Node:

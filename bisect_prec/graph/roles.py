@@ -39,6 +39,12 @@ def is_quantized(node: Node) -> bool:
     return writes_codes(node) or reads_codes(node) or node.op == "DynamicQuantizeMatMul"
 
 
+def place_of(node: Node, model: Model) -> int:
+    """A DequantizeLinear goes with the node that wrote its codes, so that no cut parts them."""
+    source = model.producer.get(node.inputs[0]) if node.op == "DequantizeLinear" and node.inputs else None
+    return source.index if source and writes_codes(source) else node.index
+
+
 def mark_roles(model: Model) -> None:
     _mark_sizes(model)
     for node in model.nodes:

@@ -39,6 +39,14 @@ class Expected(NamedTuple):
     def counted(self, shape: tuple[int, ...]) -> Array:
         return counted_positions(self.real(self.mask), shape)
 
+    def norm_weights(self, name: str) -> Array:
+        """The factors that turn a float output's errors into the terms of its relative L2 error."""
+        values = widen(self.values[name])
+        live = np.array(counted_positions(self.mask, values.shape) & np.isfinite(values))
+        if self.rows is not None:
+            live[self.rows :] = False
+        return np.asarray(live / (np.linalg.norm(values[live]) or np.inf))
+
     def table(self, name: str, unit: float) -> Table:
         values, floors = self.tensor(name), self.real(self.scales.floor_of(name))
         return soundness.table_of(values / unit, self.counted(values.shape), None if floors is None else floors / unit)
@@ -77,6 +85,11 @@ class Judge:
         own = {name: metrics for name, metrics in self.outputs.items() if not any(m.function for m in metrics)}
         bases = {name: basis for name, basis in self.bases.items() if name in own}
         return replace(self, outputs={n: own.get(n, self.inner) for n in tensors}, unordered=False, bases=bases)
+
+    def plain(self, limits: Limits, expected: Expected) -> "Judge":
+        """The default verdict at these limits, whatever the user chose."""
+        bases = {name: basis for name, basis in self.bases.items() if not self.outputs.get(name)}
+        return replace(self, outputs=dict.fromkeys(self.outputs, ()), limits=limits, bases=bases).based_on([expected])
 
     def based_on(self, batches: Sequence[Expected]) -> "Judge":
         """Fix the bases that are not fixed yet."""

@@ -1,115 +1,84 @@
-"""Prefix bisection: the node whose rounding first makes the outputs fail."""
+"""Prefix bisection: the node from which the outputs are wrong."""
 
 import bisect
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
-from ..errors import NodeError
-from ..experiment import Case
+from ..errors import CannotProbe
+from ..experiment import AS_SUBJECT, Case, Plan
 from ..graph.evaluate import Run
 from ..graph.model import Node
-from ..judge.judgement import BEYOND, Outcome
+from ..judge.judgement import Outcome
 from ..report import Probe
 from ..search.boundary import find_boundary, find_first
-from ..subjects.subject import CannotProbe
-
-# A failure this many times smaller than the whole graph's is only a last straw.
-_STRAW = 10
-
-
-class Boundary(NamedTuple):
-    node: Node
-    first_straw: Node | None = None
 
 
 class Prober:
-    """Runs probes, and remembers them. Probe k ends with the model's k-th node, and probe -1 is empty."""
+    """Runs probes, and remembers them. Probe k follows `plan` up to the k-th node, and probe -1 is empty."""
 
-    def __init__(self, case: Case, whole: Outcome) -> None:
-        self.case = case
-        self.last = len(case.model.nodes) - 1
-        self._outcomes: dict[int, Outcome | str] = {self.last: replace(whole, outputs=None)}
-        self._ends = [index for index, node in enumerate(case.model.nodes) if not node.parent]
+    def __init__(self, case: Case, whole: Outcome, plan: Plan = AS_SUBJECT) -> None:
+        self.case, self.whole, self.plan = case, whole, plan
+        self._nodes = case.model.nodes
+        self._outcomes: dict[int, Outcome | str] = {len(self._nodes) - 1: whole}
+        self._ends = [place for place, node in enumerate(self._nodes) if not node.parent]
         self._checkpoints = [case.start()]
 
-    @property
-    def whole(self) -> Outcome:
-        outcome = self.outcome(self.last)
-        assert outcome is not None
-        return outcome
-
-    def outcome(self, index: int) -> Outcome | None:
+    def outcome(self, place: int) -> Outcome | None:
         """None if the probe was skipped."""
-        if index < 0:
+        while "nodes" not in self.case.subject.can and place >= 0 and self._nodes[place].parent:
+            place -= 1  # a session cannot be cut inside a subgraph, so that counts as one node
+        if place < 0:
             return Outcome({})
-        if index not in self._outcomes:
+        if place not in self._outcomes:
             self.case.progress("Bisecting", len(self._outcomes), None)
+            rule = self.case.rule(self.plan.up_to(self._nodes[place].index))
             try:
-                outcome = self.case.attempt(
-                    lambda: self.run_to(index).finish(self.case.up_to(self.case.model.nodes[index].index))
+                self._outcomes[place] = replace(
+                    self.case.attempt(lambda: self.run_to(place).finish(rule)), outputs=None
                 )
-                self._outcomes[index] = replace(outcome, outputs=None)
             except CannotProbe as reason:
-                self._outcomes[index] = str(reason)
-        known = self._outcomes[index]
+                self._outcomes[place] = str(reason)
+        known = self._outcomes[place]
         return None if isinstance(known, str) else known
 
-    def run_to(self, index: int) -> Run:
+    def place_of(self, node: Node) -> int:
+        return self._nodes.index(node)
+
+    def skip(self, first: Node, stop: Node, why: str) -> None:
+        """No cut can be trusted from after one node to before the other."""
+        self._outcomes.update(dict.fromkeys(range(self.place_of(first), self.place_of(stop)), why))
+
+    def run_to(self, place: int) -> Run:
         """The subject, up to the last cut of the main graph that the prefix covers."""
-        stop = bisect.bisect_right(self._ends, index)
-        subject = self.case.bench.subject
-        if subject is not self.case.bench.emulation and (not stop or self._ends[stop - 1] != index) and index >= 0:
-            raise CannotProbe("a session cannot be cut inside a subgraph")
+        stop = bisect.bisect_right(self._ends, place)
         # A binary search next probes either after this cut, or between it and the one that it came from.
         base = max((run for run in self._checkpoints if run.position <= stop), key=lambda run: run.position)
-        reached = base if base.position == stop else subject.run_prefix(base, stop)
-        if reached is not base:
-            self._checkpoints = [self._checkpoints[0], base, reached]
+        if base.position == stop:
+            return base.copy()
+        if self.plan.variants:
+            reached = base.copy().advance(self.case.rule(self.plan), stop)
+        else:
+            reached = self.case.subject.run_prefix(base, stop)
+        self._checkpoints = [self._checkpoints[0], base, reached]
         return reached.copy()
 
-    def boundary(
-        self, fails: Callable[[Outcome], bool], exhaustive: bool = False, hints: Iterable[int] = ()
-    ) -> tuple[int, int]:
-        """The whole graph must fail. Probes that were already run narrow the search for free."""
+    def test(self, fails: Callable[[Outcome], bool]) -> Callable[[int], bool | None]:
+        return lambda place: None if (outcome := self.outcome(place)) is None else fails(outcome)
 
-        def probe(index: int) -> bool | None:
-            outcome = self.outcome(index)
-            return None if outcome is None else fails(outcome)
-
+    def boundary(self, least: float, exhaustive: bool, hints: Iterable[int] = ()) -> tuple[int, int]:
+        """A passing place, and the next that fails by at least this size. Earlier probes narrow the search."""
+        probe = self.test(lambda outcome: outcome.fails and outcome.size >= least)
         if exhaustive:
-            return find_first(probe, -1, self.last)
-        failing = min(index for index in self._outcomes if probe(index))
-        passing = max((index for index in self._outcomes if index < failing and probe(index) is False), default=-1)
+            return find_first(probe, -1, len(self._nodes) - 1)
+        failing = min(place for place in self._outcomes if probe(place))
+        passing = max((place for place in self._outcomes if place < failing and probe(place) is False), default=-1)
         return find_boundary(probe, passing, failing, hints)
 
     def probes(self) -> tuple[Probe, ...]:
-        nodes = self.case.model.nodes
-        return tuple(
-            Probe(nodes[index].name, index, "skipped", None, known)
-            if isinstance(known, str)
-            else Probe(nodes[index].name, index, "fail" if known.fails else "pass", known.ratio, _raised(known.raised))
-            for index, known in self._outcomes.items()
-        )
+        def probe(place: int, known: Outcome | str) -> Probe:
+            name = self._nodes[place].name
+            if isinstance(known, str):
+                return Probe(name, place, "skipped", None, known)
+            return Probe(name, place, "fail" if known.fails else "pass", known.ratio, str(known.raised or "") or None)
 
-
-def _raised(error: NodeError | None) -> str | None:
-    return str(error) if error else None
-
-
-def find_culprit(prober: Prober, exhaustive: bool, suspect: Node | None) -> Boundary:
-    """`suspect` is tried first, which costs two probes more if it is wrong, and saves the rest if not."""
-    nodes = prober.case.model.nodes
-    hints = (suspect.index, suspect.index - 1) if suspect else ()
-    _, failing = prober.boundary(lambda outcome: outcome.fails, exhaustive, hints)
-    whole = prober.whole.size
-    level = whole / _STRAW if whole < BEYOND else BEYOND
-
-    def fails_as_badly(outcome: Outcome) -> bool:
-        return outcome.fails and outcome.size >= level
-
-    found = prober.outcome(failing)
-    if found is None or fails_as_badly(found):
-        return Boundary(nodes[failing])
-    _, worse = prober.boundary(fails_as_badly, exhaustive, hints)
-    return Boundary(nodes[worse], nodes[failing])
+        return tuple(probe(*pair) for pair in self._outcomes.items())

@@ -19,7 +19,7 @@ from ..numerics.grid import Grid
 from ..phrases import number, shape_text, told_apart
 from ..report import Element, NodeResult, Quantization
 from ..subjects.codes import written_grid
-from ..subjects.subject import Gridded
+from ..subjects.emulated import Gridded
 
 
 def outline(node: Node, model: Model, **measured: Any) -> NodeResult:
@@ -34,6 +34,7 @@ def outline(node: Node, model: Model, **measured: Any) -> NodeResult:
         code=code,
         parent=node.parent.name if node.parent else None,
         producers=tuple(dict.fromkeys(producers)),
+        weights=tuple(dict.fromkeys(name for name in node.inputs if name in model.weights)),
         attributes={name: _brief(value) for name, value in node.attributes.items()},
         **measured,
     )
@@ -51,7 +52,7 @@ class Meter:
     """Must see the steps in order: it remembers each tensor's error and grid for the nodes that read it."""
 
     def __init__(self, case: Case) -> None:
-        self._case, self._bench = case, case.bench
+        self._case, self._emulation = case, case.emulation
         self._errors: dict[str, float] = {}
         self._grids: dict[str, tuple[Grid, Grid]] = {}
 
@@ -65,9 +66,11 @@ class Meter:
         alone = self._without_own_error(exact, rounded)
         results = [self._measure_output(exact, rounded, alone, slot) for slot in slots]
         worst = max(results, key=lambda result: (result["ratio"], result["total"]))
-        worst["local"] = max(result["local"] for result in results)
+        # Beside a NaN that it was given, a node's own error cannot be seen.
+        local = max(result["local"] for result in results)
+        worst["local"] = None if not local and worst["drift"] == np.inf and alone is not rounded.outputs else local
         worst["input_shapes"] = tuple(x.shape for x in exact.inputs if isinstance(x, np.ndarray))
-        worst["quantization"] = tuple(map(quantization_of, self._bench.emulation.grids(exact)))
+        worst["quantization"] = tuple(map(quantization_of, self._emulation.grids(exact)))
         incoming = max((self._errors.get(name, 0.0) for name in node.reads), default=0.0)
         if 0 < incoming < np.inf:
             worst["gain"] = worst["inherited"] / incoming
@@ -76,13 +79,13 @@ class Meter:
     def _without_own_error(self, exact: Step, rounded: Step) -> list[Value]:
         """The float64 operator on the subject's own inputs."""
         node = exact.node
-        if node.bodies or self._bench.emulation.only_moves(node, rounded.inputs):
+        if node.bodies or self._emulation.only_moves(node, rounded.inputs):
             return rounded.outputs
         if all(a is b for a, b in zip(exact.inputs, rounded.inputs, strict=True)):
             return exact.outputs
         try:
             with np.errstate(all="ignore"):
-                return self._bench.reference.run(node, rounded.inputs, exact.iteration)
+                return self._case.reference.run(node, rounded.inputs, exact.iteration)
         except InputError:
             raise
         except Exception:  # the kernel accepts damaged values that the operator does not
@@ -99,7 +102,7 @@ class Meter:
             self._grids.update((name, source) for name in same_type if np.ndim(source[0].step) == 0)
 
     def _measure_output(self, exact: Step, rounded: Step, alone: list[Value], slot: int) -> dict[str, Any]:
-        node, judge = exact.node, self._bench.judge
+        node, judge = exact.node, self._case.bench.judge
         name = node.outputs[slot]
         got, reference, ideal = self._comparable(node, name, rounded.outputs[slot], exact.outputs[slot], alone[slot])
         shape, order = reference.shape, memory_order(reference)
@@ -135,14 +138,18 @@ class Meter:
             "local": local,
             "inherited": inherited,
             "l2": total.l2,
+            "drift": total.l2,
             "ratio": total.ratio if l2_limit is None else total.l2 / max(l2_limit, 1e-300),
         }
         fmt = None
         if real:
-            fmt = self._bench.emulation.written_format(node, slot) if is_float(rounded.outputs[slot]) else None
+            fmt = self._emulation.written_format(node, slot) if is_float(rounded.outputs[slot]) else None
             result["format"] = fmt.name if fmt else "int8" if name not in self._grids else self._grids[name][0].name
             result["low"], result["high"] = errors.finite_range(reference)
             result["overflows"] = local == np.inf and _overflows(got, ideal, rounded.inputs, fmt)
+            if total.error == np.inf and fmt and got.shape == reference.shape:
+                fits = np.abs(reference) <= fmt.largest
+                result["drift"] = deviation(got[fits], reference[fits], size, bound).l2
         if got.shape != reference.shape:
             result["worst"] = (Element((), f"shape {shape_text(got.shape)}", shape_text(reference.shape)),)
         elif total.error:

@@ -1,32 +1,29 @@
 """What the report says of each output."""
 
-import math
 import shlex
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from ..errors import InputError
 from ..experiment import Case
-from ..graph.types import FLOAT_TYPES
 from ..judge import matching
-from ..judge.judge import Judge
+from ..judge.judge import Judge, no_classes
 from ..judge.judgement import Judgement, Outcome
 from ..judge.metrics import COUNT, ELEMENTWISE, SIGNAL, Metric
-from ..numerics.formats import Format
-from ..phrases import listed, number, percent, rounded_up
+from ..numerics.error import as_tensor, mask_applies
+from ..numerics.formats import Format, is_float
+from ..phrases import number, rounded_up
 from ..report import MetricResult, OutputResult, Soundness
 from .measure import element
 
 
 def describe_outputs(outcome: Outcome, case: Case) -> tuple[OutputResult, ...]:
     def format_of(name: str) -> Format | None:
-        writer = None if case.bench.on_grids else case.model.producer.get(name)
-        fmt = case.bench.emulation.written_format(writer, writer.outputs.index(name)) if writer else None
+        writer = None if case.subject.facts.on_grids else case.model.producer.get(name)
+        fmt = case.emulation.written_format(writer, writer.outputs.index(name)) if writer else None
         # A 16-bit model's float32 output has only 16-bit digits.
-        is_cast = writer and writer.op == "Cast" and writer.inputs
-        source = FLOAT_TYPES.get(case.model.types[writer.inputs[0]]) if writer and is_cast else None
-        return source if source is case.bench.format and fmt else fmt
+        return fmt and max(fmt, case.subject.facts.usual_format, key=lambda each: each.unit_roundoff)
 
     return tuple(_describe(name, j, case.judge, format_of(name)) for name, j in outcome.judgements.items())
 
@@ -103,19 +100,20 @@ def _too_tight(judgement: Judgement, rtol: float, atol: float, fmt: Format) -> s
     )
 
 
-def left_out(outcome: Outcome, case: Case) -> Iterator[str]:
-    """Notes on all that the verdict does not cover."""
-    if ignored := [name for name in case.model.graph.outputs if name not in case.judge.outputs]:
-        yield f"Not judged: {listed(ignored)}."
-    totals = {name: math.prod(j.shapes[1]) for name, j in outcome.judgements.items()}
-    counts = {name: j.sums[COUNT] for name, j in outcome.judgements.items()}
-    if case.bench.mask:
-        hidden = [f"{percent(1 - counts[n] / total)} of {n}" for n, total in totals.items() if counts[n] < total]
-        yield f"--mask {case.bench.mask} left out {listed(hidden) or 'nothing'}."
-    for name, judgement in outcome.judgements.items():
-        if 0 < judgement.compared < counts[name]:
-            share = percent(1 - judgement.compared / counts[name])
-            yield f"{share} of {name} is NaN or infinite in float64 too, so its digits were not compared."
+def check_judge(case: Case) -> None:
+    """What can be refused only once the outputs' shapes are known."""
+    outputs = {name: as_tensor(value) for name, value in case.judged.items()}
+    if case.mask is not None and not any(mask_applies(case.mask, x.shape) for x in outputs.values()):
+        raise InputError(
+            f"The mask {case.bench.mask} has the shape {list(case.mask.shape)}, and no output begins with "
+            "it. Leave out --mask."
+        )
+    # One number for each row of a table is no vector of classes.
+    tables = {len(x) for x in case.batch.feeds.values() if isinstance(x, np.ndarray) and x.ndim > 1}
+    for name, x in outputs.items():
+        for metric in case.judge.outputs[name] if is_float(x) and x.ndim == 1 and len(x) in tables else ():
+            if metric.needs_classes:
+                raise no_classes(metric, name, x.shape)
 
 
 def differs_only_in_order(outcome: Outcome, case: Case, independent_rows: int | None) -> bool:

@@ -1,16 +1,16 @@
 """Another implementation's tensors beside ours: their errors, and runs that go on from its values."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ..diagnose.foreign.coarse import is_exact
-from ..errors import InputError, NodeError
+from ..errors import NodeError
 from ..experiment import Case
 from ..graph.evaluate import Engine, Run, Step
 from ..graph.model import Graph, Node, Value, Values
+from ..graph.roles import is_random
 from ..graph.types import FORMAT_OF_TYPE
 from ..numerics.error import (
     Deviation,
@@ -25,28 +25,20 @@ from ..numerics.error import (
 from ..numerics.formats import Array, is_float
 from ..numerics.sizes import typical_size
 from ..phrases import shape_text
+from ..reference.registry import operator_of
 from ..report import Element, NodeResult
-from ..subjects.foreign.source import Shown
+from ..subjects.foreign.implementation import read_like
 from .measure import element, outline
 
 # Sound float32 kernels differ from each other by a few times in their error.
 _ORDINARY = 8
 
 
-def read_like(shown: Shown, name: str, reference: Value) -> Array:
-    """One of its tensors, as the kind of value that the reference has."""
-    reference = as_tensor(reference)
-    got = as_tensor(shown(name, reference.shape))
-    if reference.dtype.hasobject and got.dtype.kind in "OUS":
-        return got.astype(str).astype(object)
-    if reference.dtype.hasobject or not (got.dtype.kind in "biuf" or is_float(got)):
-        kind = "text" if reference.dtype.hasobject else "numbers"
-        raise InputError(f"The other implementation gives {name} as {got.dtype}, and the model has {kind} there.")
-    if is_float(reference):
-        return got if is_float(got) else got.astype(np.float64)
-    with np.errstate(all="ignore"):
-        converted = got.astype(reference.dtype)
-    return converted if np.array_equal(converted, got) else got
+def is_exact(node: Node) -> bool:
+    operator = operator_of(node)
+    if node.op == "Dropout":
+        return not is_random(node)
+    return node.is_size or node.op in ("Shape", "Size") or (operator is not None and operator.moves)
 
 
 class Measured(NamedTuple):
@@ -63,20 +55,23 @@ class Measured(NamedTuple):
 
 
 class Replay:
-    def __init__(self, case: Case, shown: Shown, names: Collection[str], layers: Collection[str]) -> None:
-        """`layers` are the tensors whose nodes since the previous tensors are one layer to it."""
-        self.case, self._shown, self._names, self._layers = case, shown, set(names), layers
+    def __init__(self, case: Case) -> None:
+        self.case, self.other = case, case.subject.implementation
+        self._shown, self._names = self.other.shown(case.batch, case.judged), set(self.other.tensors_of(case.model))
+        has_inner = not self._names <= set(case.emulation.model.graph.outputs)
+        self.shows_layers = has_inner or bool(self.other.layers) or len(case.model.graph.nodes) == 1
         self.values: dict[str, Array] = {}
         self._usable: Values = {}
         """The values that a run can go on from."""
         self.measured: list[Measured] = []
         self.results: dict[Node, NodeResult] = {}
+        self._trace()
 
-    def trace(self) -> None:
+    def _trace(self) -> None:
         """Float64 on its own, and float64 and onnxruntime that both go on from each tensor shown."""
-        case, bench, model = self.case, self.case.bench, self.case.model
+        case, model = self.case, self.case.model
         exact = (step for step in case.reference_steps() if not step.node.parent)
-        fed = [self._fed_steps(engine, self._usable) for engine in (bench.reference, bench.emulation)]
+        fed = [self._fed_steps(engine, self._usable) for engine in (case.reference, case.emulation)]
         known = {*case.batch.feeds, *model.weights}
         for step in exact:
             node = step.node
@@ -88,7 +83,7 @@ class Replay:
                 is_unrounded = is_float(step.outputs[slot]) and model.types[name] not in FORMAT_OF_TYPE
                 if name in self._names and not is_unrounded:
                     others = [None if other is None else other.outputs[slot] for other in (ideal, ours)]
-                    self._measure(step, slot, others, has_inputs or name in self._layers)
+                    self._measure(step, slot, others, has_inputs or name in self.other.layers)
                 if name in self._usable or (has_inputs and is_exact(node)):
                     known.add(name)
 
@@ -120,7 +115,7 @@ class Replay:
         ideal, ours = (None if value is None else self.masked(value) for value in others)
         total, local = error(got, reference), None if ideal is None else error(got, ideal)
         usual = 0.0 if ideal is None or ours is None else error(ours, ideal).error
-        usual = max(usual if usual < np.inf else 0.0, self.case.bench.format.unit_roundoff)
+        usual = max(usual if usual < np.inf else 0.0, self.case.format.unit_roundoff)
         is_unusual = local is not None and local.error > _ORDINARY * usual
         self.measured.append(Measured(name, node, size, total, local, is_unusual, got.shape != reference.shape))
 
@@ -131,7 +126,7 @@ class Replay:
             self.results[node] = result
 
     def _result(self, step: Step, name: str, got: Array, reference: Array, total: Deviation) -> NodeResult:
-        fmt = self.case.bench.format if is_float(reference) else None
+        fmt = self.case.format if is_float(reference) else None
         low, high = finite_range(reference) if fmt else (None, None)
         if got.shape != reference.shape:
             worst, fmt = [Element((), f"shape {shape_text(got.shape)}", shape_text(reference.shape))], None
@@ -167,7 +162,7 @@ class Replay:
         if any(m.has_other_shape for m in self.measured[:count]):
             return True
         run = self.case.start()
-        for _ in self._fed_steps(self.case.bench.reference, {n: x for n, x in values.items() if x is not None}, run):
+        for _ in self._fed_steps(self.case.reference, {n: x for n, x in values.items() if x is not None}, run):
             pass
         if run.position < len(self.case.model.graph.nodes):
             return True
@@ -183,7 +178,7 @@ class Replay:
         case.progress("Explaining the difference", 0, None)
         nodes = case.model.ancestors([tensor]) if from_inputs else self.stretch(tensor)
         values = case.batch.feeds | ({} if from_inputs else self._usable)
-        run = Run(replace(case.model, graph=Graph(nodes, [], [tensor])), values, usual_trips=case.usual_trips)
+        run = case.start(values, replace(case.model, graph=Graph(nodes, [], [tensor])))
         try:
             return self.masked(run.finish(lambda node: engine)[tensor])
         except NodeError:

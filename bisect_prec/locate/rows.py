@@ -3,9 +3,7 @@
 import numpy as np
 
 from ..errors import NodeError
-from ..experiment import Case
-from ..graph.evaluate import Run
-from ..graph.model import Values
+from ..experiment import IN_FLOAT64, Case
 from ..judge.elementwise import size_at_scale
 from ..numerics.error import as_tensor, deviation
 from ..numerics.formats import Array, is_float
@@ -14,38 +12,26 @@ from ..numerics.formats import Array, is_float
 _UNCHANGED = 1e-9
 
 
-def shared_rows(feeds: Values, outputs: Values) -> int | None:
-    """The length of the first axis, if all outputs and at least one input agree on it."""
-    lengths = {as_tensor(value).shape[:1] for value in outputs.values()}
-    if len(lengths) != 1 or not (length := lengths.pop()):
-        return None
-    return length[0] if batched_inputs(feeds, length[0]) else None
-
-
-def batched_inputs(feeds: Values, rows: int) -> list[str]:
-    return [name for name, value in feeds.items() if isinstance(value, np.ndarray) and value.shape[:1] == (rows,)]
-
-
 def independent_rows(case: Case) -> int | None:
     """How many rows the batch has, or None if the model mixes them or has none.
 
     Half of the rows are moved, and the others replaced. Each moved row must give the same result.
     """
     feeds, expected = case.batch.feeds, case.judged
-    rows = shared_rows(feeds, expected)
+    rows = case.batch.rows_of(expected)
     if rows is None or rows < 2:
         return rows
     kept = np.arange(1, rows, 2)
     for disturb in (True, False):
-        shuffled = feeds | {name: _shuffled(feeds[name], kept, disturb) for name in batched_inputs(feeds, rows)}
+        shuffled = feeds | {name: _shuffled(feeds[name], kept, disturb) for name in case.batch.inputs_with(rows)}
         try:
-            outputs = Run(case.model, shuffled, usual_trips=case.usual_trips).finish(case.in_float64)
+            outputs = case.start(shuffled).finish(case.rule(IN_FLOAT64))
         except NodeError:  # the disturbed values were indices
             continue
-        tolerance = 1e-4 if case.bench.unchecked else _UNCHANGED
+        tolerance = 1e-4 if case.emulation.reference.unchecked else _UNCHANGED
         same = (
             _moved_with(
-                as_tensor(outputs[name]), as_tensor(expected[name]), kept, tolerance, case.scales.terms.get(name)
+                as_tensor(outputs[name]), as_tensor(expected[name]), kept, tolerance, case.target.scales.terms.get(name)
             )
             for name in expected
         )

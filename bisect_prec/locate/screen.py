@@ -5,9 +5,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,15 +15,14 @@ from ..data.dataset import Batch, Dataset
 from ..errors import InputError, NodeError
 from ..experiment import Bench, Case
 from ..graph.model import Values
-from ..judge.judge import Judge
+from ..judge.judge import Expected
 from ..judge.judgement import Outcome, pooled
-from ..judge.scales import Scales
 from ..judge.soundness import BASIS_ELEMENTS
 from ..numerics.error import as_tensor
 from ..numerics.formats import Array
 from ..progress import Progress
-from ..settings import Settings
-from .rows import independent_rows, shared_rows
+from .rows import independent_rows
+from .trace import trace
 from .undefined import has_unexplained_nan
 
 KEPT_BATCHES = 12
@@ -35,64 +33,77 @@ _TRIAL_ROWS = 7
 
 
 class BatchResult(NamedTuple):
-    expected: Values
-    outputs: Values | None
-    raised: NodeError | None
+    target: Expected
+    outputs: Values | NodeError
     unchecked: dict[str, str]
-    scales: Scales
 
 
-Runner = tuple[Executor, Callable[[Batch], BatchResult], int]
-"""An executor, the function to submit to it, and how many batches it works on at once."""
+Results = Iterator[tuple[Batch, BatchResult]]
+Runner = Callable[[Bench, Iterable[Batch]], Results]
+Batches = Callable[[], Iterator[Batch]]
 
 
 class Placed(NamedTuple):
     batch: Batch
-    first_row: int
-    ratio: float
+    first_row: int = 0
+    ratio: float = 0.0
 
 
 @dataclass
 class Screening:
-    judge: Judge
-    outcome: Outcome = field(default_factory=lambda: Outcome({}))
-    row_ratios: Array | None = None
-    """None if some batch has no rows."""
-    batches: int = 0
-    samples: dict[str, bool] = field(default_factory=dict)
-    """Whether each file or sample fails."""
+    bench: Bench
+    """Its judge has the scale of all the data."""
+    all_batches: Batches
+    progress: Progress
     worst: list[Placed] = field(default_factory=list)
     """The worst batch, then a few other failing ones."""
+    outcome: Outcome | None = None
+    """None for a lone batch, which the trace runs."""
+    row_ratios: Array | None = None
+    """None if some batch has no rows."""
+    batches: int = 1
+    samples: dict[str, bool] = field(default_factory=dict)
+    """Whether each file or sample fails."""
     undefined: Batch | None = None
     padded: Batch | None = None
+
+    @cached_property
+    def case(self) -> Case:
+        return Case(self.bench, self.worst[0].batch, self.progress)
+
+    def case_of(self, placed: Placed) -> Case:
+        return self.case if placed is self.worst[0] else Case(self.bench, placed.batch, self.progress)
 
 
 def run_batch(bench: Bench, batch: Batch) -> BatchResult:
     case = Case(bench, batch)
     try:
-        expected = case.expected
+        target = case.target
     except InputError as error:
         raise InputError(f"{batch.label}: {error}") from error
     try:
-        outputs = bench.subject.run_prefix(case.start(), len(bench.model.graph.nodes)).outputs
+        outputs: Values | NodeError = case.subject.outputs(case.start(), batch, case.judged)
     except NodeError as error:
-        return BatchResult(expected, None, error, dict(bench.unchecked), case.scales)
-    return BatchResult(expected, outputs, None, dict(bench.unchecked), case.scales)
+        outputs = error
+    return BatchResult(target, outputs, dict(case.emulation.reference.unchecked))
 
 
-@contextmanager
-def local_runner(bench: Bench) -> Iterator[Runner]:
+def run_here(bench: Bench, batches: Iterable[Batch]) -> Results:
+    if "tensors" in bench.subject.can:  # a recording is read in turn, and a function may not be thread-safe
+        yield from ((batch, run_batch(bench, batch)) for batch in batches)
+        return
     workers = min(os.cpu_count() or 1, 4)
     executor = ThreadPoolExecutor(workers)
     try:
-        yield executor, partial(run_batch, bench), workers
+        yield from in_order(batches, executor, partial(run_batch, bench), workers)
     finally:
         executor.shutdown(wait=False, cancel_futures=True)
 
 
-def results_of(batches: Iterable[Batch], runner: Runner) -> Iterator[tuple[Batch, BatchResult]]:
-    """In order, with only a few batches in memory at a time."""
-    executor, work, workers = runner
+def in_order(
+    batches: Iterable[Batch], executor: Executor, work: Callable[[Batch], BatchResult], workers: int
+) -> Results:
+    """With only a few batches in memory at a time."""
     pending: deque[tuple[Batch, Future[BatchResult]]] = deque()
     for batch in itertools.chain(batches, [None]):
         if batch:
@@ -102,10 +113,9 @@ def results_of(batches: Iterable[Batch], runner: Runner) -> Iterator[tuple[Batch
             yield done, future.result()
 
 
-def batches_of(dataset: Dataset, bench: Bench, settings: Settings) -> Iterator[Batch]:
+def batches_of(dataset: Dataset, bench: Bench, batch_size: int | None) -> Iterator[Batch]:
     for sample in dataset.samples():
-        size = settings.batch_size or _streaming_size(sample, dataset, bench)
-        yield from dataset.split(sample, size)
+        yield from dataset.split(sample, batch_size or _streaming_size(sample, dataset, bench))
 
 
 def _streaming_size(sample: Batch, dataset: Dataset, bench: Bench) -> int | None:
@@ -125,50 +135,57 @@ def _streaming_size(sample: Batch, dataset: Dataset, bench: Bench) -> int | None
     return max(int(_BATCH_ELEMENTS // per_row), 4)
 
 
-def screen(bench: Bench, batches: Iterable[Batch], runner: Runner, progress: Progress) -> Screening:
-    results = _with_progress(results_of(batches, runner), progress)
-    head: deque[tuple[Batch, BatchResult]] = deque()
-    held = 0
+def screen(
+    bench: Bench, all_batches: Batches, progress: Progress, runner: Runner = run_here, strict: bool = False
+) -> Screening:
+    batches = all_batches()
+    first = list(itertools.islice(batches, 2))
+    if len(first) == 1 and runner is run_here:
+        return Screening(
+            bench, all_batches, progress, [Placed(first[0])], padded=first[0] if first[0].real_rows else None
+        )
+    results = _with_progress(runner(bench, itertools.chain(first, batches)), progress)
+    head = _head(results)
+    bench = replace(bench, judge=bench.judge.based_on([result.target for _, result in head]))
+    screening = Screening(bench, all_batches, progress, batches=0)
+    outcomes, ratios, starts = [], [], [0]
+    for batch, result in itertools.chain((head.popleft() for _ in range(len(head))), results):
+        case, outputs = Case(bench, batch).knowing(result.target), result.outputs
+        case.emulation.reference.unchecked.update(result.unchecked)
+        outcome = Outcome({}, raised=outputs) if isinstance(outputs, NodeError) else case.assess(outputs)
+        outcomes.append(replace(outcome, outputs=None))
+        rows = batch.rows_of(case.judged)
+        rows = rows and (batch.real_rows or rows)
+        ratios.append(None if rows is None else outcome.row_ratios(rows))
+        _remember(screening, Placed(batch, starts[-1], outcome.ratio), case)
+        starts.append(starts[-1] + (1 if rows is None else rows))
+    screening.outcome = whole = pooled(outcomes)
+    if len(by_batch := [part for part in ratios if part is not None]) == len(ratios):
+        # A batch that raised has no judgement, so the joined outcome lacks its rows.
+        screening.row_ratios = np.concatenate(by_batch) if whole.raised else whole.row_ratios(starts[-1])
+    if strict and not whole.fails and "nodes" in bench.subject.can:
+        # A crossing that heals leaves no sign at the outputs, so every batch must be traced.
+        crossing = (
+            p for p in map(Placed, all_batches(), starts) if trace(Case(bench, p.batch, progress)).first_crossing
+        )
+        screening.worst = [next(crossing, screening.worst[0])]
+    return screening
+
+
+def _head(results: Results) -> deque[tuple[Batch, BatchResult]]:
+    """The first results, from which the judge takes its scale."""
+    head, held = deque[tuple[Batch, BatchResult]](), 0
     for batch, result in results:
         head.append((batch, result))
         # Mapped inputs cost nothing to hold, but inputs read from many small files do.
         owned = [x for x in batch.feeds.values() if isinstance(x, np.ndarray) and x.flags.owndata]
-        held += sum(as_tensor(value).size for value in (*result.expected.values(), *owned))
+        held += sum(as_tensor(value).size for value in (*result.target.values.values(), *owned))
         if held > BASIS_ELEMENTS:
             break
-    judge = bench.judge.based_on([_case_of(bench, *pair).target for pair in head])
-    bench, screening = replace(bench, judge=judge), Screening(judge)
-    outcomes: list[Outcome] = []
-    ratios: list[Array | None] = []
-    row = 0
-    for batch, result in itertools.chain((head.popleft() for _ in range(len(head))), results):
-        case = _case_of(bench, batch, result)
-        bench.unchecked.update(result.unchecked)
-        outcome = case.assess(result.outputs) if result.outputs else Outcome({}, raised=result.raised)
-        outcomes.append(replace(outcome, outputs=None))
-        rows = shared_rows(batch.feeds, case.judged)
-        rows = rows and (batch.real_rows or rows)
-        ratios.append(None if rows is None else outcome.row_ratios(rows))
-        _remember(screening, Placed(batch, row, outcome.ratio), case)
-        row += 1 if rows is None else rows
-    screening.outcome = pooled(outcomes)
-    raised = screening.outcome.raised
-    if all(part is not None for part in ratios):
-        # A batch that raised has no judgement, so the joined outcome lacks its rows.
-        by_batch = [part for part in ratios if part is not None]
-        screening.row_ratios = np.concatenate(by_batch) if raised else screening.outcome.row_ratios(row)
-    return screening
+    return head
 
 
-def _case_of(bench: Bench, batch: Batch, result: BatchResult) -> Case:
-    case = Case(bench, batch, expected=result.expected)
-    case.scales = result.scales
-    return case
-
-
-def _with_progress(
-    results: Iterator[tuple[Batch, BatchResult]], progress: Progress
-) -> Iterator[tuple[Batch, BatchResult]]:
+def _with_progress(results: Results, progress: Progress) -> Results:
     for count, pair in enumerate(results):
         progress("Screening batches", count, None)
         yield pair

@@ -26,6 +26,8 @@ class Trace:
 
 def trace(case: Case) -> Trace:
     model, meter = case.model, Meter(case)
+    if "nodes" not in case.subject.can:
+        return Trace([outline(node, model) for node in model.nodes], case.whole())
     results: dict[Node, NodeResult] = {}
     crossing: Crossing | None = None
     subject, raised = case.start(), list[NodeError]()
@@ -59,7 +61,7 @@ def trace(case: Case) -> Trace:
 
 def _until_it_raises(case: Case, run: Run, raised: list[NodeError]) -> Iterator[Step]:
     try:
-        yield from run.steps(lambda node: case.bench.emulation)
+        yield from run.steps(lambda node: case.emulation)
     except NodeError as error:
         raised.append(error)
 
@@ -67,7 +69,7 @@ def _until_it_raises(case: Case, run: Run, raised: list[NodeError]) -> Iterator[
 def _worse(old: NodeResult, new: NodeResult) -> NodeResult:
     """Two iterations of a node as one."""
     worst = new if (new.ratio or 0) > (old.ratio or 0) else old
-    local = max(old.local or 0, new.local or 0)
+    local = max((x for x in (old.local, new.local) if x is not None), default=None)
     return worst if local == worst.local else replace(worst, local=local, overflows=old.overflows or new.overflows)
 
 
@@ -92,12 +94,18 @@ def _heals_at(case: Case, results: list[NodeResult], node: Node) -> str | None:
 
 
 def _suspect(case: Case, results: list[NodeResult], outcome: Outcome) -> Node | None:
-    """The first node that crosses by its own error, and whose crossing lasts to an output."""
-    if not outcome.fails:
-        return None
-    own = (node for node in case.model.nodes if _crosses_by_itself(results[node.index]))
-    return next((node for node, _ in zip(own, range(100), strict=False) if not _heals_at(case, results, node)), None)
+    """Back from the worst output to where its error jumps, and on to where an infinity there was made."""
 
+    def producers(node: Node) -> list[Node]:
+        return [case.model.by_name[name] for name in results[node.index].producers]
 
-def _crosses_by_itself(result: NodeResult) -> bool:
-    return result.crosses and (result.local or 0) >= (result.total or 0) / 2
+    def drift(node: Node) -> float:
+        return results[node.index].drift or 0.0
+
+    node = case.model.producer.get(outcome.worst_output or "") if outcome.fails else None
+    least = min(drift(node), 1) / 10 if node else 0
+    while node and (worst := max(producers(node), key=drift, default=None)) and drift(worst) > least:
+        node = worst
+    while node and (worst := next((p for p in producers(node) if results[p.index].total == np.inf), None)):
+        node = worst
+    return node

@@ -69,7 +69,7 @@ def nothing_compared(outcome: Outcome, case: Case) -> str | None:
 def _needs_infinity(step: Step, case: Case) -> bool:
     """Whether the node makes no NaN from large finite values."""
     inputs = [np.clip(widen(x), -1e30, 1e30) if is_float(x) else x for x in step.inputs]
-    outputs = () if step.node.bodies else case.bench.reference.run(step.node, inputs, step.iteration)
+    outputs = () if step.node.bodies else case.reference.run(step.node, inputs, step.iteration)
     return not any(_holds(np.isnan, value) for value in outputs)
 
 

@@ -52,6 +52,7 @@ def are_real(got: Array, reference: Array) -> bool:
     return is_float(got) or is_float(reference)
 
 
+@np.errstate(invalid="ignore")
 def distances(got: Array, reference: Array) -> Array:
     """|got - ref| in float64: zero for equal infinities and NaNs, infinite for any other non-finite pair."""
     distance = np.asarray(np.abs(widen(got) - widen(reference)), dtype=np.float64)
@@ -156,7 +157,7 @@ def relative_norm(noise: float, signal: float) -> float:
     """The relative L2 error, from the sums of squares of the error and of the reference."""
     if not noise:
         return 0.0
-    return (noise / signal) ** 0.5 if signal and noise < np.inf else np.inf
+    return float(noise / signal) ** 0.5 if signal and noise < np.inf else np.inf
 
 
 def decibels(l2: float) -> float:

@@ -61,10 +61,6 @@ class Format:
     """The default relative tolerance. docs/tolerances.md gives the measurements behind it."""
     saturates: bool = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Formats are compared by identity, also on a cluster's workers."""
-        return format_named, (self.name,)
-
     @property
     def unit_roundoff(self) -> float:
         """The largest relative error of one correct rounding."""
@@ -144,7 +140,3 @@ FORMATS = {
         Format("float8e5m2fnuz", 2, -15, 57344.0, rtol=0.4, saturates=True),
     )
 }
-
-
-def format_named(name: str) -> Format:
-    return FORMATS[name]

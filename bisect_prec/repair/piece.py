@@ -7,14 +7,10 @@ from typing import NamedTuple
 from onnx import TypeProto, helper
 
 from ..data.dataset import Batch
-from ..errors import InputError
-from ..experiment import Case
-from ..graph.evaluate import Rule
+from ..experiment import Case, Plan
 from ..graph.model import Graph, Model, Node, Values, Weight, declared_shape
 from ..judge.judge import Judge
 from ..numerics.formats import is_float
-from ..subjects.deployed import Deployed
-from ..subjects.emulated import Emulated
 
 
 class Piece(NamedTuple):
@@ -47,29 +43,21 @@ def _interface(node: Node) -> Iterator[str]:
         yield from (*body.inputs, *body.outputs)
 
 
-def emulated(case: Case) -> Emulated:
-    if not isinstance(case.bench.emulation, Emulated):
-        raise InputError("Nodes paired with --reference cannot be written to a model. Run it again without that flag.")
-    return case.bench.emulation
-
-
-def record(case: Case, tensors: Iterable[str], rule: Rule, fmt_of: Emulated | None = None) -> Values:
-    """These tensors of one run. With `fmt_of`, computed ones are rounded as it would write them, so that
+def record(case: Case, tensors: Iterable[str], plan: Plan) -> Values:
+    """These tensors of one run. Computed ones are rounded as the subject would write them, so that
     reading them adds no error of its own. The model's inputs stay as the user gave them."""
     wanted, model = set(tensors), case.model
     values = {name: value for name, value in case.batch.feeds.items() if name in wanted or name in model.weights}
     last = max((model.position[model.producer[name]] for name in wanted if name in model.producer), default=-1)
-    for step in case.start().steps(rule, last + 1):
+    for step in case.start().steps(case.rule(plan), last + 1):
         case.progress("Recording", step.node.index, len(model.nodes))
         for slot, name in enumerate(step.node.outputs):
             if name in wanted:
                 value = step.outputs[slot]
-                values[name] = fmt_of.as_written(step.node, slot, value) if fmt_of and is_float(value) else value
+                values[name] = case.emulation.as_written(step.node, slot, value) if is_float(value) else value
     return values
 
 
 def case_of(piece: Piece, case: Case, judge: Judge) -> Case:
-    bench, model = case.bench, piece.model(case.model)
-    if isinstance(bench.subject, Deployed):
-        bench = replace(bench, subject=bench.subject.on(model))
-    return Case(replace(bench, model=model, judge=judge.on(piece.graph.outputs), mask=None), Batch(piece.feeds))
+    bench = case.bench.on(piece.model(case.model), judge.on(piece.graph.outputs))
+    return Case(replace(bench, mask=None), Batch(piece.feeds))

@@ -10,19 +10,20 @@ from typing import NamedTuple
 import numpy as np
 
 from ..diagnose.causes import diagnose
+from ..diagnose.inquiry import judged_plainly
 from ..errors import InputError
-from ..experiment import Case
+from ..experiment import AS_SUBJECT, IN_FLOAT64, Case
 from ..graph.cut import subgraph
 from ..graph.model import Model, Node, Values
 from ..graph.roles import is_random, is_size_input
 from ..judge.judge import Judge
-from ..locate.bisect import Boundary, Prober
+from ..locate.bisect import Prober
 from ..numerics.formats import is_float
-from ..report import Culprit, Report
+from ..report import Report
 from ..search.budget import Budget, OutOfBudget
 from ..search.subset import minimize
-from ..subjects.deployed import Deployed
-from .piece import Piece, case_of, emulated, record
+from ..subjects.emulated import Variant
+from .piece import Piece, case_of, record
 
 # Weights with fewer elements are not worth slicing.
 _SMALL_WEIGHT = 32
@@ -42,12 +43,13 @@ def shrink(case: Case, report: Report, budget: Budget) -> Shrunk:
     assert culprit is not None
     model, judge = case.model, case.judge
     node = model.by_name[culprit.node]
-    is_deployed = isinstance(case.bench.subject, Deployed)
+    others = (model.by_name[name] for fault in report.faults if fault.node != culprit.node for name in fault.keep)
+    earlier = AS_SUBJECT.but(others, Variant.EXACT).up_to(node.index - 1) if "nodes" in case.subject.can else IN_FLOAT64
 
     def reproduces(piece: Piece, enforce_budget: bool = True) -> bool:
         budget.spend(enforce_budget)
         try:
-            return _fails_for(case_of(piece, case, judge), culprit, may_raise=report.raised is not None)
+            return _fails_for(case_of(piece, case, judge), report)
         except InputError:  # the slices do not fit together
             return False
 
@@ -58,7 +60,7 @@ def shrink(case: Case, report: Report, budget: Budget) -> Shrunk:
 
     for region in _regions(model, node, report):
         tensors = (name for inner in (node.top, *region) for name in inner.reads)
-        values = record(case, tensors, case.in_float64 if is_deployed else case.up_to(node.index - 1), emulated(case))
+        values = record(case, tensors, earlier)
         if reproduces(best := cut(region), enforce_budget=False):
             break
     else:
@@ -78,28 +80,31 @@ def shrink(case: Case, report: Report, budget: Budget) -> Shrunk:
             sorted(region, key=lambda other: abs(other.index - node.index)), lambda nodes: keeps_failing(cut(nodes))
         )
         unsliced, judge = best, case_of(best, case, judge).judge
-        slice_values(_sliceable(best, model), lambda sliced: keeps_failing(Piece(best.graph, best.values | sliced)))
+        slice_values(_sliceable(best, case), lambda sliced: keeps_failing(Piece(best.graph, best.values | sliced)))
     except OutOfBudget:
         return Shrunk(best, unsliced or best, case_of(best, case, judge).judge, False)
     return Shrunk(best, unsliced, judge, True)
 
 
-def _fails_for(case: Case, culprit: Culprit, may_raise: bool) -> bool:
-    whole = case.whole()
-    if not whole.fails or (whole.raised and not may_raise):
+def _fails_for(case: Case, report: Report) -> bool:
+    culprit, whole = report.culprit, case.whole()
+    assert culprit
+    if not whole.fails or (whole.raised and not report.raised):
         return False
-    prober = Prober(case, whole)
-    node = case.model.by_name[culprit.node]
-    place = case.model.nodes.index(node)
+    prober, node = Prober(case, whole), case.model.by_name[culprit.node]
+    if culprit.kind is None:  # noise is no one node's doing, and must only stay noise
+        return not judged_plainly(case, whole).fails or diagnose(prober, node).cause == culprit.cause
+    is_session = "optimizers" in case.subject.can
+    place = prober.place_of(node.top if is_session else node)
     here, before = prober.outcome(place), prober.outcome(place - 1)
-    if not (here and here.fails) or (before and before.fails and before.size >= here.size / 10):
+    if not (here and here.fails) or (before and before.fails and before.size >= here.size / 2):
         return False
-    if case.bench.subject is not case.bench.emulation:
-        plain = case.try_rule(case.up_to(node.index))
-        if plain.size < here.size / 2:
+    if is_session:
+        plain = case.on(case.bench.node_by_node())
+        prober = Prober(plain, plain.whole())
+        if (by_nodes := prober.outcome(place)) and by_nodes.size < here.size / 2:
             return culprit.cause == "kernel"
-        prober = Prober(case.emulated(), plain)
-    return diagnose(prober, Boundary(node)).cause == culprit.cause
+    return diagnose(prober, node).cause == culprit.cause
 
 
 def _regions(model: Model, culprit: Node, report: Report) -> Iterator[list[Node]]:
@@ -123,7 +128,8 @@ def _regions(model: Model, culprit: Node, report: Report) -> Iterator[list[Node]
     yield [node for node in model.ancestors(model.graph.outputs) if node is not top and not is_random(node)]
 
 
-def _sliceable(piece: Piece, model: Model) -> Values:
+def _sliceable(piece: Piece, case: Case) -> Values:
+    model = case.model
     nodes = [inner for node in piece.graph.nodes for inner in node.walk()]
     sizes = {name for node in nodes for slot, name in enumerate(node.inputs) if is_size_input(node, slot)}
     weights = {name: piece.values.get(name, model.weights[name].read()) for name in piece.graph.captures}
@@ -134,7 +140,11 @@ def _sliceable(piece: Piece, model: Model) -> Values:
         for name, value in weights.items()
         if value.size > _SMALL_WEIGHT or (is_float(value) and lengths.intersection(value.shape))
     }
-    return {name: value for name, value in arrays.items() if name not in sizes}
+    return {
+        name: value
+        for name, value in arrays.items()
+        if name not in sizes and name not in case.emulation.original_weights
+    }
 
 
 def slice_values(values: Values, accepts: Callable[[Values], bool]) -> Values:

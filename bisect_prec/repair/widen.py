@@ -6,20 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import Cancelled, InputError
-from ..experiment import Case
-from ..graph.convert import Precision
-from ..graph.evaluate import Engine, Run
+from ..experiment import AS_SUBJECT, Case
+from ..graph.evaluate import Engine
 from ..graph.model import Model, Node, Values
 from ..graph.types import FLOAT_TYPES
 from ..judge.judgement import Outcome
 from ..numerics.error import finite_range
-from ..numerics.formats import FLOAT32, FLOAT64, Format, is_float
-from ..progress import Progress, silent
+from ..numerics.formats import Format, is_float
 from ..report import Report
-from ..runtime.precision import Uniform
 from ..search.budget import OutOfBudget
 from ..search.subset import minimize
-from ..subjects.emulated import Emulated
+from ..subjects.emulated import Variant
 
 
 class Kept(NamedTuple):
@@ -86,51 +83,32 @@ def evidence(
         for node in model.nodes
         if results[node.name].overflows or any(magnitude(name) > fmt.largest for name in (*node.inputs, *node.outputs))
     ]
-    culprit = report.culprit
-    blamed = [culprit.node] if culprit else []
-    if culprit and culprit.magnifier:
-        first, last = model.by_name[culprit.node], model.by_name[culprit.magnifier]
-        between = model.ancestors(last.top.outputs)
-        blamed += [inner.name for node in between for inner in node.walk() if first.index < inner.index <= last.index]
-    seeds = [blamed[:1], blamed, too_large, [*blamed, *too_large]]
-    by_error = sorted(candidates, key=lambda name: -_suspicion(model.by_name[name], model, report))
-    ordered = [name for name in dict.fromkeys((*blamed[:1], *too_large, *blamed, *by_error)) if name in candidates]
+    blamed = [fault.node for fault in report.faults or filter(None, [report.culprit])]
+    cured = [name for fault in report.faults for name in fault.keep]
+    seeds = [blamed, cured, too_large, [*cured, *too_large]]
+    by_error = sorted(candidates, key=lambda name: -_suspicion(name, report))
+    ordered = [name for name in dict.fromkeys((*blamed, *cured, *too_large, *by_error)) if name in candidates]
     return ordered, sorted(seeds, key=len)
 
 
-def _suspicion(node: Node, model: Model, report: Report) -> float:
-    """A node's own error, times the gain that it meets next, or a neighbour's if that is larger."""
-    result = report.by_name[node.name]
-    readers = [report.by_name[reader.name] for name in node.outputs for reader in model.consumers.get(name, ()) if name]
-    gain = max((reader.gain or 1 for reader in readers), default=1)
-    inherited = (report.by_name[name].local or 0 for name in result.producers)
-    return max([(result.local or 0) * max(gain, 1), *(error / 2 for error in inherited)])
+def _suspicion(node: str, report: Report) -> float:
+    """A node's share of the noise, or half of a producer's, whose rounding it would take on."""
+    result = report.by_name[node]
+    return max([result.share or 0, *((report.by_name[name].share or 0) / 2 for name in result.producers)])
 
 
-class Widening:
-    """Runs a case with some nodes wide, as a converted model with the same interface would."""
+def with_wide_nodes(case: Case, keep: Collection[str]) -> Outcome:
+    """Runs a case as a converted model with the same interface would."""
+    model = case.model
+    if unknown := set(keep) - model.by_name.keys():
+        raise InputError(f"The model has no node {min(unknown)}.")
+    rule = case.rule(AS_SUBJECT.but(map(model.by_name.__getitem__, keep), Variant.WIDE))
 
-    def __init__(self, case: Case) -> None:
-        narrow = case.bench.emulation
-        is_single = case.bench.format in (FLOAT32, FLOAT64) and not case.bench.on_grids
-        self.format = FLOAT64 if is_single else FLOAT32
-        self.precision: Precision = Uniform(self.format)
-        self._narrow = narrow
-        self.engine: Engine = (
-            Emulated(narrow.reference, self.precision) if isinstance(narrow, Emulated) else case.bench.reference
-        )
+    def engine(node: Node) -> Engine:
+        case.progress("Running", node.index, len(model.nodes))
+        return rule(node)
 
-    def outcome(self, case: Case, keep: Collection[str], progress: Progress = silent) -> Outcome:
-        names, model = frozenset(keep), case.model
-        if unknown := names - model.by_name.keys():
-            raise InputError(f"The model has no node {min(unknown)}.")
-        run = Run(model, as_declared(case.batch.feeds, model), usual_trips=case.usual_trips)
-
-        def rule(node: Node) -> Engine:
-            progress("Running", node.index, len(model.nodes))
-            return self.engine if node.name in names else self._narrow
-
-        return case.attempt(lambda: as_declared(run.finish(rule), model))
+    return case.attempt(lambda: as_declared(case.start(as_declared(case.batch.feeds, model)).finish(engine), model))
 
 
 def as_declared(values: Values, model: Model) -> Values:

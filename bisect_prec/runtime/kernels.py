@@ -34,10 +34,6 @@ class Kernels:
         self._kinds: dict[Node, Hashable] = {}
         self._cached_bytes = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Sessions stay in their process."""
-        return Kernels, (self.model, self.libraries)
-
     def run(
         self, node: Node, inputs: list[Value], read: Callable[[int], Value], reader: object, double: bool
     ) -> list[Value]:

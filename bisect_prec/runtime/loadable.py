@@ -1,6 +1,7 @@
 """Whether onnxruntime takes a model as it is stored. Running it node by node cannot show that."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
@@ -13,7 +14,7 @@ from .sessions import create_session, reason_of, session_options
 _LARGE = 1024
 
 
-def refusal_of(source: ModelSource, libraries: list[Path]) -> str | None:
+def refusal_of(source: ModelSource, libraries: Sequence[Path]) -> str | None:
     """onnxruntime's reason, if it has one. Large weights become inputs, so that none is read."""
     stored, proto = proto_of(source), onnx.ModelProto()
     for whole, copy in (stored, proto), (stored.graph, proto.graph):

@@ -1,7 +1,6 @@
 """A node on onnxruntime's kernel, with what it reads and what it writes rounded to a precision."""
 
 from dataclasses import replace
-from typing import Any
 from weakref import WeakValueDictionary
 
 import ml_dtypes
@@ -24,9 +23,6 @@ class RoundedKernels:
         self.precision = precision
         self._types = kernels.model.types
         self._rounded: WeakValueDictionary[tuple[int, Rounder], Array] = WeakValueDictionary()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RoundedKernels, (self.kernels, self.precision)
 
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         if node.op in ("Cast", "CastLike") and self._types[node.outputs[0]] in FORMAT_OF_TYPE:

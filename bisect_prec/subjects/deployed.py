@@ -2,100 +2,39 @@
 
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 from onnx import TensorProto, helper
 
-from ..errors import InputError, NodeError
+from ..errors import CannotProbe, InputError, NodeError
 from ..graph.evaluate import Run
 from ..graph.export import Exported, export
 from ..graph.load import is_text
-from ..graph.model import Graph, Model, Node, Values
+from ..graph.model import Graph, Node, Values
 from ..graph.roles import is_random
 from ..numerics.formats import is_float
-from ..reference.engine import Reference
-from ..runtime.sessions import OPTIMIZATION_LEVELS, create_session, reason_of, session_options
-from .subject import CannotProbe
-
-_CPU = "CPUExecutionProvider"
+from ..phrases import counted, listed
+from ..runtime.deployment import CPU
+from ..runtime.sessions import reason_of
+from .subject import Ability, Subject
 
 
 @dataclass(frozen=True)
-class Deployment:
-    provider: str = _CPU
-    options: Mapping[str, str] = field(default_factory=dict)
-    level: str = "all"
-    disabled: tuple[str, ...] = ()
-    """Names of onnxruntime's optimisers."""
-    libraries: Sequence[Path] = ()
-
-    @classmethod
-    def choose(
-        cls, provider: str | None, options: Mapping[str, str], level: str, libraries: Sequence[Path]
-    ) -> "Deployment":
-        if level not in OPTIMIZATION_LEVELS:
-            raise InputError(f"There is no optimisation level {level}. Choose from {', '.join(OPTIMIZATION_LEVELS)}.")
-        # The Azure provider calls remote endpoints, and runs no kernel itself.
-        available = [name for name in ort.get_available_providers() if not name.startswith("Azure")]
-        wanted = (provider or _CPU).lower().removesuffix("executionprovider")
-        matches = [name for name in available if name.lower() == f"{wanted}executionprovider"]
-        if not matches:
-            raise InputError(
-                f"This onnxruntime has no provider {provider}. It has {', '.join(available)}. "
-                "Install the onnxruntime package that includes it."
-            )
-        return cls(matches[0], options, level, libraries=libraries)
-
-    def open(self, source: Exported | Path, optimized: Path | None = None, profile: Path | None = None) -> Any:
-        """A session, or CannotProbe. It can save its optimised graph, or profile its runs."""
-        options = session_options(self.level, self.libraries, threads=0)
-        if optimized:
-            options.optimized_model_filepath = str(optimized)
-            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-        if profile:
-            options.enable_profiling, options.profile_file_prefix = True, str(profile)
-        model, held = (source, {}) if isinstance(source, Path) else (source.proto, source.held)
-        try:
-            session = create_session(
-                model,
-                options,
-                {name: weight.read() for name, weight in held.items()},
-                [(self.provider, dict(self.options))],
-                disabled_optimizers=set(self.disabled),
-            )
-        except Exception as error:
-            raise CannotProbe(reason_of(error)) from error
-        if self.provider not in session.get_providers():
-            raise InputError(
-                f"{self.provider} is installed but did not start, so onnxruntime fell back to the CPU. "
-                "Check its drivers, libraries and options."
-            )
-        return session
-
-
-class Deployed:
+class Deployed(Subject):
     """Each prefix's only outputs are the tensors live at its cut, so that fusions inside it survive."""
 
-    def __init__(self, reference: Reference, deployment: Deployment, model: Model | None = None) -> None:
-        self.model, self.deployment = model or reference.model, deployment
-        self._reference = reference
-        self._random = [node for node in self.model.graph.nodes if is_random(node)]
+    can: ClassVar[frozenset[Ability]] = frozenset({"prefixes", "optimizers"})
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Deployed, (self._reference, self.deployment, self.model)
-
-    def without(self, optimizers: Sequence[str]) -> "Deployed":
-        return Deployed(self._reference, replace(self.deployment, disabled=tuple(optimizers)), self.model)
-
-    def on(self, piece: Model) -> "Deployed":
-        return Deployed(self._reference, self.deployment, piece)
+    @cached_property
+    def _random(self) -> list[Node]:
+        return [node for node in self.model.graph.nodes if is_random(node)]
 
     def run_prefix(self, run: Run, stop: int) -> Run:
         """Always from the inputs: a session that began at an earlier cut would be optimised differently."""
@@ -136,7 +75,7 @@ class Deployed:
 
     def _draws(self, run: Run, stop: int) -> Values:
         ends = [self.model.position[node] + 1 for node in self._random if self.model.position[node] < stop]
-        steps = Run(self.model, dict(run.feeds)).steps(lambda node: self._reference, max(ends, default=0))
+        steps = Run(self.model, dict(run.feeds)).steps(lambda node: self.emulation.reference, max(ends, default=0))
         drawn = (step for step in steps if step.node in self._random)
         return {
             name: value for step in drawn for name, value in zip(step.node.outputs, step.outputs, strict=True) if name
@@ -192,19 +131,32 @@ class Deployed:
             return path
         return self.exported(self.prefix(len(model.graph.nodes)))
 
-    def nodes_on_cpu(self, run: Run) -> tuple[list[str], int]:
+    def caveats(self, start: Run) -> Iterator[str]:
+        yield from super().caveats(start)
+        provider, fmt = self.deployment.provider, self.facts.format
+        if provider == CPU:
+            if fmt.fraction_bits < 23:
+                yield (
+                    f"The CPU provider computes most {fmt.name} nodes in float32, which hides an overflow that other "
+                    "hardware would show. Run it without --deployed to round at every node."
+                )
+            return
+        on_cpu, total = self._nodes_on_cpu(start)
+        if on_cpu and len(on_cpu) == total:
+            raise InputError(f"{provider} took none of the model's nodes: all fell back to the CPU. Check its options.")
+        if kinds := [f"{count} {op}" for op, count in Counter(on_cpu).most_common()]:
+            yield f"{provider} left {len(on_cpu):,} of {counted(total, 'node')} to the CPU: {listed(kinds)}."
+
+    def _nodes_on_cpu(self, run: Run) -> tuple[list[str], int]:
         """The operators that a provider left to the CPU, and how many nodes the session has in all."""
-        if self.deployment.provider == _CPU:
-            return [], 0
         with tempfile.TemporaryDirectory() as folder:
             session = self.deployment.open(self._whole_source(), profile=Path(folder, "profile"))
             session.run(None, self._session_feeds(session, run.feeds | self._draws(run, len(self.model.graph.nodes))))
             events = json.loads(Path(session.end_profiling()).read_bytes())
         placed = {event["name"]: event["args"] for event in events if "provider" in event.get("args", {})}
-        return [args["op_name"] for args in placed.values() if args["provider"] == _CPU], len(placed)
+        return [args["op_name"] for args in placed.values() if args["provider"] == CPU], len(placed)
 
     def fused_into(self, node: Node) -> str | None:
-        """The operator that writes this node's output in the optimised prefix, if it is another one."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "optimized.onnx")
             try:

@@ -1,21 +1,67 @@
 """A format emulated node by node: round what is read, run the float32 kernel, round what is written."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ..errors import Unsupported
 from ..graph.convert import Precision
-from ..graph.evaluate import Iteration, Run, Step
-from ..graph.model import Node, Value
+from ..graph.evaluate import Engine, Iteration, Step
+from ..graph.model import Model, Node, Value, Weight
 from ..graph.roles import is_quantized, is_random
 from ..graph.types import FORMAT_OF_TYPE
-from ..numerics.formats import Array, Format, Rounder, is_float
+from ..numerics.formats import FLOAT32, FLOAT64, Array, Format, Rounder, is_float, widen
 from ..numerics.grid import Grid
 from ..reference.engine import Reference
+from ..runtime.precision import Uniform
 from ..runtime.rounded import RoundedKernels, to_codes
 from .codes import written_grid
-from .subject import Change, Gridded, Rounding
+
+
+class Variant(Flag):
+    """Another way to run a node. Those from IDEAL on use the exact operator, and can be combined."""
+
+    SUBJECT = 0
+    EXACT = auto()
+    """As the reference."""
+    STORED = auto()
+    """In float64 on the subject's own weights, which differs from that only beside an original model."""
+    WIDE = auto()
+    """On the kernel of the next wider format."""
+    IDEAL = auto()
+    NO_OVERFLOW = auto()
+    NO_UNDERFLOW = auto()
+    ALL_DIGITS = auto()
+    """Only the format's range applies."""
+    EXACT_WRITES = auto()
+
+
+class Rounding(NamedTuple):
+    """A tensor that a node rounds to a float format, before it does."""
+
+    slot: int
+    tensor: str
+    role: Literal["weight", "input", "result"]
+    values: Array
+    format: Format
+    stored: Array | None = None
+    """What a converter made of a weight."""
+
+    @property
+    @np.errstate(all="ignore")
+    def rounded(self) -> Array:
+        return self.format.round(self.values) if self.stored is None else self.stored
+
+
+class Gridded(NamedTuple):
+    """A tensor that a node puts on an integer grid, before it does."""
+
+    tensor: str
+    values: Array
+    grid: Grid
 
 
 class Ideal:
@@ -29,39 +75,16 @@ class Ideal:
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         if node.is_size or not (self.reference.touches_floats(node) or is_quantized(node)):
             return self.reference.run(node, inputs, iteration)
-        return self._run_with_floats(node, inputs, iteration)
+        operator = self.reference.operator(node)
+        return (self._move if operator and operator.moves else self._compute)(node, inputs, iteration)
 
-    def _run_with_floats(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
+    def _compute(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         read = [self._rounded.read(node, slot, value) for slot, value in enumerate(inputs)]
         try:
             outputs = self.reference.compute(node, read, iteration)
         except Unsupported:
             outputs = self.reference.run(node, read, iteration)
         return self._rounded.write_all(node, outputs)
-
-
-class Emulated(Ideal):
-    def __init__(self, reference: Reference, precision: Precision) -> None:
-        super().__init__(reference, precision)
-        self.model = reference.model
-        self.is_quantized = any(map(is_quantized, self.model.nodes))
-        self.without_kernel: dict[str, str] = {}
-        """The nodes that onnxruntime cannot load, and why. They count as correctly rounded."""
-
-    def _run_with_floats(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
-        if self._moves(node):
-            return self._move(node, inputs, iteration)
-        if not is_random(node):  # onnxruntime would draw other numbers than the reference
-            try:
-                return self._rounded.run(node, inputs, iteration)
-            except Unsupported as missing:
-                if not node.op.startswith(("Sequence", "Optional")):
-                    self.without_kernel[node.name] = str(missing)
-        return super()._run_with_floats(node, inputs, iteration)
-
-    def _moves(self, node: Node) -> bool:
-        operator = self.reference.operator(node)
-        return operator is not None and operator.moves
 
     def _move(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         """Moving commutes with rounding, so only what comes out is rounded."""
@@ -72,11 +95,52 @@ class Emulated(Ideal):
         return self._rounded.write_all(node, [self._rounded.read(node, 0, x) for x in outputs])
 
     def only_moves(self, node: Node, inputs: list[Value]) -> bool:
-        if not (self._moves(node) and is_float(inputs[0])):
+        """Whether the node is known to add no error of its own."""
+        operator = self.reference.operator(node)
+        if not (operator and operator.moves and is_float(inputs[0])):
             return False
         rounder = self.precision.reads(node, 0)
         unchanged = all(self.precision.writes(node, slot) is rounder for slot, name in enumerate(node.outputs) if name)
         return unchanged and self._rounded.is_rounded(inputs[0], rounder)
+
+
+class Emulated(Ideal):
+    def __init__(self, reference: Reference, precision: Precision, wide: Format = FLOAT32) -> None:
+        super().__init__(reference, precision)
+        self.model, self.wide = reference.model, wide
+        self.truth: Engine = reference
+        """What it is compared with."""
+        self.without_kernel: dict[str, str] = {}
+        """The nodes that onnxruntime cannot load, and why. They count as correctly rounded."""
+        self.original_weights: Mapping[str, Weight] = {}
+        """Where the reference reads other weights than the subject."""
+        self._variants: dict[Variant, Engine] = {}
+
+    def _compute(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
+        if not is_random(node):  # onnxruntime would draw other numbers than the reference
+            try:
+                return self._rounded.run(node, inputs, iteration)
+            except Unsupported as missing:
+                if not node.op.startswith(("Sequence", "Optional")):
+                    self.without_kernel[node.name] = str(missing)
+        return super()._compute(node, inputs, iteration)
+
+    def variant(self, variant: Variant) -> Engine:
+        if variant is Variant.SUBJECT or Variant.EXACT in variant:
+            return self.truth if variant else self
+        if variant not in self._variants:
+            self._variants[variant] = self._engine_for(variant)
+        return self._variants[variant]
+
+    def _engine_for(self, variant: Variant) -> Engine:
+        if Variant.STORED in variant:
+            return self.reference
+        if Variant.WIDE in variant:
+            return Emulated(self.reference, Uniform(self.wide))
+        return Ideal(self.reference, _Relaxed(self.precision, variant))
+
+    def as_read(self, node: Node, slot: int, value: Value) -> Value:
+        return value if node.is_size else self._rounded.read(node, slot, value)
 
     def as_written(self, node: Node, slot: int, value: Array) -> Array:
         """A float64 result as this subject would hold it, unless that would make it infinite."""
@@ -86,29 +150,23 @@ class Emulated(Ideal):
             rounded = value if node.is_size else self.precision.writes(node, slot).round(value)
         return rounded if np.array_equal(np.isinf(rounded), np.isinf(value)) else value
 
-    def run_prefix(self, run: Run, stop: int) -> Run:
-        return run.copy().advance(lambda node: self, stop)
-
-    def ideal(self, reads: Change | None = None, writes: Change | None = None) -> Ideal:
-        return Ideal(self.reference, _Changed(self.precision, reads, writes))
-
-    def with_only_quantized_weights(self, node: Node) -> None:
-        """The reference reads the same codes."""
-
     def written_format(self, node: Node, slot: int) -> Format | None:
+        """None for an integer grid."""
         rounder = self.precision.writes(node, slot)
         return rounder if isinstance(rounder, Format) and not is_quantized(node) else None
 
-    def roundings(self, node: Node, inputs: list[Value], iteration: Iteration) -> Iterator[Rounding]:
-        for slot, (name, value) in enumerate(zip(node.inputs, inputs, strict=True)):
+    def roundings(self, exact: Step) -> Iterator[Rounding]:
+        """From a step of the reference, as for `grids`."""
+        node = exact.node
+        for slot, (name, value) in enumerate(zip(node.inputs, exact.inputs, strict=True)):
             if is_float(value) and isinstance(fmt := self.precision.reads(node, slot), Format):
-                yield Rounding(node, name, "weight" if name in self.model.weights else "input", value, fmt, inputs)
-        for slot, value in enumerate(self.reference.run(node, inputs, iteration)):
+                yield Rounding(slot, name, "weight" if name in self.model.weights else "input", value, fmt)
+        for slot, value in enumerate(exact.outputs):
             if is_float(value) and isinstance(fmt := self.precision.writes(node, slot), Format):
-                yield Rounding(node, node.outputs[slot], "result", value, fmt, inputs)
+                yield Rounding(slot, node.outputs[slot], "result", value, fmt)
 
     def grids(self, exact: Step) -> Iterator[Gridded]:
-        node = exact.node
+        node, operator = exact.node, self.reference.operator(exact.node)
         if node.is_size or node.bodies:
             return
         if stored := written_grid(exact, self.model):
@@ -118,25 +176,53 @@ class Emulated(Ideal):
             is_source = name not in self.model.producer and is_float(value) and np.size(value) > 1
             if is_source and isinstance(grid := self.precision.reads(node, slot), Grid):
                 yield Gridded(name, value, grid)
-        for slot, value in enumerate(exact.outputs):
-            if (
-                is_float(value)
-                and not self._moves(node)
-                and isinstance(grid := self.precision.writes(node, slot), Grid)
-            ):
+        for slot, value in enumerate(() if operator and operator.moves else exact.outputs):
+            if is_float(value) and isinstance(grid := self.precision.writes(node, slot), Grid):
                 yield Gridded(node.outputs[slot], value, grid)
 
+    def inside(self, node: Node) -> Model | None:
+        """The real nodes, if this one stands for several."""
+        return None
 
-class _Changed:
-    def __init__(self, precision: Precision, reads: Change | None, writes: Change | None) -> None:
-        self._precision, self._reads, self._writes = precision, reads, writes
+    def replaced(self, node: Node) -> Model:
+        """What the original model has in the place of such a node."""
+        raise NotImplementedError
+
+    def opened(self, model: Model, segment: Node) -> Model:
+        """The model with the real nodes in the place of such a node."""
+        raise NotImplementedError
+
+    def as_stored(self, model: Model, wide: frozenset[str] = frozenset()) -> Model:
+        """The model, or a piece of it, as a file can hold it. The `wide` nodes are to keep all their digits."""
+        return model
+
+
+@dataclass(frozen=True)
+class _Relaxed:
+    """A precision with some limits of its float formats lifted."""
+
+    precision: Precision
+    variant: Variant
 
     def reads(self, node: Node, slot: int) -> Rounder:
-        return _apply(self._reads, self._precision.reads(node, slot))
+        return self._relaxed(self.precision.reads(node, slot))
 
     def writes(self, node: Node, slot: int) -> Rounder:
-        return _apply(self._writes, self._precision.writes(node, slot))
+        return FLOAT64 if Variant.EXACT_WRITES in self.variant else self._relaxed(self.precision.writes(node, slot))
+
+    def _relaxed(self, rounder: Rounder) -> Rounder:
+        if not isinstance(rounder, Format) or rounder is FLOAT64:
+            return rounder
+        rounder = rounder.without_overflow() if Variant.NO_OVERFLOW in self.variant else rounder
+        rounder = rounder.without_underflow() if Variant.NO_UNDERFLOW in self.variant else rounder
+        return _RangeOf(rounder) if Variant.ALL_DIGITS in self.variant else rounder
 
 
-def _apply(change: Change | None, rounder: Rounder) -> Rounder:
-    return change(rounder) if change and isinstance(rounder, Format) else rounder
+class _RangeOf(NamedTuple):
+    format: Format
+    name: str = "float64"
+
+    def round(self, values: Array) -> Array:
+        rounded, magnitudes = self.format.round(values), np.abs(values := widen(values))
+        is_normal = (magnitudes >= self.format.smallest_normal) & (magnitudes <= self.format.largest)
+        return np.where(is_normal, values, rounded).astype(np.float64)

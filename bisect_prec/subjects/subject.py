@@ -1,62 +1,88 @@
-"""What the analyses ask of a subject.
+"""What is under test, what is known of it, and what it can do."""
 
-Every subject gives its outputs. One that can also run a prefix can be bisected. One that is an
-`Emulation` can run any single node, so it can also be traced, ranked and explained.
-"""
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, Self
 
-from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple, Protocol
+from ..data.dataset import Batch
+from ..graph.evaluate import Run
+from ..graph.model import Model, Node, Values
+from ..graph.roles import is_random
+from ..numerics.formats import Format
+from ..phrases import listed
+from ..runtime.deployment import Deployment
+from .emulated import Emulated
+from .foreign.implementation import Implementation
 
-from ..graph.evaluate import Engine, Iteration, Run, Step
-from ..graph.model import Node, Value
-from ..numerics.formats import Array, Format
-from ..numerics.grid import Grid
-
-Change = Callable[[Format], Format]
+Ability = Literal["prefixes", "nodes", "optimizers", "tensors"]
+"""Every subject gives its outputs. One that can run `prefixes` can be bisected. One that can run single
+`nodes` can be traced, cured and ranked. One with `optimizers` can run without some. One that only shows
+`tensors` is compared with them."""
 
 
-class CannotProbe(Exception):
-    """This prefix cannot be built or loaded. That says nothing of its numbers."""
-
-
-class Rounding(NamedTuple):
-    """A tensor that a node rounds to a float format, before it does."""
-
-    node: Node
-    tensor: str
-    role: Literal["weight", "input", "result"]
-    values: Array
+@dataclass(frozen=True)
+class Facts:
+    name: str
+    """For messages only."""
     format: Format
-    inputs: list[Value]
+    """The narrowest float format."""
+    usual_format: Format
+    """That of most of the arithmetic."""
+    on_grids: bool = False
+    """Whether it rounds to integer grids, beside which its float format hardly matters."""
+    precision: str | None = None
+    """What the whole model is emulated in. None if its tensors keep their several stored types."""
+    caveats: tuple[str, ...] = ()
 
 
-class Gridded(NamedTuple):
-    """A tensor that a node puts on an integer grid, before it does."""
+@dataclass(frozen=True)
+class Subject:
+    """A model run node by node. The other kinds change what they do differently."""
 
-    tensor: str
-    values: Array
-    grid: Grid
+    model: Model
+    emulation: Emulated
+    """The engine for single nodes. For the other kinds, it runs the same model for comparison."""
+    facts: Facts
+    deployment: Deployment
+    """The session in which a repro must show the fault."""
 
+    can: ClassVar[frozenset[Ability]] = frozenset({"prefixes", "nodes"})
 
-class Subject(Protocol):
+    @property
+    def node_by_node(self) -> "Subject":
+        return self if "nodes" in self.can else Subject(self.model, self.emulation, self.facts, self.deployment)
+
+    def on(self, piece: Model) -> Self:
+        return replace(self, model=piece)
+
+    def outputs(self, start: Run, batch: Batch, expected: Values) -> Values:
+        """`expected` holds the reference's judged outputs, for a subject that must be told their shapes."""
+        return self.run_prefix(start, len(self.model.graph.nodes)).outputs
+
     def run_prefix(self, run: Run, stop: int) -> Run:
         """Run the main graph's nodes from where `run` stands up to `stop`, and give the live tensors."""
+        return run.copy().advance(lambda node: self.emulation, stop)
 
+    def without(self, optimizers: Sequence[str]) -> Self:
+        return replace(self, deployment=replace(self.deployment, disabled=tuple(optimizers)))
 
-class Emulation(Subject, Engine, Protocol):
-    def ideal(self, reads: Change | None = None, writes: Change | None = None) -> Engine:
-        """The same roundings, or changed ones, around exact operators."""
+    def fused_into(self, node: Node) -> str | None:
+        """The operator that writes this node's output in an optimised session, if it is another one."""
+        return None
 
-    def roundings(self, node: Node, inputs: list[Value], iteration: Iteration) -> Iterator[Rounding]: ...
+    @property
+    def implementation(self) -> Implementation:
+        """Of a subject that shows tensors."""
+        raise NotImplementedError
 
-    def grids(self, exact: Step) -> Iterator[Gridded]:
-        """From a step of the reference."""
-
-    def with_only_quantized_weights(self, node: Node) -> Engine | None:
-        """Float64 on the subject's weights, if those are quantised and the reference's are not."""
-
-    def written_format(self, node: Node, slot: int) -> Format | None:
-        """None for an integer grid."""
-
-    def only_moves(self, node: Node, inputs: list[Value]) -> bool:
-        """Whether the node is known to add no error of its own."""
+    def caveats(self, start: Run) -> Iterator[str]:
+        """What a reader must know to trust a result. Some of it shows only once the model has run."""
+        yield from self.facts.caveats
+        if lacking := self.emulation.without_kernel:
+            name, why = next(iter(lacking.items()))
+            yield (
+                f"onnxruntime has no kernel to test for {listed(list(lacking), 2)}, so only the rounding of inputs and "
+                f"outputs counts there. For {name}: {why}"
+            )
+        if random := [node.name for node in self.model.nodes if is_random(node)]:
+            yield f"Every run shares one draw (--seed {self.emulation.reference.seed}) of {listed(random, 2)}."

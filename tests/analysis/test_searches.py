@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from bisect_prec.grouping import group_nodes
-from bisect_prec.locate.rank import search_effects
 from bisect_prec.repair.shrink import slice_values
 from bisect_prec.repair.widen import search_keep
 from bisect_prec.report import NodeResult
 from bisect_prec.search.boundary import find_boundary, find_first
 from bisect_prec.search.budget import OutOfBudget
+from bisect_prec.search.leaders import search_effects
 from bisect_prec.search.subset import minimize
 
 

@@ -12,23 +12,16 @@ import numpy as np
 
 from ...graph.evaluate import Engine, Iteration
 from ...graph.model import Node, Value
-from ...graph.roles import is_random, is_size_input
+from ...graph.roles import is_size_input
+from ...locate.replay import is_exact
 from ...numerics.formats import is_float
-from ...reference.registry import find_operator
-from ..causes import LONG_SUMS, terms_per_element
+from ...reference.registry import has_trait, terms_of
 
 # In pairs half a step apart, which move each value in opposite directions.
 _SHIFTS = tuple(sixteenths / 16 for sixteenths in (1, 9, 5, 13, 3, 11, 7, 15))
 # Small whole numbers are exact in every format, and may be exponents or masks.
 _EXACT_UP_TO = 256
 _ABSOLUTELY_ACCURATE = frozenset("Sigmoid Tanh Erf Sin Cos Softplus Gelu".split())
-
-
-def is_exact(node: Node) -> bool:
-    operator = find_operator(node.domain, node.op, node.opset)
-    if node.op == "Dropout":
-        return not is_random(node)
-    return node.is_size or node.op in ("Shape", "Size") or (operator is not None and operator.moves)
 
 
 class Steps(NamedTuple):
@@ -50,13 +43,13 @@ class Coarse:
         if is_exact(node):
             return self._reference.run(node, inputs, iteration)
         step, per_term, allows_shortcuts = self._steps
-        if node.op in LONG_SUMS and node not in self._terms:
-            self._terms[node] = terms_per_element(node, inputs, self._reference.run(node, inputs, iteration)[0])
+        if has_trait(node, "sums") and node not in self._terms:
+            self._terms[node] = terms_of(node, inputs, self._reference.run(node, inputs, iteration)[0])
         # The errors of n additions grow as sqrt(n), or as a share of n where the terms are alike.
         terms = self._terms.get(node, 0)
         read_step, write_step = max(step, per_term * terms**0.5), max(step, min(per_term * terms / 32, 0.25))
         # Once (a - b) * c has become a * c - b * c, near-equal operands no longer round together.
-        apart = 0.25 if allows_shortcuts and node.op in ("Add", "Sub") else 0.0
+        apart = 0.25 if allows_shortcuts and has_trait(node, "adds") else 0.0
         read = [
             value if is_size_input(node, slot) else _rounded(value, read_step, self._shift + slot * apart)
             for slot, value in enumerate(inputs)

@@ -12,9 +12,8 @@ from ...locate.replay import Measured, Replay
 from ...numerics.error import deviation, distances, finite_magnitudes, unravel
 from ...numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, is_float
 from ...phrases import counted, number, percent, shape_text, told_apart
-from ...reference.engine import Reference
 from ...runtime.precision import Uniform
-from ...subjects.emulated import Ideal
+from ...subjects.emulated import Ideal, Variant
 from .coarse import Steps, coarse_engines
 
 
@@ -43,7 +42,7 @@ _RUINED = 0.25
 
 
 def explain_difference(replay: Replay, measured: Measured, has_known_format: bool) -> Difference:
-    ideal = replay.rerun(measured.tensor, replay.case.bench.reference)
+    ideal = replay.rerun(measured.tensor, replay.case.reference)
     if ideal is None:
         return Difference("unknown", "float64 cannot go on from its earlier values, so this layer cannot be tested.")
     with np.errstate(all="ignore"):
@@ -52,10 +51,10 @@ def explain_difference(replay: Replay, measured: Measured, has_known_format: boo
 
 class _Inquiry:
     def __init__(self, replay: Replay, measured: Measured, ideal: Array, has_known_format: bool) -> None:
-        self._replay, self._bench, self._measured = replay, replay.case.bench, measured
+        self._replay, self._case, self._measured = replay, replay.case, measured
         self._got, self._ideal = replay.masked(replay.values[measured.tensor]), ideal
-        self._ours = replay.rerun(measured.tensor, self._bench.emulation)
-        fmt = self._bench.format
+        self._ours = replay.rerun(measured.tensor, self._case.emulation)
+        fmt = self._case.format
         wider = (f for f in (FLOAT32, FLOAT16, BFLOAT16) if f.unit_roundoff > fmt.unit_roundoff)
         self._narrower = [] if has_known_format or not is_float(ideal) else list(wider)
 
@@ -65,9 +64,9 @@ class _Inquiry:
             return Difference("unknown", f"{random.name} draws random numbers, which two implementations do not share.")
         if self._got.shape != self._ideal.shape:
             return self._other_shape()
-        if self._bench.description.startswith("int8"):
+        if self._case.subject.facts.on_grids:
             return self._on_grids()
-        fmt = self._bench.format
+        fmt = self._case.format
         unusual = self._beyond(fmt, self._distance > 0)
         if not unusual.any():
             return Difference("rounding", f"{self._figures} That is within what {fmt.name} rounding can do here.")
@@ -122,7 +121,7 @@ class _Inquiry:
         text = f"It has the shape {shape_text(self._got.shape)}, and float64 has {shape_text(self._ideal.shape)}."
         if self._ours is not None and self._ours.shape == self._got.shape:
             return Difference("rounding", f"{text} onnxruntime's rounding gives its shape too.")
-        results = self._trials(_utmost(self._bench.format))
+        results = self._trials(_utmost(self._case.format))
         if any(result is None or result.shape != self._ideal.shape for result in results):
             return Difference("unknown", f"{text} Rounding can change this shape.")
         return Difference("logic", text)
@@ -145,7 +144,7 @@ class _Inquiry:
         return distances(a, b) if is_float(self._ideal) else np.where(a != b, np.inf, 0.0)
 
     def _trials(self, steps: Steps) -> Iterator[Array | None]:
-        return (self._replay.rerun(self._measured.tensor, e) for e in coarse_engines(self._bench.reference, steps))
+        return (self._replay.rerun(self._measured.tensor, e) for e in coarse_engines(self._case.reference, steps))
 
     def _beyond(self, fmt: Format, suspects: Array, utmost: bool = False) -> Array:
         """Those of the suspect elements that rounding does not reach."""
@@ -167,9 +166,8 @@ class _Inquiry:
         return np.asarray(suspects)
 
     def _rounded_to(self, fmt: Format) -> Array | None:
-        reference = self._bench.reference
-        assert isinstance(reference, Reference)
-        engine = self._bench.emulation.ideal() if fmt is self._bench.format else Ideal(reference, Uniform(fmt))
+        own = self._case.emulation
+        engine = own.variant(Variant.IDEAL) if fmt is self._case.format else Ideal(own.reference, Uniform(fmt))
         return self._replay.rerun(self._measured.tensor, engine)
 
     def _is_written_in(self, fmt: Format) -> bool:
@@ -186,7 +184,7 @@ class _Inquiry:
         if not is_float(self._ideal) or np.unique(self._ideal).size < _FEW // 2:
             return False
         got, ideal = np.sort(self._got, None), np.sort(self._ideal, None)
-        return deviation(got, ideal, self._measured.size).error <= min(100 * self._bench.format.unit_roundoff, 1e-3)
+        return deviation(got, ideal, self._measured.size).error <= min(100 * self._case.format.unit_roundoff, 1e-3)
 
     def _is_systematic(self) -> bool:
         """Whether the error follows the value, as that of a wrong factor or curve does."""

@@ -5,13 +5,10 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from ...locate.replay import Measured, Replay
+from ...locate.replay import Measured, Replay, is_exact
 from ...numerics.error import deviation
 from ...phrases import counted, listed
 from ...report import Comparison
-from ...subjects.foreign.recording import Recording
-from ...subjects.foreign.source import Foreign
-from .coarse import is_exact
 from .difference import Difference, explain_difference
 
 _OPENINGS = {
@@ -63,11 +60,11 @@ def locate(replay: Replay, fails: bool, has_known_format: bool) -> Located | Non
 
 
 def three_ways(replay: Replay, measured: Measured, comparison: Comparison) -> Comparison:
-    bench, name = replay.case.bench, measured.tensor
+    case, name = replay.case, measured.tensor
     got = replay.masked(replay.values[name])
     exact = replay.masked(replay.case.expected[name]) if name in replay.case.expected else None
-    exact = replay.rerun(name, bench.reference, from_inputs=True) if exact is None else exact
-    ours = replay.rerun(name, bench.emulation, from_inputs=True)
+    exact = replay.rerun(name, case.reference, from_inputs=True) if exact is None else exact
+    ours = replay.rerun(name, case.emulation, from_inputs=True)
     if ours is None or exact is None:
         return replace(comparison, it_vs_float64=measured.total.error)
     return replace(
@@ -78,8 +75,8 @@ def three_ways(replay: Replay, measured: Measured, comparison: Comparison) -> Co
     )
 
 
-def describe(replay: Replay, located: Located, foreign: Foreign, comparison: Comparison, inside: bool) -> Comparison:
-    """`inside` is whether it shows any tensor but the outputs."""
+def describe(replay: Replay, located: Located, comparison: Comparison) -> Comparison:
+    foreign, inside = replay.other, replay.shows_layers
     measured, (kind, text), later = located
     layer, node = foreign.layers.get(measured.tensor, (None, measured.node.name))
     stretch = [node.name for node in replay.stretch(measured.tensor) if not is_exact(node)]
@@ -89,7 +86,7 @@ def describe(replay: Replay, located: Located, foreign: Foreign, comparison: Com
     elif len(stretch) > 1:
         names = listed(stretch) if len(stretch) <= 4 else f"{stretch[0]} to {stretch[-1]}"
         sentences.append(f"This covers {counted(len(stretch), 'node')} with no value shown between them: {names}.")
-    unseen = replay.case.batch.feeds.keys() - set(foreign.names) if isinstance(foreign, Recording) else set()
+    unseen = replay.case.batch.feeds.keys() - set(foreign.names) if foreign.is_recorded else set()
     if kind == "logic" and measured is replay.measured[0] and unseen:
         sentences.append("A recording made on other data would look the same.")
     if later:

@@ -9,7 +9,7 @@ from ...graph.model import Model, Node
 from ...graph.types import FLOAT_TYPES
 from ...numerics.formats import Array
 from ...phrases import counted
-from ...subjects.foreign.source import Shape
+from ...subjects.foreign.implementation import Shape
 
 # The operators that a layer can begin with. Any other layer is named as its operator.
 _OPERATORS = {

@@ -10,8 +10,8 @@ from ...data.arrays import reading
 from ...errors import InputError
 from ...graph.model import Model, Node
 from ...numerics.formats import Array
+from ...subjects.foreign.implementation import Shape
 from ...subjects.foreign.recording import Recording
-from ...subjects.foreign.source import Shape
 from .alignment import Layer, align, data_input, last_of_layer
 
 _HEADER = re.compile(r"(\w+) (\d{1,9}) (?:0|1 (\d+) (\d+) (\d+))")

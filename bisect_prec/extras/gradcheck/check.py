@@ -94,7 +94,7 @@ def check_gradient(case: Case, roles: Roles, gradient: Gradient, options: Option
     entries = point.table([Direction.along(int(position)) for position in positions], step, rtol)
     tables = [entries, *([point.table(directions, step, rtol)] if count else [])]
     worst = None
-    is_checked = not any(node.name in case.bench.unchecked for node in case.model.nodes)
+    is_checked = not any(node.name in case.emulation.reference.unchecked for node in case.model.nodes)
     if is_checked and any(table.differs.any() for table in tables):
         suspects = list(positions[_worst_columns(entries, point.sum_rows)])
         if count:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import NodeError
-from ...experiment import Case
-from ...graph.evaluate import Engine, Iteration, Run
+from ...experiment import IN_FLOAT64, Case
+from ...graph.evaluate import Engine, Iteration
 from ...graph.model import Graph, Model, Node, Value, Values
 from ...graph.types import FORMAT_OF_TYPE
 from ...numerics.error import unravel
@@ -92,7 +92,11 @@ class Linearization:
     @property
     def arithmetic(self) -> Format:
         """What the differences are good for: float32 if a forward node has no float64 reference."""
-        return FLOAT32 if any(node.name in self._case.bench.unchecked for node in self._forward.nodes) else FLOAT64
+        return (
+            FLOAT32
+            if any(node.name in self._case.emulation.reference.unchecked for node in self._forward.nodes)
+            else FLOAT64
+        )
 
     def nearby(self) -> "Linearization":
         """The same a little way off, where no value sits on a kink any more."""
@@ -129,15 +133,15 @@ class Linearization:
     def _run(self, part: Model, values: Values, noisy: bool = False) -> Array:
         """The outputs as one vector, which is NaN if the run raises or a shape changes."""
         case = self._case
-        engine = _Noisy(case.bench.reference, self._rng)
+        engine = _Noisy(case.reference, self._rng)
         rule: Callable[[Node], Engine] = (
-            (lambda node: engine if node in self._rounding_nodes else case.bench.reference)
+            (lambda node: engine if node in self._rounding_nodes else case.reference)
             if noisy
-            else case.in_float64
+            else case.rule(IN_FLOAT64)
         )
         expected = [case.expected[name] for name in part.graph.outputs]
         try:
-            outputs = list(Run(part, dict(values), usual_trips=case.usual_trips).finish(rule).values())
+            outputs = list(case.start(values, part).finish(rule).values())
         except NodeError:
             outputs = []
         if [x.shape for x in outputs] != [x.shape for x in expected]:

@@ -67,7 +67,7 @@ class Trials:
         return Trial(seed, case, None if is_undefined or nothing_compared(outcome := case.whole(), case) else outcome)
 
     def _bench_for(self, seed: int, feeds: Values) -> Bench:
-        is_calibrated = self._bench.description == "int8"
+        is_calibrated = self._bench.subject.facts.precision == "int8"
         if is_calibrated or (self._has_random and seed != self._bench_seed):
             settings = for_data(self._settings, seed)
             self._bench = prepare(self._model, Dataset(feeds, self._model, settings), settings)
@@ -84,7 +84,7 @@ def is_one_ulp(case: Case, outcome: Outcome) -> bool:
         if judgement.ratio <= 1:
             continue
         writer = case.model.producer.get(name)
-        fmt = case.bench.emulation.written_format(writer, writer.outputs.index(name)) if writer else None
+        fmt = case.emulation.written_format(writer, writer.outputs.index(name)) if writer else None
         if fmt is None or not judgement.is_real:
             return False
         got, reference = as_tensor(outcome.outputs[name]), as_tensor(case.expected[name])

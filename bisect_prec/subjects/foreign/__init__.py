@@ -9,9 +9,9 @@ from ...errors import InputError
 from ...graph.model import Model, Values
 from .files import read_arrays, read_folder, read_polygraphy, read_protos
 from .function import Function
+from .implementation import Implementation, Shape
 from .library import Library
 from .recording import Recording
-from .source import Foreign, Shape
 
 _LIBRARY = re.compile(r"(.+\.(?:so(?:\.\d+)*|dylib))(?::([^:]*))?(?::([^:]*))?")
 _POLYGRAPHY = re.compile(r"(.+?\.json)(?::(.*))?")
@@ -20,7 +20,7 @@ _FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 
 def open_source(
     source: str, model: Model, feeds: Values, shapes: Callable[[], dict[str, Shape]], patience: float
-) -> Foreign:
+) -> Implementation:
     """`feeds` and the tensors' `shapes` are those of the first batch."""
     path = Path(source)
     if os.path.isdir(source):

@@ -14,13 +14,13 @@ from ...numerics.error import as_tensor
 from ...numerics.formats import Array
 from ...phrases import counted, listed
 from ...reference.loading import import_user_code
-from .source import Foreign, Shape, Shown, as_declared
+from .implementation import Implementation, Shape, Shown, as_declared
 
 
-class Function(Foreign):
+class Function(Implementation):
     def __init__(self, module: str, name: str, model: Model, first_feeds: Values) -> None:
-        super().__init__()
-        self._label, self._model = f"{module}:{name}", model
+        super().__init__(f"{module}:{name}")
+        self._model = model
         try:
             function = getattr(import_user_code(module), name, None)
         except SystemExit as error:  # its exit code would pass for a verdict
@@ -38,14 +38,15 @@ class Function(Foreign):
     def show(self, batch: Batch, rows: int | None, output: str, shape: Shape) -> Shown:
         """Only outputs are kept for every batch. The few batches that are traced run again."""
         kept = {name: x for name, x in self._results(batch.feeds).items() if name in self._model.graph.outputs}
-        everything = cache(lambda: self._results(batch.feeds))
+        feeds = batch.feeds  # holding the batch would keep every one alive
+        everything = cache(lambda: self._results(feeds))
         return lambda name, shape: self.fitted(kept[name] if name in kept else everything()[name], shape)
 
     def _results(self, feeds: Values) -> dict[str, Array]:
         if feeds is not self._last[0]:
             results = self._call(feeds)
             if missing := [name for name in self.names if name not in results]:
-                raise InputError(f"{self._label} returns {listed(missing)} only for some batches. Return it for all.")
+                raise InputError(f"{self.label} returns {listed(missing)} only for some batches. Return it for all.")
             self._last = feeds, results
         return self._last[1]
 
@@ -62,27 +63,27 @@ class Function(Foreign):
             how = "by keyword" if by_name else "in a dict" if as_dict else "by position"
             hint = "" if by_name or as_dict else " To get a dict by input name, call its parameter `feeds`."
             raise InputError(
-                f"{self._label} raised {type(error).__name__}: {error}. It was given {listed(list(feeds))} {how}.{hint}"
+                f"{self.label} raised {type(error).__name__}: {error}. It was given {listed(list(feeds))} {how}.{hint}"
             ) from error
         return {name: self._array(name, value) for name, value in self._by_name(returned).items()}
 
     def _by_name(self, returned: Any) -> dict[str, Any]:
         if isinstance(returned, Mapping):
             if not all(isinstance(name, str) for name in returned):
-                raise InputError(f"{self._label} returned a mapping whose keys are not names. Key it by tensor name.")
+                raise InputError(f"{self.label} returned a mapping whose keys are not names. Key it by tensor name.")
             return dict(returned)
         outputs = self._model.graph.outputs
         values = returned if isinstance(returned, list | tuple) else [returned]
         if len(values) != len(outputs):
             raise InputError(
-                f"{self._label} returned {counted(len(values), 'value')}, and the model has "
+                f"{self.label} returned {counted(len(values), 'value')}, and the model has "
                 f"{counted(len(outputs), 'output')}. Return an array for each, or a dict by tensor name."
             )
         return dict(zip(outputs, values, strict=True))
 
     def _array(self, name: str, value: Any) -> Array:
         """A copy, since engines reuse their buffers."""
-        refusal = InputError(f"{self._label} returned {type(value).__name__} for {name}. Return a numpy array.")
+        refusal = InputError(f"{self.label} returned {type(value).__name__} for {name}. Return a numpy array.")
         try:
             is_container = isinstance(value, list) and value and isinstance(value[0], dict | np.ndarray)
             array = np.asarray(as_tensor(value) if is_container else value).copy()

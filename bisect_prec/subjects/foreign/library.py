@@ -7,6 +7,7 @@ import multiprocessing
 import signal
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from ...graph.types import FLOAT_TYPES
 from ...numerics.formats import Array
 from ...phrases import counted, listed
 from . import library_worker
-from .source import Foreign, Shape, Shown
+from .implementation import Implementation, Shape, Shown
 
 C_TYPES: dict[str, np.dtype] = {"float": np.dtype(np.float32), "double": np.dtype(np.float64)}
 _ROWS_PER_REQUEST, _TRIAL_ROWS = 4096, 32
@@ -72,7 +73,7 @@ class _Process:
         self._connection.close()
 
 
-class Library(Foreign):
+class Library(Implementation):
     """A row holds the model's inputs in order, each flattened, and likewise its float outputs."""
 
     has_known_format = True
@@ -81,8 +82,8 @@ class Library(Foreign):
         self, path: Path, symbol: str, c_type: str, model: Model, shapes: dict[str, Shape], patience: float
     ) -> None:
         """`shapes` are those of the first batch."""
-        super().__init__()
-        self._label, self._model, self._c_type = f"{path}:{symbol}", model, c_type
+        super().__init__(f"{path}:{symbol}")
+        self._model, self._c_type = model, c_type
         if c_type and c_type not in C_TYPES:
             raise InputError(f"A library's element type is float or double, not {c_type}.")
         self.names = [name for name in model.graph.outputs if model.types[name] in FLOAT_TYPES and name in shapes]
@@ -106,12 +107,13 @@ class Library(Foreign):
         table = self._table(batch.feeds)
         if self._process is None:
             self._process = _Process(self._path, self._symbol, self._patience)
+            self._close = weakref.finalize(self, self._process.close)
             self._process.wait_until_loaded()
             self._input_width = table.shape[1]
             self._c_type = self._measure(self._process, table[:_TRIAL_ROWS])
             self.notes[f"The library was called one row at a time, with {self._c_type} elements."] = None
         if table.shape[1] != self._input_width:
-            raise InputError(f"{self._label} takes rows of one length, and the data has several. Pass one length.")
+            raise InputError(f"{self.label} takes rows of one length, and the data has several. Pass one length.")
         dtype, parts = C_TYPES[self._c_type], []
         for start in range(0, len(table), _ROWS_PER_REQUEST):
             chunk = _bytes_of(table[start : start + _ROWS_PER_REQUEST], dtype)
@@ -146,28 +148,27 @@ class Library(Foreign):
         if c_type is None:
             wanted = " or ".join(f"{size:,} as {name}" for name, size in sizes.items())
             raise InputError(
-                f"{self._label} writes {counted(written, 'byte')} for a row, and the model's "
+                f"{self.label} writes {counted(written, 'byte')} for a row, and the model's "
                 f"{counted(outputs, 'output value')} would be {wanted}. {advice}"
             )
         rows = _bytes_of(table, C_TYPES[c_type])
         results = trial(rows)
         if not np.array_equal(results, trial(rows)):
-            raise InputError(f"{self._label} gives different results for the same row. Check it for leftover state.")
+            raise InputError(f"{self.label} gives different results for the same row. Check it for leftover state.")
         if not np.array_equal(results, trial(rows, after=0x3F)):
             raise InputError(
-                f"{self._label} writes {counted(outputs, c_type)}, but reads beyond {counted(inputs, c_type)} of "
+                f"{self.label} writes {counted(outputs, c_type)}, but reads beyond {counted(inputs, c_type)} of "
                 f"input, so its element type or its row is not the model's. {advice}"
             )
         if c_type == "double" and not self._c_type and np.array_equal(results, trial(rows[:, : 4 * inputs], 0x3F)):
             raise InputError(
-                f"{self._label} writes the bytes of {counted(outputs, 'double')}, but seems to read only those of "
-                f"{counted(inputs, 'float')}. {advice} If it does use double, pass {self._label}:double."
+                f"{self.label} writes the bytes of {counted(outputs, 'double')}, but seems to read only those of "
+                f"{counted(inputs, 'float')}. {advice} If it does use double, pass {self.label}:double."
             )
         return c_type
 
-    def close(self) -> None:
-        if self._process:
-            self._process.close()
+    def finish(self) -> None:
+        self._close()
 
 
 def _bytes_of(table: Array, dtype: np.dtype) -> Array:

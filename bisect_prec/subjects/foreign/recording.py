@@ -9,7 +9,7 @@ from ...data.dataset import Batch
 from ...errors import InputError
 from ...numerics.formats import Array
 from ...phrases import counted, listed, shape_text
-from .source import Foreign, Shape, Shown
+from .implementation import Implementation, Shape, Shown
 
 Take = Mapping[str, Array]
 """One run of the other implementation."""
@@ -38,12 +38,14 @@ class _Span(NamedTuple):
         return values
 
 
-class Recording(Foreign):
+class Recording(Implementation):
     """A take covers one batch, or the rows of several in turn."""
 
+    is_recorded = True
+
     def __init__(self, label: str, takes: Sequence[Take]) -> None:
-        super().__init__()
-        self._label, self._takes = label, takes
+        super().__init__(label)
+        self._takes = takes
         self.names = list(takes[0])
         for position, take in enumerate(takes):
             if missing := [name for name in self.names if name not in take]:
@@ -55,7 +57,7 @@ class Recording(Foreign):
         position = self._take
         if position == len(self._takes):
             runs = counted(len(self._takes), "run")
-            raise InputError(f"{self._label} holds {runs}, and the data goes on after that. {_SAME_DATA}")
+            raise InputError(f"{self.label} holds {runs}, and the data goes on after that. {_SAME_DATA}")
         span = self._next_span(batch, rows, self._read(position, output), shape) if rows else None
         if span is None or self._row == span.total:
             self._take, self._row = position + 1, 0
@@ -80,7 +82,7 @@ class Recording(Foreign):
             else:
                 advice = f"If each run took {counted(total, 'row')} of the data, add --batch-size {total}."
             raise InputError(
-                f"{self._label} has an output of the shape {shape_text(recorded.shape)}, and the data has at least "
+                f"{self.label} has an output of the shape {shape_text(recorded.shape)}, and the data has at least "
                 f"{counted(self._row + rows, 'row')}. {advice}"
             )
         span = _Span(self._row, rows, size, total)
@@ -96,10 +98,10 @@ class Recording(Foreign):
             self._loaded[position, name] = values.astype(values.dtype.newbyteorder("="), copy=False)
         return self._loaded[position, name]
 
-    def check_finished(self) -> None:
+    def finish(self) -> None:
         if self._row:
-            raise InputError(f"{self._label} has {self._total:,} rows, and the data has {self._row:,}. {_SAME_DATA}")
+            raise InputError(f"{self.label} has {self._total:,} rows, and the data has {self._row:,}. {_SAME_DATA}")
         if self._take < len(self._takes):
             raise InputError(
-                f"{self._label} holds {len(self._takes):,} runs, and the data ends after {self._take:,}. {_SAME_DATA}"
+                f"{self.label} holds {len(self._takes):,} runs, and the data ends after {self._take:,}. {_SAME_DATA}"
             )

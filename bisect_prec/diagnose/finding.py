@@ -1,0 +1,142 @@
+"""What a diagnosis found, as data. `wording/` makes sentences of it, and `repair/` acts on it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from ..errors import NodeError
+from ..graph.evaluate import Iteration
+from ..graph.model import Node
+from ..numerics.formats import Format
+from ..report import Cause, Quantization
+
+Remedy = Literal[
+    "widen", "widen_path", "scale_down", "scale_up", "fit_mask", "raise_constant", "log_domain", "normalise_first",
+    "recalibrate", "split_scales", "finer_weights", "leave_in_float", "other_operators", "report", "sum_in_stages",
+    "integers", "accept_ties", "subtract_first", "small_terms_first", "shift", "reformulate", "convert_again",
+    "loosen", "widen_leaders", "disable_optimizers", "lower_optimization",
+]  # fmt: skip
+
+
+class Magnifier(NamedTuple):
+    """The node that magnifies a relative error most, with what it reads at the element that matters."""
+
+    node: Node
+    gain: float
+    operands: tuple[float, ...]
+
+
+class Changed(NamedTuple):
+    """One element of a later node, with and without the culprit's rounding."""
+
+    node: Node
+    position: tuple[int, ...]
+    got: Any
+    exact: Any
+    operands: tuple[tuple[float, float], ...] = ()
+
+
+class Lost(NamedTuple):
+    """A value that the format cannot hold."""
+
+    role: Literal["weight", "input", "result"]
+    tensor: str
+    value: float
+    becomes: float
+    operands: tuple[float, ...] = ()
+    """For the result of an elementwise operator."""
+    by_converter: bool = False
+    then: Changed | NodeError | None = None
+
+
+class Squared(NamedTuple):
+    """A value whose square the kernel cannot hold."""
+
+    value: float
+
+
+class Miss(NamedTuple):
+    """A kernel's result beside the correctly rounded one."""
+
+    got: Any
+    ideal: Any
+    ulps: float | None = None
+    terms: int = 0
+    """Set if a long sum explains it."""
+
+
+class Absorbed(NamedTuple):
+    small: float
+    large: float
+
+
+class Flipped(NamedTuple):
+    flip: Changed | None
+    raised: NodeError | None
+
+
+class Grown(NamedTuple):
+    roundings: float
+    """How many roundings of the outputs the effect is worth."""
+
+
+class Replaced(NamedTuple):
+    """A segment that differs from its original even in float64."""
+
+    l2: float
+    nodes: tuple[str, ...]
+
+
+class Unopened(NamedTuple):
+    """A segment that must be opened for a diagnosis or, if it is `too_wide`, allows none."""
+
+    too_wide: bool
+
+
+class Ordinary(NamedTuple):
+    """Only one rounding among many."""
+
+
+class Fusion(NamedTuple):
+    deployed: float | NodeError
+    node_by_node: float
+    """The prefix's error over its tolerance."""
+    optimizers: tuple[str, ...]
+
+
+Evidence = (
+    Lost
+    | Squared
+    | Miss
+    | NodeError
+    | Quantization
+    | Absorbed
+    | Flipped
+    | Grown
+    | Replaced
+    | Unopened
+    | Ordinary
+    | Fusion
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    node: Node
+    format: Format
+    evidence: Evidence
+    remedies: tuple[Remedy, ...]
+    magnifier: Magnifier | None = None
+    iteration: Iteration = ()
+    is_fault: bool = True
+    """False for noise: the node is only one of many."""
+    fused_into: str | None = None
+
+    @property
+    def shown_by(self) -> Node | None:
+        """The later node that turns this one's error into the failure."""
+        later: Any = self.magnifier
+        match self.evidence:
+            case Lost(then=Changed() as later) | Flipped(flip=Changed() as later):
+                pass
+        return later.node if later and later.node is not self.node else None

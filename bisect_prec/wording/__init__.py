@@ -1,0 +1,1 @@
+"""Findings and caveats as sentences. Nothing here decides anything."""
