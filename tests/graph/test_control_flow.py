@@ -6,6 +6,7 @@ from onnx import helper, numpy_helper
 from bisect_prec import InputError, analyze, register_operator
 from bisect_prec.graph.load import load_model
 from bisect_prec.reference import run_reference
+from bisect_prec.reference.registry import OPERATORS
 from tests.models import normal, parse
 
 
@@ -140,8 +141,6 @@ def test_unsorted_unnamed_and_duplicate_nodes_get_a_stable_order_and_unique_name
 
 
 def test_an_operator_without_float64_is_unchecked_until_one_is_registered(monkeypatch):
-    from bisect_prec.reference.registry import OPERATORS
-
     model = parse("g (float[3] x) => (float[3] y) { y = Softsign(x) }")
     analyze(model, normal(3))
     monkeypatch.setitem(OPERATORS, ("", "Softsign"), [])
@@ -151,6 +150,31 @@ def test_an_operator_without_float64_is_unchecked_until_one_is_registered(monkey
     register_operator("Softsign")(lambda x: x / (1 + np.abs(x)))
     report = analyze(model, normal(3))
     assert report.verdict == "pass" and 0 < report.nodes[0].total < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("known", "cause"),
+    [({}, "amplification"), ({"traits": ["adds"]}, "cancellation"), ({"terms": lambda *_: 2}, "cancellation")],
+)
+def test_a_plugin_that_says_it_sums_is_diagnosed_as_a_sum(known, cause, monkeypatch):
+    monkeypatch.setitem(OPERATORS, ("local", "Minus"), [])
+    register_operator("Minus", "local", lambda cotangent, a, b: (cotangent, -cotangent), **known)(lambda a, b: a - b)
+    model = parse("g (float[8] x) => (float[8] y) { square = Mul(x, x) y = local.Minus(square, c) }", c=9e6)
+    culprit = analyze(model, 3000 + normal(8, scale=0.01)).culprit
+    assert (culprit.node, culprit.magnifier, culprit.cause) == ("square", "y", cause)
+
+
+@pytest.mark.parametrize(
+    ("known", "message"),
+    [
+        ({"traits": ["add"]}, "no trait add. Choose from picks, sums, adds"),
+        ({"traits": "adds"}, "are a list"),
+        ({"terms": 2}, "are a function"),
+    ],
+)
+def test_unusable_traits_are_refused(known, message):
+    with pytest.raises(InputError, match=message):
+        register_operator("Minus", "local", **known)
 
 
 def test_an_operator_that_nothing_runs_is_refused_with_the_flags_to_use():
