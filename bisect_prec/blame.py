@@ -12,8 +12,9 @@ from .diagnose.fusions import diagnose_session
 from .experiment import Case
 from .graph.model import Graph, Node
 from .grouping import group_nodes
+from .judge.judgement import Outcome
 from .judge.metrics import ELEMENTWISE, Metric
-from .locate.screen import Screening
+from .locate.screen import Placed, Screening
 from .locate.shares import Shares, shares_of
 from .locate.trace import Trace, trace
 from .report import Culprit, Effect, Noise, Report, RowGroup
@@ -24,57 +25,62 @@ from .wording.causes import evidence_of, remedy_of
 
 
 def blame(report: Report, screening: Screening, traced: Trace, fails: bool, settings: Settings) -> Report:
-    case, faults = screening.case, Faults(noise=traced.outcome)
-    others = screening.worst[1:]
+    case, others = screening.case, screening.worst[1:]
     if settings.strict and not fails and (inner := _up_to_the_crossing(case, traced)):
         case, traced, others, fails = inner, replace(traced, outcome=inner.whole()), [], True
-    fails = fails and traced.outcome.fails
-    while True:
-        if fails:
-            budget = Budget("Searching for faults", settings.budget, case.progress)
-            cases = (Case(case.bench, placed.batch, case.progress) for placed in others)
-            faults = find_faults(case, traced, cases, settings.exhaustive, budget)
-        findings = [fault.finding for kind in faults.kinds for fault in kind.faults]
-        shares = _shares(case, faults, traced, settings) if fails or settings.rank else None
-        if fails and not findings:
-            findings = [_leader_of_the_noise(faults, shares)]
-        segment = next((found for found in findings if isinstance(found.evidence, Unopened)), None)
-        if segment is None:
-            break
+    faults, shares, leader = _search(case, traced, others, fails, settings)
+    while leader and (segment := _unopened(faults, leader)):
         if segment.evidence == Unopened(too_wide=True):
             return replace(report, probes=faults.probes, notes=(notes.on_wide_segment(segment.node, case),))
-        opened = case.bench.on(case.emulation.opened(case.model, segment.node), case.judge)
-        traced = trace(case := case.on(opened))
-        fails, faults = traced.outcome.fails, Faults(noise=traced.outcome)
-        report = replace(
-            report,
-            nodes=tuple(traced.nodes),
-            first_crossing=traced.first_crossing,
-            opened=(*report.opened, segment.node.name),
-        )
-
-    by_node = shares.by_node() if shares else {}
-    if findings and findings[0].is_fault and not faults.kinds:
-        faults.kinds, faults.noise = [Kind([Fault(findings[0], {})], [traced.outcome])], None
+        case = case.on(case.bench.on(case.emulation.opened(case.model, segment.node), case.judge))
+        traced, opened = trace(case), (*report.opened, segment.node.name)
+        report = replace(report, nodes=tuple(traced.nodes), first_crossing=traced.first_crossing, opened=opened)
+        faults, shares, leader = _search(case, traced, others, fails, settings)
     listed = tuple(_faults(faults))
-    culprit = listed[0] if listed else _culprit(findings[0], by_node.get(findings[0].node)) if findings else None
-    if (culprit and faults.boundary and faults.boundary.top.name != case.model.by_name[culprit.node].top.name) or (
-        culprit and faults.boundary and faults.boundary.name != culprit.node and "nodes" in case.subject.can
-    ):
-        culprit = replace(culprit, first_straw=faults.boundary.name)
-    noise = faults.noise if listed else None
+    if listed and faults.boundary and faults.boundary.top not in {f.node.top for f in faults.findings}:
+        listed = (replace(listed[0], first_straw=faults.boundary.name), *listed[1:])
+    faulty = {fault.node for fault in listed}
+    share = shares.by_node().get(leader.node) if shares and leader else None
     report = replace(
         report,
-        culprit=culprit,
+        culprit=listed[0] if listed else _culprit(leader, share) if leader else None,
         faults=listed,
-        noise=Noise(noise.worst_output or "", noise.judgements[noise.worst_output or ""].l2, noise.ratio)
-        if noise and noise.judgements
-        else None,
+        # What a fault pushes out of range is no harmless mask.
+        nodes=tuple(replace(node, drift=node.l2) if node.name in faulty else node for node in report.nodes),
+        noise=_noise(faults.noise) if listed and faults.noise else None,
         probes=faults.probes,
         row_groups=_row_groups(faults, screening) if report.failing_rows else (),
         notes=(*notes.on_probes(faults.probes), *notes.on_faults(faults)),
     )
     return _with_shares(report, shares, faults, settings.rank) if shares else report
+
+
+def _search(
+    case: Case, traced: Trace, others: list[Placed], fails: bool, settings: Settings
+) -> tuple[Faults, Shares | None, Finding | None]:
+    """The faults, the shares of the noise that is left, and the culprit."""
+    if not (fails and traced.outcome.fails):
+        faults = Faults(noise=traced.outcome)
+        return faults, _shares(case, faults, traced, settings) if settings.rank else None, None
+    cases = (Case(case.bench, placed.batch, case.progress) for placed in others)
+    budget = Budget("Searching for faults", settings.budget, case.progress)
+    faults = find_faults(case, traced, cases, settings.exhaustive, budget)
+    shares = _shares(case, faults, traced, settings)
+    if faults.kinds:
+        return faults, shares, faults.findings[0]
+    leader = _leader_of_the_noise(faults, shares)
+    if leader.is_fault:
+        faults.kinds, faults.noise = [Kind([Fault(leader, {})], [traced.outcome])], None
+    return faults, shares, leader
+
+
+def _unopened(faults: Faults, leader: Finding) -> Finding | None:
+    return next((found for found in (*faults.findings, leader) if isinstance(found.evidence, Unopened)), None)
+
+
+def _noise(outcome: Outcome) -> Noise | None:
+    name = outcome.worst_output
+    return None if name is None else Noise(name, outcome.judgements[name].l2, outcome.ratio)
 
 
 def _up_to_the_crossing(case: Case, traced: Trace) -> Case | None:

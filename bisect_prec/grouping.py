@@ -52,6 +52,8 @@ def group_nodes(nodes: Sequence[NodeResult], label: str = "model") -> Group:
     if len(groups) == 1:
         root.children = _in_runs(range(len(nodes)))
     root.children = [_without_chains(child) for child in root.children]
+    if len(root.children) == 1 and isinstance(only := root.children[0], Group) and not any(n.parent for n in nodes):
+        root.children = only.children
     return root
 
 

@@ -27,6 +27,10 @@ def told_apart(a: float | str, b: float | str) -> tuple[str, str]:
     return number(a, digits + 1), number(b, digits + 1)
 
 
+def instead_of(got: float | str, right: float | str) -> str:
+    return "{} where {} is right".format(*told_apart(got, right))
+
+
 def percent(share: float) -> str:
     if 0.99 < share < 1:
         return "over 99%"

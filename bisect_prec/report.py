@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -78,6 +78,8 @@ class OutputResult:
     soundness: Soundness | None = None
     failed_metrics: tuple[str, ...] = ()
     """Those that it fails, each taken alone."""
+    format: str | None = None
+    """That of the worst element's ULPs."""
 
 
 @dataclass(frozen=True)
@@ -269,6 +271,8 @@ class Setup:
     version: str = ""
     precision: str | None = None
     """What the whole model was emulated in. None if it ran as stored in several types, or deployed."""
+    on_grids: bool = False
+    """Whether the subject rounds to integer grids."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -325,6 +329,8 @@ class Report:
                 raise InputError(f"{path} is a result of `fix`. Save a report with bisect-prec MODEL DATA --json FILE.")
             report: Report = from_json(cls, content)
             report._check_names()
+            if "precision" not in content.get("setup", {}):
+                report = replace(report, setup=_with_facts(report.setup))
         except OSError as error:
             raise InputError(f"Cannot read the report {path}: {error.strerror}. Check the path.") from error
         except (ValueError, TypeError, LookupError, RecursionError) as error:
@@ -336,3 +342,9 @@ class Report:
         named += (name for node in self.nodes for name in (node.parent, *node.producers) if name)
         if not self.by_name.keys() >= set(named):
             raise ValueError("a finding names a node that the report lacks")
+
+
+def _with_facts(setup: Setup) -> Setup:
+    """The first release gave these only in words."""
+    precision = setup.subject if " " not in setup.subject else None
+    return replace(setup, precision=precision or None, on_grids="int8" in setup.subject)

@@ -145,11 +145,12 @@ class Session:
         return (Case(self.case.bench, batch, self._tell) for batch in self.batches())
 
     def _setup(self) -> Setup:
-        tolerance = self.bench.judge.tolerance
+        tolerance, facts = self.bench.judge.tolerance, self.bench.subject.facts
         files = [path for path in self.input_files[:_MAX_SOURCES] if path.is_file()]
         return Setup(
-            subject=self.bench.subject.facts.name,
-            precision=self.bench.subject.facts.precision,
+            subject=facts.name,
+            precision=facts.precision,
+            on_grids=facts.on_grids,
             format=tolerance.format.name,
             rtol=tolerance.rtol,
             atol=tolerance.atol,

@@ -59,6 +59,10 @@ class Faults:
         return plan
 
     @property
+    def findings(self) -> list[Finding]:
+        return [fault.finding for kind in self.kinds for fault in kind.faults]
+
+    @property
     def probes(self) -> tuple[Probe, ...]:
         return self.first.probes() if self.first else ()
 

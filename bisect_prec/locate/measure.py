@@ -16,7 +16,7 @@ from ..numerics import error as errors
 from ..numerics.error import are_real, as_tensor, counted_positions, deviation, mask_applies, same_memory
 from ..numerics.formats import Array, Format, inverse, is_float, memory_order
 from ..numerics.grid import Grid
-from ..phrases import number, shape_text, told_apart
+from ..phrases import instead_of, number, shape_text
 from ..report import Element, NodeResult, Quantization
 from ..subjects.codes import written_grid
 from ..subjects.emulated import Gridded
@@ -201,8 +201,7 @@ def element(index: tuple[int, ...], got: Any, reference: Any, fmt: Format | None
 def describe_crossing(result: NodeResult) -> str:
     if not result.worst:
         return "outside the tolerance"
-    got, reference = told_apart(result.worst[0].got, result.worst[0].reference)
-    return f"gives {got} for {reference}"
+    return f"gives {instead_of(result.worst[0].got, result.worst[0].reference)}"
 
 
 @np.errstate(all="ignore")

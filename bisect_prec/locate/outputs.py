@@ -47,6 +47,7 @@ def _describe(name: str, judgement: Judgement, judge: Judge, fmt: Format | None)
         worst=element(worst.position, worst.got, worst.reference, fmt) if worst and worst.ratio else None,
         metrics=tuple(MetricResult(m.name, judgement.value(m), m.limit) for m in metrics if m != ELEMENTWISE),
         subject_shape=got_shape if got_shape != shape else None,
+        format=fmt.name if fmt else None,
         soundness=_soundness(judgement),
         failed_metrics=tuple(m.name for m in metrics if judgement.ratio_of(m) > 1),
         passing=_passing_flags(name, judgement, judge) if failed else None,

@@ -1,13 +1,16 @@
 """The findings of a report as labelled paragraphs of plain text, for every view to lay out."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
 from pathlib import PurePath
 from typing import NamedTuple
 
-from ..phrases import counted, listed, number, percent, relative, shape_text, told_apart
+from ..phrases import counted, instead_of, listed, number, percent, relative, shape_text, told_apart
 from ..report import Culprit, Doubt, NodeResult, OutputResult, Report, Soundness
-from ..settings import flags_of
+from ..settings import Settings, flags_of
+from .marks import news_of_a_crossing
 
 
 class Paragraph(NamedTuple):
@@ -32,7 +35,7 @@ def headline(report: Report) -> list[str]:
         ] * report.only_order_differs
         return [
             *lines,
-            *_failure(worst, subject),
+            *_failure(worst, subject, bool(report.faults)),
             *([f"Also failing: {listed(others)}."] if others else []),
             *reordered,
         ]
@@ -79,7 +82,7 @@ def _broken(name: str, found: Soundness, subject: str) -> str:
     )
 
 
-def _failure(output: OutputResult, subject: str) -> Iterator[str]:
+def _failure(output: OutputResult, subject: str, has_faults: bool) -> Iterator[str]:
     if output.too_tight:
         yield output.too_tight
     if output.subject_shape is not None:
@@ -96,15 +99,21 @@ def _failure(output: OutputResult, subject: str) -> Iterator[str]:
         how = "differs from float64" if worst and isinstance(worst.got, str) else "is infinitely far from float64"
         yield f"{output.name} {'is NaN' if worst and worst.got != worst.got else how} in {subject}."
     if worst:
-        got, reference = told_apart(worst.got, worst.reference)
-        apart = f" ({number(worst.ulps)} ULPs)" if worst.ulps is not None and worst.ulps < float("inf") else ""
-        share = (
-            f"{percent(output.outside)} of its elements are outside. "
-            if not (output.metrics or output.soundness)
-            else ""
-        )
-        passing = f" It would pass with {output.passing}." if output.passing else ""
-        yield f"{share}The worst, at {list(worst.index)}, is {got} for {reference}{apart}.{passing}"
+        has_ulps = worst.ulps is not None and worst.ulps < float("inf")
+        apart = f" ({' '.join(filter(None, [number(worst.ulps or 0), output.format]))} ULPs)" * has_ulps
+        share = f"{percent(output.outside)} of its elements are outside. " * (not (output.metrics or output.soundness))
+        # A tolerance that a fault passes is no use. The default verdict offers one only where it lacks a scale.
+        is_offered = output.passing and (output.soundness or not has_faults)
+        passing = f" It would pass with {output.passing}." if is_offered else ""
+        yield f"{share}At {list(worst.index)} it gives {instead_of(worst.got, worst.reference)}{apart}.{passing}"
+
+
+def _rows(rows: Sequence[int], most: int) -> str:
+    return f"{'rows' if rows[1:] else 'row'} {listed(rows, most)}"
+
+
+def _settings(report: Report) -> Settings:
+    return Settings(**{name: x for name, x in report.setup.options.items() if hasattr(Settings(), name)})
 
 
 def place_of(node: NodeResult, iteration: tuple[int, ...] = ()) -> str:
@@ -118,13 +127,13 @@ def place_of(node: NodeResult, iteration: tuple[int, ...] = ()) -> str:
     return f"{text}, {node.source}" if node.source else text
 
 
-def findings(report: Report) -> Iterator[Paragraph]:
+def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragraph]:
     if report.comparison:
         yield from _comparison(report)
     if report.culprit:
-        yield from _culprit(report, report.culprit)
+        yield from _blame(report, report.culprit, most_faults)
     yield from doubts(report.doubt)
-    if (crossing := report.first_crossing) and report.verdict != "pass":
+    if crossing := news_of_a_crossing(report):
         heals = f"; it heals at {crossing.heals_at}" if crossing.heals_at else ""
         text = f"{place_of(report.by_name[crossing.node], crossing.iteration)}: {crossing.detail}{heals}"
         yield Paragraph("Crossing", f"First at {text}")
@@ -133,10 +142,12 @@ def findings(report: Report) -> Iterator[Paragraph]:
     if report.failing_rows and (report.rows or 0) > 1:
         rows = report.failing_rows
         share = percent(len(rows) / (report.rows or 1))
-        yield Paragraph("Rows", f"{len(rows):,} of {report.rows:,} fail ({share}): {listed(rows, 10)}.")
+        yield Paragraph(
+            "Rows", f"{len(rows):,} of {report.rows:,} {'fail' if rows[1:] else 'fails'} ({share}): {_rows(rows, 10)}."
+        )
     if report.row_groups:
-        groups = [f"{g.node} for {counted(len(g.rows), 'row')} (first: {g.rows[0]})" for g in report.row_groups]
-        yield Paragraph("", f"Their culprits differ. Among those bisected: {'; '.join(groups)}.")
+        groups = [f"{group.node} breaks {_rows(group.rows, 3)}" for group in report.row_groups]
+        yield Paragraph("", f"Their faults differ. Of the rows that were searched, {'; '.join(groups)}.")
     if unchecked := [node for node in report.nodes if node.unchecked]:
         yield Paragraph(
             "UNCHECKED",
@@ -145,26 +156,51 @@ def findings(report: Report) -> Iterator[Paragraph]:
         )
     for note in report.notes:
         yield Paragraph("Note", note)
-    options = report.setup.options
-    if report.verdict == "pass" and "deployed" not in report.setup.subject and not options.get("against"):
+    settings = _settings(report)
+    if report.verdict == "pass" and not (settings.is_deployed or settings.against):
         yield Paragraph("Note", "This ran unoptimised. To test the optimised session, add --deployed.")
 
 
-def _culprit(report: Report, culprit: Culprit) -> Iterator[Paragraph]:
-    node = report.by_name[culprit.node]
-    yield Paragraph("Culprit", f"{place_of(node, culprit.iteration)}, found in {counted(len(report.probes), 'probe')}")
-    if node.code:
-        yield Paragraph("  code", node.code)
+def kinds_of(report: Report) -> list[list[Culprit]]:
+    """The faults, with repeats of one kind together, the most harmful first."""
+    return [list(faults) for _, faults in groupby(report.faults, lambda fault: fault.kind)]
+
+
+def _blame(report: Report, culprit: Culprit, most: int | None) -> Iterator[Paragraph]:
+    kinds = kinds_of(report)
+    for count, (first, *repeats) in enumerate(kinds[:most], 1):
+        node = report.by_name[first.node]
+        if repeats:
+            site = ", ".join(filter(None, (node.op, node.source)))
+            yield Paragraph(f"Fault {count}", f"{first.cause} in {len(repeats) + 1:,} nodes of one kind: {site}")
+            yield Paragraph("  first", place_of(replace(node, source=None), first.iteration))
+        else:
+            yield Paragraph(f"Fault {count}", place_of(node, first.iteration))
+        yield from _diagnosis(report, first)
+    if rest := [f"{kind[0].cause} at {kind[0].node}" for kind in kinds[most or len(kinds) :]]:
+        yield Paragraph("More", f"{listed(rest, 3)}. --all shows every fault.")
+    if not kinds:
+        yield Paragraph("Culprit", place_of(report.by_name[culprit.node], culprit.iteration))
+        yield from _diagnosis(report, culprit)
+    if noise := report.noise:
+        left = f"is off by {relative(noise.l2)}" if noise.l2 else "has no error"
+        verdict = "passes" if noise.ratio <= 1 else f"is still {number(noise.ratio, 2)}x over the tolerance"
+        cured = "those" if report.faults[1:] else "that"
+        yield Paragraph("Noise", f"With {cured} cured, {noise.output} {left}, which {verdict}.")
+    if not report.doubt and (command := next_command(report)):
+        yield Paragraph("Try", command, is_command=True)
+
+
+def _diagnosis(report: Report, culprit: Culprit) -> Iterator[Paragraph]:
+    if code := report.by_name[culprit.node].code:
+        yield Paragraph("  code", code)
     yield Paragraph("  cause", f"{culprit.cause}: {culprit.evidence}")
     if culprit.fused_into and culprit.fused_into not in culprit.evidence:
         yield Paragraph("", f"In the session it becomes {culprit.fused_into}.")
-    if culprit.first_straw:
+    if culprit.first_straw and not report.noise:
         yield Paragraph("", f"The outputs already fail after {culprit.first_straw}, but by far less.")
-    if report.doubt:
-        return
-    yield Paragraph("  remedy", culprit.remedy)
-    if command := next_command(report):
-        yield Paragraph("  try", command, is_command=True)
+    if not report.doubt:
+        yield Paragraph("  remedy", culprit.remedy)
 
 
 def doubts(doubt: Doubt | None) -> Iterator[Paragraph]:
@@ -172,7 +208,9 @@ def doubts(doubt: Doubt | None) -> Iterator[Paragraph]:
         return
     moves = f"{doubt.output} moves by {relative(doubt.l2)} in float64"
     if doubt.worst:
-        moves += f" ({' for '.join(told_apart(doubt.worst.got, doubt.worst.reference))} at {list(doubt.worst.index)})"
+        moves += (
+            f" (from {' to '.join(told_apart(doubt.worst.reference, doubt.worst.got))} at {list(doubt.worst.index)})"
+        )
     if doubt.kind == "unstable":
         yield Paragraph("Doubt", f"The result is unstable: {moves} when the inputs move by one float64 ULP.")
         yield Paragraph("  remedy", "No format will do. Use a better-conditioned formula, or judge another output.")
@@ -212,11 +250,11 @@ def next_command(report: Report) -> str | None:
         or options.get("against")
     ):
         return None
-    precision = options.pop("precision", None) or ("float32" if setup.subject == "float32" else None)
+    precision = options.pop("precision", None) or setup.precision
     for name in "exhaustive", "rank", "budget":
         options.pop(name, None)
     inputs = [setup.model, *setup.data]
-    can_fix = setup.subject in ("float32", "float16", "bfloat16", "int8") and not options.get("strict")
+    can_fix = setup.precision in ("float32", "float16", "bfloat16", "int8") and not options.get("strict")
     if can_fix and precision:
         output = f"{PurePath(setup.model).stem}.{'fixed' if precision == 'float32' else precision}.onnx"
         words = ["fix", *inputs, "--precision", precision, *flags_of(options), "-o", output]

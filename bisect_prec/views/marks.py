@@ -7,7 +7,7 @@ from rich.text import Text
 
 from ..numerics.formats import FLOAT32, FORMATS
 from ..phrases import printable
-from ..report import NodeResult, Report
+from ..report import Crossing, NodeResult, Quantization, Report
 
 BARS = "▁▂▃▄▅▆▇█"
 VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
@@ -37,36 +37,85 @@ def ratio_style(ratio: float | None) -> str:
     return "dim" if not ratio else "red" if ratio > 1 else "yellow" if ratio > 0.25 else "green"
 
 
+def drift_of(node: NodeResult) -> float | None:
+    """Its relative L2 error, without masks. A report of the first release has only the worst element's."""
+    return node.total if node.drift is None else node.drift
+
+
+def drift_style(drift: float | None, report: Report) -> str:
+    limits = [output.soundness.limit for output in report.outputs if output.soundness]
+    return ratio_style(drift and drift / (max(limits, default=report.setup.rtol) or _rounding(report)))
+
+
+def _rounding(report: Report) -> float:
+    return 2e-3 if report.setup.on_grids else FORMATS.get(report.setup.format, FLOAT32).unit_roundoff
+
+
 def height(error: float, report: Report) -> float:
     """From 0 at a little under one rounding of the format to 1 at an error of 1, on a log scale."""
-    floor = 1e-3 if "int8" in report.setup.subject else FORMATS.get(report.setup.format, FLOAT32).unit_roundoff / 2
+    floor = _rounding(report) / 2
     return 0.0 if not error > floor else min(1.0, 1 - math.log(error) / math.log(floor))
 
 
 def strip(nodes: Sequence[NodeResult], width: int, report: Report) -> Text:
-    """One bar for each stretch of nodes, as high as its worst total error."""
+    """One bar for each stretch of nodes, as high as its worst error."""
     text = Text()
     cells = min(width, len(nodes))
     for cell in range(cells):
         stretch = nodes[cell * len(nodes) // cells : (cell + 1) * len(nodes) // cells]
-        error = worst(node.total for node in stretch)
+        error = worst(map(drift_of, stretch))
         bar = " " if error is None else BARS[round(height(error, report) * (len(BARS) - 1))]
-        text.append(bar, ratio_style(worst(node.ratio for node in stretch)))
+        text.append(bar, drift_style(error, report))
     return text
+
+
+def has_shares(report: Report) -> bool:
+    return any(node.share for node in report.nodes)
+
+
+def share_of(nodes: Iterable[NodeResult]) -> float:
+    """As far as it is known."""
+    return math.fsum(node.share or 0.0 for node in nodes)
+
+
+def share_text(nodes: Sequence[NodeResult]) -> str:
+    """An unknown share is never shown as zero."""
+    share, is_partial = share_of(nodes), any(node.share is None for node in nodes)
+    if share < 0.001:
+        return "?" if is_partial else "<0.1%" if share else "0"
+    return f"{'≥' * is_partial}{share:.{1 if share < 0.0995 else 0}%}"
+
+
+def share_bar(nodes: Sequence[NodeResult], width: int) -> str:
+    whole, eighths = divmod(round(min(share_of(nodes), 1) * width * 8), 8)
+    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
 
 
 def marks_of(report: Report) -> dict[str, str]:
     """What to write beside the nodes that the findings name, the most important first."""
-    culprit, crossing = report.culprit, report.first_crossing
+    culprit, crossing = report.culprit, news_of_a_crossing(report)
     named = [
         (culprit and culprit.node, "culprit"),
+        *((fault.node, f"fault {(fault.kind or 0) + 1}") for fault in report.faults if fault.kind),
         (report.comparison and report.comparison.node, "differs"),
-        (crossing.node if crossing and report.verdict != "pass" else None, "first crossing"),
+        (crossing and crossing.node, "first crossing"),
         (culprit and culprit.magnifier, "shows it"),
         *((node.name, "unchecked") for node in report.nodes if node.unchecked),
+        *((fault.node, "fault 1") for fault in report.faults),
     ]
     marks: dict[str, str] = {}
     for name, mark in named:
-        if name:
+        if isinstance(name, str):
             marks.setdefault(name, mark)
     return marks
+
+
+def news_of_a_crossing(report: Report) -> Crossing | None:
+    """Every large model has inner crossings. Beside a pass, or faults and shares that explain more, it is no news."""
+    is_explained = (report.faults or has_shares(report)) and not report.setup.options.get("strict")
+    return None if report.verdict == "pass" or is_explained else report.first_crossing
+
+
+def worst_grids(report: Report) -> list[Quantization]:
+    fits = {fit.tensor: fit for node in report.nodes for fit in node.quantization}
+    return sorted(fits.values(), key=lambda fit: fit.sqnr)

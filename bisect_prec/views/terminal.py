@@ -6,23 +6,25 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from ..phrases import counted, number, percent
+from ..phrases import number, percent
 from ..report import Report
 from .findings import Paragraph, findings, headline
-from .marks import VERDICT_STYLES, error_text, plain
+from .marks import VERDICT_STYLES, error_text, plain, share_text, worst_grids
 from .tree import tree_lines
 
-_SCREEN_LINES, _LEAST_TREE_LINES = 40, 12
+_SCREEN_LINES, _LEAST_TREE_LINES, _MOST_TREE_LINES = 40, 12, 22
 _LABEL = 10
-_LABEL_STYLES = {"Culprit": "bold red", "UNCHECKED": "bold yellow reverse", "Note": "dim"}
-_TABLE_ROWS = 5
+_LABEL_STYLES = {"Culprit": "bold red", "Fault": "bold red", "UNCHECKED": "bold yellow reverse", "Note": "dim"}
+_TABLE_ROWS, _FAULTS = 5, 3
 
 
 def paragraph_lines(paragraphs: Iterable[Paragraph], console: Console) -> list[Text]:
     """Wrapped under a hanging label."""
     lines = []
     for label, text, is_command in paragraphs:
-        style = VERDICT_STYLES.get(label.lower()) or _LABEL_STYLES.get(label, "bold" if label[:1].isupper() else "dim")
+        style = VERDICT_STYLES.get(label.lower()) or _LABEL_STYLES.get(
+            label.rstrip(" 0123456789"), "bold" if label[:1].isupper() else "dim"
+        )
         indent = max(_LABEL, len(label) + 2)
         body = plain(text, "cyan" if is_command else "dim" if label == "Note" else "")
         if label == "  cause":
@@ -34,20 +36,21 @@ def paragraph_lines(paragraphs: Iterable[Paragraph], console: Console) -> list[T
     return lines
 
 
-def answer_lines(report: Report, console: Console) -> list[Text]:
+def answer_lines(report: Report, console: Console, most_faults: int | None = _FAULTS) -> list[Text]:
     first, *rest = headline(report)
     top = [Paragraph(report.verdict.upper(), first), *(Paragraph(" " * len(report.verdict), text) for text in rest)]
-    found = paragraph_lines(findings(report), console)
+    found = paragraph_lines(findings(report, most_faults), console)
     return [*paragraph_lines(top, console), *([Text(), *found] if found else [])]
 
 
 def report_lines(report: Report, console: Console, every_node: bool = False) -> list[Text]:
-    lines = answer_lines(report, console)
+    lines = answer_lines(report, console, None if every_node else _FAULTS)
     most = None if every_node else _TABLE_ROWS
-    for table in _ranking(report, console.width, most), _quantization(report, console.width, most):
+    ranking = _ranking(report, console.width, most) if report.setup.options.get("rank") else []
+    for table in ranking, _quantization(report, console.width, most):
         lines += [Text(), *table] if table else []
     if report.nodes and (every_node or any(node.total is not None for node in report.nodes)):
-        room = None if every_node else max(_SCREEN_LINES - len(lines) - 1, _LEAST_TREE_LINES)
+        room = None if every_node else max(min(_SCREEN_LINES - len(lines) - 1, _MOST_TREE_LINES), _LEAST_TREE_LINES)
         lines += [Text(), *tree_lines(report, console.width, room)]
     return lines
 
@@ -74,17 +77,14 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> 
 
 
 def _ranking(report: Report, width: int, most: int | None) -> list[Text]:
-    rows = []
+    faulty, rows = {fault.node for fault in report.faults}, []
     for effect in (report.ranking or ())[:most]:
-        node = report.by_name[effect.node]
-        rows.append((node.name, *map(error_text, (effect.effect, node.total, node.local))))
-    for effect in (report.module_ranking or ())[: most and 3]:
-        rows.append((f"{effect.node}/ ({counted(effect.nodes, 'node')})", error_text(effect.effect), "", ""))
-    return _table(("Effect on the output (relative L2)", "effect", "total", "local"), rows, width)
+        share = "fault" if effect.node in faulty else share_text([report.by_name[effect.node]])
+        rows.append((effect.node, error_text(effect.effect), share, "a run" if effect.measured else "derivatives"))
+    return _table(("Effect on the output (relative L2)", "effect", "share", "from"), rows, width)
 
 
 def _quantization(report: Report, width: int, most: int | None) -> list[Text]:
-    fits = {fit.tensor: fit for node in report.nodes for fit in node.quantization}
     rows = [
         (
             fit.tensor,
@@ -95,6 +95,6 @@ def _quantization(report: Report, width: int, most: int | None) -> list[Text]:
             f"{fit.sqnr:.0f} dB",
             "clipping" if fit.clipping_loss > 0.5 else "step",
         )
-        for fit in sorted(fits.values(), key=lambda fit: fit.sqnr)[:most]
+        for fit in worst_grids(report)[:most]
     ]
     return _table(("Worst grids", "true range", "threshold", "step", "clipped", "SQNR", "loss"), rows, width)

@@ -1,5 +1,6 @@
-"""The tree of where error accumulates: the guilty path open, and the rest folded."""
+"""The tree of where the error comes from: the paths to the faults and the largest shares open, the rest folded."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
@@ -8,14 +9,18 @@ from rich.text import Text
 
 from ..grouping import Group, group_nodes, members_of, short_name
 from ..report import NodeResult, Report
-from .marks import error_text, marks_of, plain, ratio_style, strip, worst
+from .marks import drift_of, drift_style, error_text, has_shares, marks_of, plain, share_bar, share_text, strip, worst
 
-_FIGURE = 8
+Item = Group | int
+
+_FIGURE, _SHARE, _BAR = 8, 6, 6
+# A part with less of the error than this is not worth a row of a folded tree.
+_SMALL = 0.02
 
 
 class _Row(NamedTuple):
     guide: str
-    items: Sequence[Group | int]
+    items: Sequence[Item]
     """Several are folded into one row."""
     is_open: bool = False
 
@@ -23,83 +28,95 @@ class _Row(NamedTuple):
 def tree_lines(report: Report, width: int, most: int | None) -> list[Text]:
     """At most about `most` lines, or one for every node if that is None."""
     root = group_nodes(report.nodes, PurePath(report.setup.model or "model").stem)
-    marks = marks_of(report)
+    marks, is_shared = marks_of(report), has_shares(report)
     rows = _choose_rows(root, report, marks, most)
     bars = min(max(width // 5, 8), 40)
-    label_width = width - 2 * _FIGURE - bars - 2
+    head = f"{'share':>{_SHARE}} {'':{_BAR}}" * is_shared + f"{'error':>{_FIGURE}}"
+    head += f"{'local':>{_FIGURE}}" * (most is None)
+    title = "Where the noise comes from" if is_shared else "Where the error grows"
+    label_width = max(width - len(head) - bars - 2, 12)
     labels = [_label(row, report.nodes, marks, label_width) for row in rows]
-    label_width = min(label_width, max(label.cell_len for label in labels) + 2)
-    lines = [Text(f"{'':{label_width}}{'total':>{_FIGURE}}{'local':>{_FIGURE}}  {'along the graph'[:bars]}", "dim")]
-    for row, label in zip(rows, labels, strict=True):
+    label_width = min(label_width, max(len(title), *(label.cell_len for label in labels)) + 2)
+    lines = [Text.assemble((f"{title:{label_width}.{label_width}}", "bold"), (f"{head}  along the graph", "dim"))]
+    lines[0].truncate(width)
+    for row, line in zip(rows, labels, strict=True):
         nodes = [report.nodes[index] for item in row.items for index in members_of(item)]
-        label.truncate(label_width, overflow="ellipsis", pad=True)
-        label.append(
-            f"{error_text(worst(n.total for n in nodes)):>{_FIGURE}}", ratio_style(worst(n.ratio for n in nodes))
-        )
-        label.append(f"{error_text(worst(n.local for n in nodes)):>{_FIGURE}}  ")
-        lines.append(label + strip(nodes, bars, report))
+        line.truncate(label_width, overflow="ellipsis", pad=True)
+        if is_shared:
+            line.append(f"{share_text(nodes):>{_SHARE}} ").append(f"{share_bar(nodes, _BAR):{_BAR}}", "cyan")
+        drift = worst(map(drift_of, nodes))
+        line.append(f"{error_text(drift):>{_FIGURE}}", drift_style(drift, report))
+        if most is None:
+            line.append(f"{error_text(worst(n.local for n in nodes)):>{_FIGURE}}")
+        lines.append(line + Text("  ") + strip(nodes, bars, report) if len(row.items) == 1 else line)
     return lines
 
 
 def _choose_rows(root: Group, report: Report, marks: dict[str, str], most: int | None) -> list[_Row]:
-    if most is None:
-        return list(_rows(root, range(len(report.nodes)), len(report.nodes)))
+    """Give a row to one item after another, with the path to it, while there is room."""
+    parents = {child: group for group in root.groups() for child in group.children}
+    if most is None or len(parents) + 1 < most:
+        return list(_rows(root, parents))
+    weights = _weights(report)
+    weight = {item: sum(weights[index] for index in members_of(item)) for item in parents}
     position = {node.name: index for index, node in enumerate(report.nodes)}
-    wanted = [position[name] for name in marks if name in position][:3]
-    if not wanted:
-        wanted = [max(range(len(report.nodes)), key=lambda index: report.nodes[index].local or 0)]
-    rows: list[_Row] = []
-    for count in range(len(wanted), 0, -1):
-        for pieces in (12, 6, 3, 2, 1):
-            rows = list(_rows(root, wanted[:count], pieces))
-            if len(rows) < most:
-                return rows
+    firsts = {mark: position[name] for name, mark in reversed(marks.items()) if name in position}
+    marked = [firsts[mark] for mark in dict.fromkeys(marks.values()) if mark in firsts]
+    heavy = sorted((item for item in parents if weight[item] >= _SMALL), key=lambda item: -weight[item])
+    shown: set[Item] = set()
+    for item in (*marked, *heavy, *root.children[:most]):
+        path = set()
+        while item is not root:
+            path.add(item)
+            item = parents[item]
+        if not shown or sum(1 for _ in _rows(root, shown | path)) < most:
+            shown |= path
+    rows = list(_rows(root, shown))
     # A very deep path: keep its end.
-    return [rows[0], *[row for row in rows[1:] if row.is_open or members_of(row.items[0]) == wanted[:1]][2 - most :]]
+    path_only = [row for row in rows[1:] if row.is_open or row.items[0] in shown]
+    return rows if len(rows) < most else [rows[0], *path_only[2 - most :]]
 
 
-def _rows(group: Group, wanted: Collection[int], pieces: int, guide: str = "", indent: str = "") -> Iterator[_Row]:
-    """Children without a wanted node are folded, each run of them into at most `pieces` rows."""
+def _weights(report: Report) -> list[float]:
+    """The shares or, without them, each node's part in the growth of the error."""
+    if has_shares(report):
+        return [node.share or 0.0 for node in report.nodes]
+    drifts = {node.name: min(drift_of(node) or 0.0, 1.0) ** 2 for node in report.nodes}
+    growth = [max(drifts[n.name] - max(map(drifts.__getitem__, n.producers), default=0), 0) for n in report.nodes]
+    total = math.fsum(growth) or 1
+    return [each / total for each in growth]
+
+
+def _rows(group: Group, shown: Collection[Item], guide: str = "", indent: str = "") -> Iterator[_Row]:
+    """The children that are not shown share the last row."""
     yield _Row(guide, [group], is_open=True)
-    shown: list[tuple[Sequence[Group | int], bool]] = []
-    run: list[Group | int] = []
-    for child in (*group.children, None):
-        if child is not None and not any(index in wanted for index in members_of(child)):
-            run.append(child)
-            continue
-        count = min(pieces, len(run))
-        shown += [(run[i * len(run) // count : (i + 1) * len(run) // count], False) for i in range(count)]
-        run = []
-        if child is not None:
-            shown.append(([child], True))
-    for position, (items, is_wanted) in enumerate(shown):
-        branch, stem = ("└─ ", "   ") if position == len(shown) - 1 else ("├─ ", "│  ")
-        if is_wanted and isinstance(items[0], Group):
-            yield from _rows(items[0], wanted, pieces, indent + branch, indent + stem)
+    rest = [child for child in group.children if child not in shown]
+    parts = [[child] for child in group.children if len(rest) == 1 or child in shown] + [rest] * (len(rest) > 1)
+    for items in parts:
+        branch, stem = ("└─ ", "   ") if items is parts[-1] else ("├─ ", "│  ")
+        if isinstance(first := items[0], Group) and any(child in shown for child in first.children):
+            yield from _rows(first, shown, indent + branch, indent + stem)
         else:
             yield _Row(indent + branch, items)
 
 
 def _label(row: _Row, nodes: Sequence[NodeResult], marks: dict[str, str], width: int) -> Text:
-    def name_of(item: Group | int) -> str:
-        return item.label if isinstance(item, Group) else short_name(nodes[item])
-
     first = row.items[0]
     guide = row.guide if len(row.guide) <= width // 2 else "…" + row.guide[-(width // 2) :]
-    name, tail = plain(name_of(first)), Text()
+    name, tail = plain(first.label if isinstance(first, Group) else short_name(nodes[first])), Text()
     if len(row.items) == 1 and isinstance(first, int):
         node = nodes[first]
         if node.op.lower() not in name.plain.lower():
             name.append_text(plain(f" {node.op}", "dim"))
         if mark := marks.get(node.name):
             name.stylize("bold")
-            tail = Text(f" ◀ {mark}", "bold red" if mark == "culprit" else "yellow")
+            tail = Text(f" ◀ {mark}", "bold red" if mark.startswith(("culprit", "fault")) else "yellow")
         elif node.source and len(guide) + name.cell_len + len(node.source) + 3 < width:
             tail = plain(f"  {node.source}", "dim")
     elif not row.is_open:
-        if len(row.items) > 1:
-            name.append_text(plain(f" … {name_of(row.items[-1])}"))
-        count = sum(len(members_of(item)) for item in row.items)
-        tail = Text(f" ({count:,})", "dim")
+        members = [nodes[index].name for item in row.items for index in members_of(item)]
+        name = Text(f"{len(row.items):,} more", "dim") if len(row.items) > 1 else name
+        faults = sum(marks.get(member, "").startswith("fault") for member in members)
+        tail = Text(f" ({faults:,} faulty)", "red") if faults else Text()
     name.truncate(max(width - len(guide) - tail.cell_len, 4), overflow="ellipsis")
     return Text.assemble((guide, "dim"), name, tail)

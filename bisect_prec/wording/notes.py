@@ -71,8 +71,9 @@ def on_shares(shares: Shares, thorough: bool) -> Iterator[str]:
     runs = f"{len(shares.measured):,} of the {counted(shares.rounding, 'node')} that round"
     is_partial = len(shares.measured) < shares.rounding
     if shares.is_linear:
+        explained = f"Derivatives explain {percent(shares.explained)} of the noise. " if shares.explained else ""
         rest = " The others' effects are estimates, good to about 25%." * is_partial
-        yield from [f"The ranking measured {runs} in runs of their own.{rest}"] * thorough
+        yield from [f"{explained}The ranking measured {runs} in runs of their own.{rest}"] * thorough
         return
     why = "The error is not linear"
     if shares.lacking:
