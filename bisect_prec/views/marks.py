@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from statistics import median_high
 
 from rich.text import Text
 
@@ -42,6 +43,17 @@ def drift_of(node: NodeResult) -> float | None:
     return node.total if node.drift is None else node.drift
 
 
+def _drifts(nodes: Sequence[NodeResult]) -> list[float]:
+    """Of the float tensors, if there are any: shapes and indices are exact in most runs."""
+    floats = [node for node in nodes if node.low is not None] or nodes
+    return [drift for drift in map(drift_of, floats) if drift is not None]
+
+
+def handed_on(nodes: Sequence[NodeResult]) -> float | None:
+    """The error with which a module ends."""
+    return next(reversed(_drifts(nodes)), None)
+
+
 def drift_style(drift: float | None, report: Report) -> str:
     limits = [output.soundness.limit for output in report.outputs if output.soundness]
     return ratio_style(drift and drift / (max(limits, default=report.setup.rtol) or _rounding(report)))
@@ -58,12 +70,13 @@ def height(error: float, report: Report) -> float:
 
 
 def strip(nodes: Sequence[NodeResult], width: int, report: Report) -> Text:
-    """One bar for each stretch of nodes, as high as its worst error."""
+    """One bar for each stretch of nodes, as high as its median error. A spike that heals is no news."""
     text = Text()
     cells = min(width, len(nodes))
     for cell in range(cells):
         stretch = nodes[cell * len(nodes) // cells : (cell + 1) * len(nodes) // cells]
-        error = worst(map(drift_of, stretch))
+        known = _drifts(stretch)
+        error = median_high(known) if known else None
         bar = " " if error is None else BARS[round(height(error, report) * (len(BARS) - 1))]
         text.append(bar, drift_style(error, report))
     return text

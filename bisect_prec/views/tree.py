@@ -9,7 +9,19 @@ from rich.text import Text
 
 from ..grouping import Group, group_nodes, members_of, short_name
 from ..report import NodeResult, Report
-from .marks import drift_of, drift_style, error_text, has_shares, marks_of, plain, share_bar, share_text, strip, worst
+from .marks import (
+    drift_of,
+    drift_style,
+    error_text,
+    handed_on,
+    has_shares,
+    marks_of,
+    plain,
+    share_bar,
+    share_text,
+    strip,
+    worst,
+)
 
 Item = Group | int
 
@@ -44,11 +56,15 @@ def tree_lines(report: Report, width: int, most: int | None) -> list[Text]:
         line.truncate(label_width, overflow="ellipsis", pad=True)
         if is_shared:
             line.append(f"{share_text(nodes):>{_SHARE}} ").append(f"{share_bar(nodes, _BAR):{_BAR}}", "cyan")
-        drift = worst(map(drift_of, nodes))
+        if len(row.items) > 1:
+            lines.append(line)
+            line.rstrip()
+            continue
+        drift = handed_on(nodes)
         line.append(f"{error_text(drift):>{_FIGURE}}", drift_style(drift, report))
         if most is None:
             line.append(f"{error_text(worst(n.local for n in nodes)):>{_FIGURE}}")
-        lines.append(line + Text("  ") + strip(nodes, bars, report) if len(row.items) == 1 else line)
+        lines.append(line + Text("  ") + strip(nodes, bars, report))
     return lines
 
 
@@ -61,7 +77,7 @@ def _choose_rows(root: Group, report: Report, marks: dict[str, str], most: int |
     weight = {item: sum(weights[index] for index in members_of(item)) for item in parents}
     position = {node.name: index for index, node in enumerate(report.nodes)}
     firsts = {mark: position[name] for name, mark in reversed(marks.items()) if name in position}
-    marked = [firsts[mark] for mark in dict.fromkeys(marks.values()) if mark in firsts]
+    marked = [firsts[mark] for mark in dict.fromkeys(marks.values()) if mark in firsts.keys() - {"fault 1", "shows it"}]
     heavy = sorted((item for item in parents if weight[item] >= _SMALL), key=lambda item: -weight[item])
     shown: set[Item] = set()
     for item in (*marked, *heavy, *root.children[:most]):
