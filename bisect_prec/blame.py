@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,26 +25,36 @@ from .wording import notes
 from .wording.causes import evidence_of, remedy_of
 
 
-def blame(report: Report, screening: Screening, traced: Trace, fails: bool, settings: Settings) -> Report:
+class Investigation(NamedTuple):
+    report: Report
+    faults: tuple[Finding, ...] = ()
+    """Those of the report, as data for a repair."""
+
+
+def blame(report: Report, screening: Screening, traced: Trace, fails: bool, settings: Settings) -> Investigation:
     case, others = screening.case, screening.worst[1:]
     if settings.strict and not fails and (inner := _up_to_the_crossing(case, traced)):
         case, traced, others, fails = inner, replace(traced, outcome=inner.whole()), [], True
     faults, shares, leader = _search(case, traced, others, fails, settings)
     while leader and (segment := _unopened(faults, leader)):
         if segment.evidence == Unopened(too_wide=True):
-            return replace(report, probes=faults.probes, notes=(notes.on_wide_segment(segment.node, case),))
+            return Investigation(
+                replace(report, probes=faults.probes, notes=(notes.on_wide_segment(segment.node, case),))
+            )
         case = case.on(case.bench.on(case.emulation.opened(case.model, segment.node), case.judge))
         traced, opened = trace(case), (*report.opened, segment.node.name)
         report = replace(report, nodes=tuple(traced.nodes), first_crossing=traced.first_crossing, opened=opened)
         faults, shares, leader = _search(case, traced, others, fails, settings)
     listed = tuple(_faults(faults))
-    if listed and faults.boundary and faults.boundary.top not in {f.node.top for f in faults.findings}:
-        listed = (replace(listed[0], first_straw=faults.boundary.name), *listed[1:])
     faulty = {fault.node for fault in listed}
     share = shares.by_node().get(leader.node) if shares and leader else None
+    culprit = listed[0] if listed else _culprit(leader, share) if leader else None
+    # A session is cut only between the nodes of its main graph.
+    if culprit and leader and faults.boundary and faults.boundary not in (leader.node, leader.node.top):
+        culprit = replace(culprit, first_straw=faults.boundary.name)
     report = replace(
         report,
-        culprit=listed[0] if listed else _culprit(leader, share) if leader else None,
+        culprit=culprit,
         faults=listed,
         # What a fault pushes out of range is no harmless mask.
         nodes=tuple(replace(node, drift=node.l2) if node.name in faulty else node for node in report.nodes),
@@ -52,7 +63,8 @@ def blame(report: Report, screening: Screening, traced: Trace, fails: bool, sett
         row_groups=_row_groups(faults, screening) if report.failing_rows else (),
         notes=(*notes.on_probes(faults.probes), *notes.on_faults(faults)),
     )
-    return _with_shares(report, shares, faults, settings.rank) if shares else report
+    report = _with_shares(report, shares, faults, settings.rank) if shares else report
+    return Investigation(report, tuple(faults.findings))
 
 
 def _search(

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from .blame import blame
+from .blame import Investigation, blame
 from .diagnose.doubt import doubt_of
+from .diagnose.finding import Finding
 from .diagnose.foreign.examine import examine
 from .errors import InputError
 from .experiment import Case
@@ -22,7 +23,7 @@ from .settings import Settings
 from .wording import notes
 
 
-def investigate(screening: Screening, settings: Settings) -> Report:
+def investigate(screening: Screening, settings: Settings) -> Investigation:
     case, shown = screening.case, screening.worst[0]
     traced = trace(case)
     check_judge(case)
@@ -43,14 +44,15 @@ def investigate(screening: Screening, settings: Settings) -> Report:
         ratios = screening.row_ratios if screening.outcome else outcome.row_ratios(case.batch.real_rows or rows)
         if ratios is not None:
             report = replace(report, rows=len(ratios), failing_rows=tuple(np.flatnonzero(ratios > 1).tolist()))
+    faults: tuple[Finding, ...] = ()
     if "prefixes" in case.subject.can:
-        report = blame(report, screening, traced, outcome.fails, settings)
+        report, faults = blame(report, screening, traced, outcome.fails, settings)
     else:
         report, shown = _compared(report, screening, outcome, settings)
     unchecked = case.emulation.reference.unchecked
     is_partial = settings.strict and screening.batches > 1 and "nodes" not in case.subject.can
     fails = outcome.fails or bool(settings.strict and report.first_crossing)
-    return replace(
+    report = replace(
         report,
         verdict=_verdict(fails, undefined, bool(unchecked) or is_partial),
         notes=(
@@ -65,6 +67,7 @@ def investigate(screening: Screening, settings: Settings) -> Report:
             replace(node, unchecked=_unchecked(case, node.name)) if unchecked else node for node in report.nodes
         ),
     )
+    return Investigation(report, faults)
 
 
 def _verdict(fails: bool, undefined: str | None, has_gaps: bool) -> Verdict:
@@ -118,7 +121,7 @@ def _compared(report: Report, screening: Screening, outcome: Outcome, settings: 
     )
     if outcome.fails and not report.undefined and not replay.shows_layers:
         own = screen(screening.bench.node_by_node(), screening.all_batches, screening.progress)
-        report = _with_own_run(report, investigate(own, replace(settings, strict=False)))
+        report = _with_own_run(report, investigate(own, replace(settings, strict=False)).report)
     return report, examined.placed
 
 

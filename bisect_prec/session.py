@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import __version__
+from .blame import Investigation
 from .data.dataset import Batch, Dataset, DataSource
 from .errors import InputError
 from .experiment import Bench, Case
@@ -119,8 +120,12 @@ class Session:
         return screen(self.bench, self.batches, self._tell, runner, self.settings.strict)
 
     @cached_property
+    def investigation(self) -> Investigation:
+        return investigate(self.screening, self.settings)
+
+    @cached_property
     def report(self) -> Report:
-        report = investigate(self.screening, self.settings)
+        report = self.investigation.report
         notes = [*self.dataset.notes, *report.notes]
         if "nodes" in self.bench.subject.can and not isinstance(self._source, Model):
             reason = refusal_of(self._source, self.bench.subject.deployment.libraries)

@@ -93,7 +93,7 @@ def test_the_suggested_command_works(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = save(Path(), *rms_norm(), name="my model")
     out = cli(*files, "--precision", "float16", "--rtol", "y:0.01", "--metric", "elementwise").out
-    (line,) = (line for line in out.splitlines() if line.startswith("  try"))
+    (line,) = (line for line in out.splitlines() if line.startswith("Try"))
     assert cli(*shlex.split(line)[2:]).code == 0 and (tmp_path / "my model.float16.onnx").exists()
 
 
@@ -156,7 +156,7 @@ def test_flags_options_and_settings_are_the_same_set():
 
 def test_assert_precise_fails_with_the_short_report():
     assert assert_precise(*rms_norm()).verdict == "pass"
-    with pytest.raises(AssertionError, match=r"(?s)^FAIL.*Culprit +square.*overflow"):
+    with pytest.raises(AssertionError, match=r"(?s)^FAIL.*Fault 1 +square.*overflow"):
         assert_precise(*rms_norm(), precision="float16")
 
 

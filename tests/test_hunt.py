@@ -7,7 +7,7 @@ import pytest
 
 from bisect_prec.report import Report
 
-from .models import normal, parse, rms_norm
+from .models import normal, parse, rms_norm, save
 
 SQUARE = "g (float[2] x) => (float[2] y) { y = Mul(x, x) }"
 HALF = ("--precision", "float16")
@@ -162,3 +162,9 @@ def test_the_budget_ends_the_search(hunt):
 def test_bad_flags(hunt, flags, message):
     done, _ = hunt(SQUARE, *flags)
     assert done.code == 2 and message in done.err
+
+
+def test_pushing_a_logit_to_zero_does_not_fail_a_sound_model(cli, tmp_path):
+    model = parse("g (float[1, 16] x) => (float[1, 4] y) { y = MatMul(x, w) }", w=normal(16, 4, seed=1))
+    path, _ = save(tmp_path, model, {})
+    assert cli("hunt", path, "--val-range", "[-1,1]", "--seeds", 20, "--push", 1000).code == 0

@@ -31,7 +31,7 @@ def find(
     data: Data = None,
     *,
     settings: Settings,
-    every_node: Annotated[bool, typer.Option("--all", help="Show every node in the tree.")] = False,
+    every_node: Annotated[bool, typer.Option("--all", help="Show every fault, and every node in the tree.")] = False,
     tui: Annotated[bool, typer.Option("--tui", help="Explore the result interactively.")] = False,
     json: Json = None,
     html: Annotated[Path | None, _file("--html", "Save the report as one offline page.", "FILE")] = None,

@@ -69,9 +69,7 @@ def _as_given(texts: list[str], flag: str) -> list[str]:
 
 
 _FLAGS = {
-    "precision": _Flag(
-        str, "P", "Run as float32, float16, bfloat16, tf32, float8e4m3fn, float8e5m2 or int8. Default: as stored."
-    ),
+    "precision": _Flag(str, "P", "Run as float32, float16, bfloat16, tf32, a float8 type or int8. Default: as stored."),
     "rtol": _Flag(str, "[NAME:]R", "Judge each element, with this relative tolerance.", _limits),
     "atol": _Flag(str, "[NAME:]A", "Judge each element, with this absolute tolerance.", _limits),
     "metric": _Flag(

@@ -113,7 +113,7 @@ class Judge:
             max(size, min(rms, 1.0)),
             unit,
             np.sort(as_rows(values), 0) if any(metric.name == "quantile" for metric in metrics) else None,
-            None if metrics else soundness.population_of([batch.table(name, unit) for batch in batches]),
+            None if metrics else soundness.population_of([batch.table(name, unit) for batch in batches], self.limits),
         )
 
     def outcome(self, outputs: Values, expected: Expected) -> Outcome:

@@ -16,6 +16,8 @@ _CHANCE, _CHANCE_AMONG_FEW, _FEW = 1e-3, 0.02, 8
 # A value this far below its neighbours is float64's own rounding of zero.
 ZERO_ON_PAPER = 1e-14
 _MASK_GAP, _COLUMN_GAP = 100, 30
+# Training leaves a few channels of a wide vector this far below the others, where nothing reads them.
+_CHANNELS, _DEAD = 64, 1e-4
 
 
 class Population(NamedTuple):
@@ -33,8 +35,8 @@ class Population(NamedTuple):
     is_few: bool
 
     @classmethod
-    def of(cls, rows: Array, live: Array) -> "Population":
-        """From a matrix, and the elements of it that count."""
+    def of(cls, rows: Array, live: Array, slack: float = 1.0) -> "Population":
+        """From a matrix, and the elements of it that count. A dead channel may be off by `slack` times more."""
         ceiling = _ceiling(np.abs(rows[live]))
         live = live & (np.abs(rows) < ceiling)
         rows = np.where(live, rows, 0)
@@ -47,6 +49,8 @@ class Population(NamedTuple):
             # After a Relu, a column may be the tip of an ordinary one, and such tips come in every size.
             apart &= sizes <= _below_gap(sizes)
         columns = np.where(apart, sizes, np.maximum(sizes, size))
+        if len(sizes) >= _CHANNELS:
+            columns = np.where(columns < _DEAD * np.median(sizes), slack * columns, columns)
         return cls(ceiling, size, _large(_spreads(rows, live)), chance / max(distinct, 1), columns, is_few)
 
     def row_scales(self, rows: Array, live: Array) -> Array:

@@ -17,7 +17,7 @@ from ..numerics.error import ratios, unravel
 from ..numerics.formats import FORMATS, Array
 from .population import Population, rms
 
-PROBABILITY_FLOOR = 0.01
+PROBABILITY_FLOOR, _RUINED = 0.01, 0.75
 # The population is that of the first rows that hold this many elements.
 BASIS_ELEMENTS = 1 << 23
 
@@ -120,7 +120,7 @@ def table_of(values: Array, counted: Array, floors: Array | None) -> Table:
 
 
 @np.errstate(all="ignore")
-def population_of(tables: Sequence[Table]) -> Population:
+def population_of(tables: Sequence[Table], limits: Limits | None = None) -> Population:
     """Of the batches that have as many columns as the first."""
     columns = tables[0].live.shape[2]
     alike = [table for table in tables if table.live.shape[2] == columns]
@@ -130,7 +130,7 @@ def population_of(tables: Sequence[Table]) -> Population:
         ]
         for side in ([table.values for table in alike], [table.live & ~table.floored for table in alike])
     )
-    return Population.of(values, live)
+    return Population.of(values, live, min(_RUINED / limits.part, 5) if limits else 1)
 
 
 def yardsticks_of(table: Table, population: Population | None) -> list[Yardsticks | None]:

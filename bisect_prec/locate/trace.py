@@ -103,9 +103,10 @@ def _suspect(case: Case, results: list[NodeResult], outcome: Outcome) -> Node | 
         return results[node.index].drift or 0.0
 
     node = case.model.producer.get(outcome.worst_output or "") if outcome.fails else None
-    least = min(drift(node), 1) / 10 if node else 0
-    while node and (worst := max(producers(node), key=drift, default=None)) and drift(worst) > least:
-        node = worst
+    path = [node] if node else []
+    while path and (earlier := [each for each in producers(path[-1]) if each.index < path[-1].index]):
+        path.append(max(earlier, key=drift))
+    node = next((each for each in reversed(path) if drift(each) > min(drift(path[0]), 1) / 10), node)
     while node and (worst := next((p for p in producers(node) if results[p.index].total == np.inf), None)):
         node = worst
     return node

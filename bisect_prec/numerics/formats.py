@@ -58,7 +58,7 @@ class Format:
     min_exponent: int
     largest: float
     rtol: float
-    """The default relative tolerance. docs/tolerances.md gives the measurements behind it."""
+    """For judging element by element without --rtol. It is well above what sound networks need in the main."""
     saturates: bool = False
 
     @property

@@ -138,7 +138,7 @@ def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragra
         text = f"{place_of(report.by_name[crossing.node], crossing.iteration)}: {crossing.detail}{heals}"
         yield Paragraph("Crossing", f"First at {text}")
     if report.verdict == "pass" and (overflows := [node.name for node in report.nodes if node.overflows]):
-        yield Paragraph("Overflow", f"In {listed(overflows, 3)}. It is harmless on this data.")
+        yield Paragraph("Overflow", f"In {listed(overflows, 3)}. The outputs pass all the same.")
     if report.failing_rows and (report.rows or 0) > 1:
         rows = report.failing_rows
         share = percent(len(rows) / (report.rows or 1))
@@ -197,7 +197,7 @@ def _diagnosis(report: Report, culprit: Culprit) -> Iterator[Paragraph]:
     yield Paragraph("  cause", f"{culprit.cause}: {culprit.evidence}")
     if culprit.fused_into and culprit.fused_into not in culprit.evidence:
         yield Paragraph("", f"In the session it becomes {culprit.fused_into}.")
-    if culprit.first_straw and not report.noise:
+    if culprit.first_straw and report.faults and not report.noise:
         yield Paragraph("", f"The outputs already fail after {culprit.first_straw}, but by far less.")
     if not report.doubt:
         yield Paragraph("  remedy", culprit.remedy)

@@ -68,7 +68,7 @@ def on_wide_segment(segment: Node, case: Case) -> str:
 
 
 def on_shares(shares: Shares, thorough: bool) -> Iterator[str]:
-    runs = f"{len(shares.measured):,} of the {counted(shares.rounding, 'node')} that round"
+    runs = f"{len(shares.measured):,} of {counted(shares.rounding, 'rounding node')}"
     is_partial = len(shares.measured) < shares.rounding
     if shares.is_linear:
         explained = f"Derivatives explain {percent(shares.explained)} of the noise. " if shares.explained else ""
@@ -81,7 +81,7 @@ def on_shares(shares: Shares, thorough: bool) -> Iterator[str]:
     elif shares.explained:
         why = f"Derivatives explain {percent(shares.explained)} of the error"
     rest = " The others' shares are unknown, and one may be larger." + " --rank measures more." * (not thorough)
-    yield f"{why}, so {runs} were measured in runs of their own.{rest * is_partial}"
+    yield f"{why}, so the shares come from runs of {runs}.{rest * is_partial}"
 
 
 def on_own_run(theirs: set[int] | None, ours: set[int], own_fails: bool, is_alike: bool) -> str:

@@ -8,7 +8,7 @@ from bisect_prec.export.repro_rules import rules_of
 from bisect_prec.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
 from tests.judge.arrays import judge_for, judged
 
-# Twice the noise of the noisiest sound models in docs/tolerances.md.
+# About the noise of the noisiest sound models in docs/tolerances.md.
 NOISE = {FLOAT32: 3e-5, FLOAT16: 0.01, BFLOAT16: 0.06}
 SHAPES = [(1, 1000), (4000, 1), (5000,), (1, 40, 64), (30, 10), (2, 8, 7, 7), (1, 1, 9000)]
 
@@ -44,6 +44,15 @@ def test_a_ruined_row_or_column_fails_however_large_its_neighbours(fmt, size, ki
     judgement = judged(got, reference, fmt=fmt)
     assert judgement.ratio > 1 and judgement.tally.part.kind == kind
     assert np.flatnonzero(judgement.by_row() > 1).tolist() == ([1] if kind == "row" else [0, 1, 2])
+
+
+@pytest.mark.parametrize(("columns", "fails"), [(8, True), (384, False)])
+def test_a_dead_channel_of_a_wide_vector_may_be_coarse(columns, fails):
+    reference = np.random.default_rng(0).normal(size=(2, 20, columns))
+    reference[..., 5] *= 1e-6
+    got = reference.copy()
+    got[..., 5] *= 1.3
+    assert (judged(got, reference, fmt=FLOAT16).ratio > 1) == fails
 
 
 @pytest.mark.parametrize("rows", [1, 2, 64, 20_000])

@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import starmap
 
 import numpy as np
 
 from ...errors import InputError
 from ...graph.model import Values
+from ...judge.judgement import Judgement
 from ...locate.outputs import describe_outputs
 from ...locate.undefined import explain_nan, has_unexplained_nan, nothing_compared
 from ...phrases import counted
@@ -149,12 +151,17 @@ def _push(
 
 
 def _only_tightens(trial: Trial, origin: Trial) -> bool:
-    """The default atol follows the outputs' size, so any model can be made to fail by shrinking them to noise."""
+    """Default limits follow the outputs' size, so any model can be made to fail by shrinking them to noise."""
     now, before = trial.case.judge, origin.case.judge
-    return trial.badness[0] < np.inf and any(
-        now.tolerance_for(name).atol_for(basis.size) < now.tolerance_for(name).atol_for(before.bases[name].size) / 2
-        for name, basis in now.bases.items()
-    )
+    if not (trial.outcome and trial.outcome.outputs and trial.outcome.ratio < np.inf):
+        return False
+    at_first_scale = before.outcome(trial.outcome.outputs, trial.case.target).judgements
+
+    def is_tighter(name: str, judgement: Judgement) -> bool:
+        atol, first_atol = (now.tolerance_for(name).atol_for(judge.bases[name].size) for judge in (now, before))
+        return atol < first_atol / 2 or (bool(judgement.tally) and at_first_scale[name].ratio < judgement.ratio / 2)
+
+    return any(starmap(is_tighter, trial.outcome.judgements.items()))
 
 
 def _why_undefined(trial: Trial) -> str:

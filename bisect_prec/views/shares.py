@@ -1,0 +1,81 @@
+"""The list of shares that the TUI and the HTML page show: one entry for each node, or for each module."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..grouping import Group, members_of
+from ..report import Effect, Report
+from .marks import error_text, handed_on, has_shares, share_of, share_text
+
+NO_SHARES = "This report has no shares. They are computed for a failure, and with --rank for a pass."
+_TRUSTED = 0.8, 1.2
+
+
+class Entry(NamedTuple):
+    """A figure that is unknown is None."""
+
+    item: Group | int
+    name: str
+    share: float | None
+    share_text: str
+    effect: Effect | None
+    error: float | None
+
+    @property
+    def effect_text(self) -> str:
+        return error_text(self.effect.effect) if self.effect else "?"
+
+    @property
+    def basis(self) -> str:
+        return "" if self.effect is None else "a run" if self.effect.measured else "derivatives"
+
+
+ORDERS: dict[str, Callable[[Entry], float | None]] = {
+    "share": lambda entry: entry.share,
+    "effect": lambda entry: entry.effect.effect if entry.effect else None,
+    "error": lambda entry: entry.error,
+    "graph order": lambda entry: -members_of(entry.item)[0],
+}
+
+
+def node_entries(report: Report) -> list[Entry]:
+    return _entries(report, [(index, node.name) for index, node in enumerate(report.nodes)], report.ranking)
+
+
+def module_entries(report: Report, root: Group) -> list[Entry]:
+    return _entries(report, [(group, group.name) for group in root.groups() if group.name], report.module_ranking)
+
+
+def _entries(report: Report, items: Sequence[tuple[Group | int, str]], ranking: Sequence[Effect] | None) -> list[Entry]:
+    """Without shares, only what was ranked is listed."""
+    effects, is_shared, entries = {effect.node: effect for effect in ranking or ()}, has_shares(report), []
+    for item, name in items:
+        if is_shared or name in effects:
+            nodes = [report.nodes[index] for index in members_of(item)]
+            share = share_of(nodes) if any(node.share is not None for node in nodes) else None
+            entries.append(Entry(item, name, share, share_text(nodes), effects.get(name), handed_on(nodes)))
+    return entries
+
+
+def first_order(report: Report) -> str:
+    return "share" if has_shares(report) else "effect"
+
+
+def in_order(entries: Sequence[Entry], order: str) -> list[Entry]:
+    """The largest first, and the unknown last."""
+    key = ORDERS[order]
+    return sorted(entries, key=lambda entry: (key(entry) is None, -(key(entry) or 0)))
+
+
+def about_shares(report: Report) -> str:
+    """What they are shares of, and how far to trust them."""
+    if not has_shares(report):
+        return "This report has effects, but no shares." if report.ranking else NO_SHARES
+    text = f"Shares of the noise at the outputs{', with the faults cured' if report.faults else ''}."
+    if report.explained is not None:
+        low, high = _TRUSTED
+        doubt = "" if low <= report.explained <= high else ", so trust only what comes from a run"
+        text += f" The derivatives explain {report.explained:.0%} of it{doubt}."
+    if unknown := sum(node.share is None for node in report.nodes):
+        text += f" {unknown:,} of {len(report.nodes):,} nodes {'has' if unknown == 1 else 'have'} no known share (?)."
+    return text
