@@ -83,7 +83,7 @@ def underflow(at: Inquiry) -> Finding | None:
         return None
     rounding, index = _most_harmful(at, candidates, below)
     nan = at.ripple.first_nan
-    found = at.found("underflow", _lost(at, rounding, index)._replace(then=nan and nan[0]), magnified=not nan)
+    found = at.found("underflow", _lost(at, rounding, index)._replace(then=nan and nan[0]))
     remedy: Remedy = "raise_constant" if rounding.role == "weight" and rounding.values.size == 1 else "scale_up"
     is_logged = any(reader.op == "Log" for reader in at.case.model.consumers.get(rounding.tensor, ()))
     return replace(found, remedies=("log_domain",) if is_logged and remedy == "scale_up" else (remedy, "widen"))
@@ -108,7 +108,10 @@ def discontinuity(at: Inquiry) -> Finding | None:
         return None
     # Of several flips, the one that matters is the one whose pinning brings the cure.
     flip = ripple.flips[flips[find_boundary(is_cured_up_to, -1, len(flips) - 1)[1]]] if flips else None
-    return at.found("discontinuity", Flipped(flip, ripple.raised), "integers", "accept_ties")
+    if flip and flip.node is at.node:
+        flip = flip._replace(operands=tuple((float(at.format.round(np.array(x))), x) for _, x in flip.operands))
+    found = at.found("discontinuity", Flipped(flip, ripple.raised), "integers", "accept_ties")
+    return replace(found, is_fault=at.stands_out)
 
 
 def cancellation(at: Inquiry) -> Finding | None:
@@ -167,12 +170,8 @@ def _errors(rounding: Rounding) -> Array:
 def _most_harmful(
     at: Inquiry, roundings: list[Rounding], errors: Callable[[Rounding], Array]
 ) -> tuple[Rounding, tuple[int, ...]]:
-    """Where no derivative tells, a weight or an input comes before what was computed from it."""
     found = [(r, *at.element_that_matters(errors(r), r.slot, r.role == "result")) for r in roundings]
-    is_given = {*at.case.model.weights, *at.case.model.graph.inputs}
-    rounding, index, _ = max(
-        found, key=lambda each: (each[2] * (1.01 if each[0].tensor in is_given else 1), each[0].tensor in is_given)
-    )
+    rounding, index, _ = max(found, key=lambda each: each[2])
     return rounding, index
 
 

@@ -10,13 +10,13 @@ from ..graph.model import Node, Value, Values
 from ..judge.judgement import Outcome
 from ..judge.soundness import Limits
 from ..locate.bisect import Prober
-from ..numerics.error import distances, unravel
+from ..numerics.error import unravel
 from ..numerics.formats import Array, Format, is_float
 from ..report import Cause
 from ..subjects.emulated import Rounding, Variant
 from .finding import Evidence, Finding, Magnifier, Remedy
 from .ripple import Pinned, Pins, follow
-from .sensitivity import Sensitivity, Target
+from .sensitivity import Passage, Sensitivity, Target
 
 # In roundings of the outputs. A whole sound network stays under the first, and one node of it under the second.
 _BROKEN, _ORDINARY = Limits(64, 320), 16
@@ -29,13 +29,19 @@ class Inquiry:
         self.case.progress("Finding the cause", 0, None)
         self._start = prober.run_to(prober.place_of(node) - 1)
         self._before, self._plan = prober.plan.up_to(node.index - 1), prober.plan.up_to(node.index)
-        rules = map(self.case.rule, (self._before, self._plan))
-        self.ripple = ripple = follow(self._start, next(rules), next(rules), node, self.case.reference)
+        before, after = map(self.case.rule, (self._before, self._plan))
+        self.ripple = ripple = follow(self._start, before, after, node, self.case.reference)
         self.effect = (
             self.case.assess(ripple.outputs, ripple.baseline) if ripple.outputs else Outcome({}, None, ripple.raised)
         )
         """Of this node's rounding alone."""
         self._cures: dict[Variant, bool] = {}
+        if len(ripple.changes) > 1 and self._sensitivity:
+            # The iteration that changed most may not lead to the element that fails. An infinite change always counts.
+            weights = {trip: passage.after for trip, passage in self._sensitivity.at_origin.items()}
+            trip = max(ripple.changes, key=lambda trip: ripple.changes[trip] * (weights.get(trip) or 1e-300))
+            if trip != self.origin.iteration:
+                self.ripple = follow(self._start, before, after, node, self.case.reference, trip)
 
     @property
     def origin(self) -> Step:
@@ -62,7 +68,7 @@ class Inquiry:
         )
 
     def _is_cure(self, outcome: Outcome) -> bool:
-        return outcome.size < self.effect.size / 2 or (self.effect.fails and not outcome.fails and outcome.ratio < 0.5)
+        return outcome.size < self.effect.size / 2
 
     def rerun(self, variant: Variant, inputs: list[Value] | None = None) -> list[Value] | None:
         """The node alone. None if the operator refuses these inputs."""
@@ -95,18 +101,16 @@ class Inquiry:
     @property
     def stands_out(self) -> bool:
         """Whether it is a fault: it breaks the outputs alone, or is far from ordinary and most of the error."""
-        is_most = self.effect.ratio >= self.whole.ratio / 2 and self.effect.l2 >= self.whole.l2 / 2
+        is_most = self.effect.l2 >= self.whole.l2 / 2
         return self.effect.fails and (self._plainly.fails or (is_most and self.size_in_roundings >= _ORDINARY))
 
     @cached_property
     def reads_are_guilty(self) -> bool:
         """Whether the harm is done before the node's result is rounded."""
-        is_inexact = any(r.role != "result" and (distances(r.rounded, r.values) > 0).any() for r in self.roundings)
-        return is_inexact and not self.is_cured_by(Variant.EXACT_WRITES)
+        return not self.is_cured_by(Variant.EXACT_WRITES)
 
     @cached_property
     def _sensitivity(self) -> Sensitivity | None:
-        """At the exact values or, where the path is flat there, at the rounded ones."""
         name = self.effect.worst_output
         worst = self.effect.judgements[name].worst if name else None
         if self.ripple.first_nan:
@@ -116,22 +120,26 @@ class Inquiry:
             target = Target(worst.position, name)
         else:
             return None
-        plans = (self._before, self._plan) if self.ripple.outputs else (self._before,)
-        found = (Sensitivity(self.case, self._start, self.case.rule(plan), self.origin, target) for plan in plans)
-        return next((sensitivity for sensitivity in found if sensitivity.is_known), None)
+        return Sensitivity(self.case, self._start, self.case.rule(self._before), self.node, target)
+
+    @property
+    def _passage(self) -> Passage | None:
+        return self._sensitivity.at_origin.get(self.origin.iteration) if self._sensitivity else None
 
     @cached_property
     def magnifier(self) -> Magnifier | None:
         """None if no one node stands out."""
+        if not (self._sensitivity and self._passage):
+            return None
         # A kernel's own roundings are magnified by its operator, as those of its inputs are.
         is_inside = self.reads_are_guilty or self._cures.get(Variant.IDEAL, False)
-        return self._sensitivity.magnifier(self.size_in_roundings, is_inside) if self._sensitivity else None
+        return self._sensitivity.magnifier(self._passage, self.size_in_roundings, is_inside)
 
     def element_that_matters(
         self, errors: Array, slot: int = 0, is_output: bool = True
     ) -> tuple[tuple[int, ...], float]:
         """Where these errors of a tensor move the failing element most, and by how much."""
-        known = self._sensitivity
+        known = self._passage
         cotangent = (known.outputs if is_output else known.inputs)[slot] if known else None
         with np.errstate(all="ignore"):
             moves = (

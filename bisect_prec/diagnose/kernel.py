@@ -30,7 +30,7 @@ def kernel(at: Inquiry) -> Finding | None:
             ]
             if first and at.is_cured_by(Variant.IDEAL):
                 return at.found("kernel", Miss(first[0], first[1]), "other_operators", "report")
-        elif ulps(a, b, at.format).max(initial=0) > _ULPS and at.is_cured_by(Variant.IDEAL):
+        elif distances(a, b).any() and at.is_cured_by(Variant.IDEAL):
             return _squared(at) or _missed(at, slot, a, b)
     return None
 
@@ -52,7 +52,7 @@ def _missed(at: Inquiry, slot: int, got: np.ndarray, ideal: np.ndarray) -> Findi
     terms = terms_of(at.node, at.origin.inputs, ideal)
     if miss.ulps <= terms:
         return at.found("absorption", miss._replace(terms=terms), "sum_in_stages")
-    return at.found("kernel", miss, "other_operators", "report", magnified=True)
+    return at.found("kernel", miss, "other_operators", "report")
 
 
 def _moved_by_a_rounding(at: Inquiry, slot: int, index: tuple[int, ...]) -> float:

@@ -16,7 +16,7 @@ from ..graph.roles import is_quantized
 from ..numerics.error import are_real, as_tensor, deviation, distances, same_memory, unravel
 from ..numerics.formats import Array, is_float
 from ..numerics.sizes import typical_size
-from ..reference.registry import has_trait
+from ..reference.registry import has_trait, operator_of
 from .finding import Changed
 
 Pins = dict[tuple[Node, Iteration], dict[int, Value]]
@@ -28,7 +28,9 @@ class Ripple:
     outputs: Values | None = None
     raised: NodeError | None = None
     origin: Step | None = None
-    """The baseline's step of the node itself, in the iteration where it changed most."""
+    """The baseline's step of the node itself, in the iteration where it changed most, or the one asked for."""
+    changes: dict[Iteration, float] = field(default_factory=dict)
+    """How much the node's result changed in each."""
     result: list[Value] = field(default_factory=list)
     """What the subject made of that step."""
     flips: dict[Node, Changed] = field(default_factory=dict)
@@ -40,7 +42,7 @@ class Ripple:
     """Where an infinity turns into a wrong finite number."""
 
 
-def follow(start: Run, before: Rule, after: Rule, origin: Node, reference: Engine) -> Ripple:
+def follow(start: Run, before: Rule, after: Rule, origin: Node, reference: Engine, at: Iteration = ()) -> Ripple:
     ripple, baseline, changed, largest = Ripple(), start.copy(), start.copy(), -1.0
 
     def changed_steps() -> Iterator[Step]:
@@ -53,8 +55,8 @@ def follow(start: Run, before: Rule, after: Rule, origin: Node, reference: Engin
     infinite: set[str] = set()
     for old, new in in_step(baseline.steps(before), changed_steps()):
         if old and old.node is origin:
-            error = _change(old, new) if new else -1.0
-            if ripple.origin is None or error > largest:
+            error = ripple.changes[old.iteration] = _change(old, new) if new else -1.0
+            if old.iteration == at if at else ripple.origin is None or error > largest:
                 largest, ripple.origin, ripple.result = error, old, new.outputs if new else []
         if old and new and not old.node.bodies and not all(map(same_memory, old.outputs, new.outputs)):
             with np.errstate(all="ignore"):
@@ -112,8 +114,10 @@ def _changed(old: Step, new: Step, slot: int, weights: Array) -> Changed | None:
 def operands_at(step: Step, index: tuple[int, ...], shape: tuple[int, ...]) -> tuple[float, ...]:
     """The float inputs at one element of an elementwise operator's result, or none for other operators."""
     floats = [x for x in step.inputs if is_float(x)]
+    operator = operator_of(step.node)
+    has_axis = operator and "axis" in (operator.keywords or ())
+    is_mixing = has_axis or (has_trait(step.node, "sums") and not has_trait(step.node, "adds"))
     try:
-        is_mixing = has_trait(step.node, "sums") and not has_trait(step.node, "adds")
         return () if is_mixing else tuple(float(np.broadcast_to(x, shape)[index]) for x in floats)
     except ValueError:
         return ()
