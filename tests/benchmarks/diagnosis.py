@@ -42,7 +42,7 @@ def main(seeds=7):
     for name, draws in {**dict.fromkeys([*FAMILIES, *NOISY], seeds), "several": 6 * seeds}.items():
         for seed in range(draws):
             for example in draw(name, seed):
-                verdict, said, are_faults = result = said_of(example)
+                _, said, are_faults = result = said_of(example)
                 if not (is_exact := is_right(example, *result)):
                     misses.append(f"{name} {seed}: {miss(example, *result)}")
                 if not example.planted:

@@ -96,7 +96,7 @@ class Builder:
         text = f"<{listed}>" * bool(listed) + f"({', '.join(x.name for x in inputs)})"
         exact, rounded = (_NUMPY[op](*(x[side] for x in inputs), **attributes) for side in (1, 2))
         if on_kernel:
-            rounded = _on_onnxruntime(op + text, inputs)
+            rounded = _on_onnxruntime(op + text, inputs, self.weights)
         return Tensor(self.node(op, text), exact, self.round(rounded))
 
     def on_grid(self, x, step):
@@ -134,11 +134,12 @@ class Builder:
         return parse(f"{head} {{ {' '.join(self.lines)} }}", **self.weights)
 
 
-def _on_onnxruntime(call, inputs):
+def _on_onnxruntime(call, inputs, weights):
     x, *others = inputs
     feed = x.rounded.astype(np.float32)
     model = parse(
-        f"g (float{list(feed.shape)} {x.name}) => (float y) {{ y = {call} }}", **{w.name: w.rounded for w in others}
+        f"g (float{list(feed.shape)} {x.name}) => (float y) {{ y = {call} }}",
+        **{w.name: weights[w.name] for w in others},
     )
     model.graph.output[0].CopyFrom(onnx.ValueInfoProto(name="y"))
     options = onnxruntime.SessionOptions()

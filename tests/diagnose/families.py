@@ -225,6 +225,22 @@ def one_minus_cosine(g, h):
     return g("Div", g("Div", g("Sub", 1.0, cosine), scale), scale), [cosine]
 
 
+@family("cancellation", SINGLE)
+def one_minus_sigmoid(g, h):
+    """The kernel is an ULP or so off, as any may be."""
+    shift = g.sizes((0.1, 1), (11, 14))
+    p = g("Sigmoid", g("Add", g("Tanh", h), shift))
+    return g("Mul", g("Sub", 1.0, p), np.exp(shift)), [p]
+
+
+@family("cancellation", SINGLE)
+def offset_in_a_norm(g, h):
+    """The kernel rounds the mean, which it then subtracts."""
+    x = g.input(g.uniform(-2, 2) + g.sizes((0.1, 1), (3e4, 3e5)))
+    unit = g("LayerNormalization", x, np.ones(WIDTH), on_kernel=True)
+    return unit, [unit]
+
+
 @family("absorption")
 def log_of_one_plus(g, h):
     scale = g.sizes((0.3, 0.5), (g.unit / 2, g.unit * 3))
@@ -275,6 +291,14 @@ def phase(g, h):
     return g("Mul", g("Sin", angle), 2.0), [angle]
 
 
+@family("amplification")
+def sum_of_angles(g, h):
+    """The terms have one size and one sign, so neither is absorbed and nothing cancels."""
+    size = g.sizes((0.1, 1), (0.1 / g.unit, 0.5 / g.unit))
+    angle = g("Add", *(g.input(g.held(g.uniform(1, 2) * size)) for _ in range(2)))
+    return g("Mul", g("Sin", angle), 2.0), [angle]
+
+
 @family("amplification", SINGLE)
 def high_power(g, h):
     power, x = g.held(g.size((1, 10), (1e5, 1e6))), g.held(g.uniform(1, 2))
@@ -322,6 +346,14 @@ def classifier(g, h):
     return g("Softmax", g("Mul", dense(g, h), 2.0))
 
 
+@family("accumulation", table=NOISY)
+def small_updates(g, h):
+    """The terms are far smaller than the total, and keep most of their size."""
+    for _ in range(g.rng.integers(10, 20)):
+        h = g("Add", h, g("Mul", g("Tanh", dense(g, h)), max(0.01, 16 * g.unit)))
+    return h
+
+
 @family("absorption", table=NOISY)
 def stalled_counter(g, h):
     total = g.input(g.held(g.rng.uniform(1, 1.9, (STEPS, ROWS, WIDTH))))
@@ -331,7 +363,7 @@ def stalled_counter(g, h):
 
 
 def draw(name, seed):
-    """A family's graph and its control. The name `several` plants two or three faults."""
+    """A family's graph and its control. Names joined by + plant several faults, and `several` picks two or three."""
     for attempt in range(200):
         key = [zlib.crc32(name.encode()), seed, attempt]
         with np.errstate(all="ignore"):
@@ -360,8 +392,8 @@ def _faulty(name, seed, key):
         fitting = [family for family in FAMILIES.values() if precision in family.precisions]
         families = [fitting[i] for i in rng.choice(len(fitting), 2 + seed % 2, replace=False)]
     else:
-        families = [FAMILIES[name]]
-        precision = rng.choice(families[0].precisions)
+        families = [FAMILIES[each] for each in name.split("+")]
+        precision = rng.choice([p for p in families[0].precisions if all(p in each.precisions for each in families)])
     everything = set(range(len(families)))
 
     def built(harmful):
