@@ -342,3 +342,10 @@ def test_the_saved_reference_covers_every_batch(tmp_path, cli):
     np.savez(tmp_path / "other.npz", y=-x)
     cli(*files, "--against", tmp_path / "other.npz", "--batch-size", 2, "--save-reference", tmp_path / "r.npz")
     np.testing.assert_array_equal(np.load(tmp_path / "r.npz")["y"], -x)
+
+
+@pytest.mark.parametrize("rows", [16, 60_000])
+def test_the_length_of_a_product_s_sum_does_not_grow_with_the_rows(against, rows):
+    model = parse("g (float[N, 24] x) => (float[N, 32] y) { y = Gemm(x, w) }", w=W)
+    x = normal(rows, 24)
+    assert against({"y": x @ W * np.float32(1.002)}, model, x).comparison.explanation == "logic"
