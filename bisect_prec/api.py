@@ -1,6 +1,7 @@
 """The calls for scripts. Each takes paths, or a model and arrays in memory."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
@@ -26,9 +27,20 @@ def save_repro(
     return Session(model, data, Settings.of(options)).save_repro(_path(folder, "folder"))
 
 
-def fix(model: ModelSource, data: DataSource, output: str | os.PathLike[str], **options: Unpack[Options]) -> Fix:
-    """Write the model in `precision`, with as few nodes kept wide as lets it pass."""
-    return Session(model, data, Settings.of(options)).fix(_path(output, "output"))
+def fix(
+    model: ModelSource,
+    data: DataSource,
+    output: str | os.PathLike[str],
+    *,
+    rewrite: bool = False,
+    narrow_io: str | Sequence[str] = (),
+    **options: Unpack[Options],
+) -> Fix:
+    """Write the model in `precision`, with few nodes kept wide, if it passes on this data and on other data."""
+    globs = [narrow_io] if isinstance(narrow_io, str) else narrow_io
+    if not (isinstance(globs, Sequence) and all(isinstance(glob, str) for glob in globs)):
+        raise InputError(f"The option narrow_io takes names or globs, not {narrow_io!r:.60}.")
+    return Session(model, data, Settings.of(options)).fix(_path(output, "output"), rewrite, globs)
 
 
 def _path(value: str | os.PathLike[str], name: str) -> Path:

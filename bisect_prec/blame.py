@@ -11,13 +11,14 @@ from .diagnose.faults import Fault, Faults, Kind, find_faults
 from .diagnose.finding import Finding, Fusion, Unopened
 from .diagnose.fusions import diagnose_session
 from .experiment import Case
-from .graph.model import Graph, Node
+from .graph.model import Graph, Model, Node
 from .grouping import group_nodes
 from .judge.judgement import Outcome
 from .judge.metrics import ELEMENTWISE, Metric
 from .locate.screen import Placed, Screening
 from .locate.shares import Shares, shares_of
 from .locate.trace import Trace, trace
+from .repair.rewrite import can_rewrite
 from .report import Culprit, Effect, Noise, Report, RowGroup
 from .search.budget import Budget
 from .settings import Settings
@@ -31,11 +32,13 @@ class Investigation(NamedTuple):
     """Those of the report, as data for a repair."""
 
 
-def blame(report: Report, screening: Screening, traced: Trace, fails: bool, settings: Settings) -> Investigation:
+def blame(
+    report: Report, screening: Screening, traced: Trace, fails: bool, settings: Settings, with_shares: bool
+) -> Investigation:
     case, others = screening.case, screening.worst[1:]
     if settings.strict and not fails and (inner := _up_to_the_crossing(case, traced)):
         case, traced, others, fails = inner, replace(traced, outcome=inner.whole()), [], True
-    faults, shares, leader = _search(case, traced, others, fails, settings)
+    faults, shares, leader = _search(case, traced, others, fails, settings, with_shares)
     while leader and (segment := _unopened(faults, leader)):
         if segment.evidence == Unopened(too_wide=True):
             return Investigation(
@@ -44,8 +47,8 @@ def blame(report: Report, screening: Screening, traced: Trace, fails: bool, sett
         case = case.on(case.bench.on(case.emulation.opened(case.model, segment.node), case.judge))
         traced, opened = trace(case), (*report.opened, segment.node.name)
         report = replace(report, nodes=tuple(traced.nodes), first_crossing=traced.first_crossing, opened=opened)
-        faults, shares, leader = _search(case, traced, others, fails, settings)
-    listed = tuple(_faults(faults))
+        faults, shares, leader = _search(case, traced, others, fails, settings, with_shares)
+    listed = tuple(_faults(faults, case.model))
     faulty = {fault.node for fault in listed}
     share = shares.by_node().get(leader.node) if shares and leader else None
     culprit = listed[0] if listed else _culprit(leader, share) if leader else None
@@ -68,7 +71,7 @@ def blame(report: Report, screening: Screening, traced: Trace, fails: bool, sett
 
 
 def _search(
-    case: Case, traced: Trace, others: list[Placed], fails: bool, settings: Settings
+    case: Case, traced: Trace, others: list[Placed], fails: bool, settings: Settings, with_shares: bool
 ) -> tuple[Faults, Shares | None, Finding | None]:
     """The faults, the shares of the noise that is left, and the culprit."""
     if not (fails and traced.outcome.fails):
@@ -77,7 +80,7 @@ def _search(
     cases = (Case(case.bench, placed.batch, case.progress) for placed in others)
     budget = Budget("Searching for faults", settings.budget, case.progress)
     faults = find_faults(case, traced, cases, settings.exhaustive, budget)
-    shares = _shares(case, faults, traced, settings)
+    shares = _shares(case, faults, traced, settings) if with_shares else None
     if faults.kinds:
         return faults, shares, faults.findings[0]
     leader = _leader_of_the_noise(faults, shares)
@@ -135,12 +138,13 @@ def _culprit(finding: Finding, share: float | None = None) -> Culprit:
     )
 
 
-def _faults(faults: Faults) -> Iterator[Culprit]:
+def _faults(faults: Faults, model: Model) -> Iterator[Culprit]:
     for number, kind in enumerate(faults.kinds):
         for fault in kind.faults:
             cured = sorted({node for nodes in fault.cure.values() for node in nodes}, key=lambda node: node.index)
             keep = tuple(node.name for node in cured if not node.bodies)
-            yield replace(_culprit(fault.finding), kind=number, harm=max(harm.l2 for harm in kind.harm), keep=keep)
+            harm, has_rule = max(harm.l2 for harm in kind.harm), can_rewrite(fault.finding, model)
+            yield replace(_culprit(fault.finding), kind=number, harm=harm, keep=keep, can_rewrite=has_rule)
 
 
 def _row_groups(faults: Faults, screening: Screening) -> tuple[RowGroup, ...]:

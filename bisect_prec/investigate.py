@@ -23,7 +23,7 @@ from .settings import Settings
 from .wording import notes
 
 
-def investigate(screening: Screening, settings: Settings) -> Investigation:
+def investigate(screening: Screening, settings: Settings, with_shares: bool = True) -> Investigation:
     case, shown = screening.case, screening.worst[0]
     traced = trace(case)
     check_judge(case)
@@ -46,7 +46,7 @@ def investigate(screening: Screening, settings: Settings) -> Investigation:
             report = replace(report, rows=len(ratios), failing_rows=tuple(np.flatnonzero(ratios > 1).tolist()))
     faults: tuple[Finding, ...] = ()
     if "prefixes" in case.subject.can:
-        report, faults = blame(report, screening, traced, outcome.fails, settings)
+        report, faults = blame(report, screening, traced, outcome.fails, settings, with_shares)
     else:
         report, shown = _compared(report, screening, outcome, settings)
     unchecked = case.emulation.reference.unchecked

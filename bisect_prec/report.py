@@ -175,6 +175,8 @@ class Culprit:
     """The outputs' relative L2 error with this kind of fault, and the others cured."""
     keep: tuple[str, ...] = ()
     """The nodes that were changed to cure it."""
+    can_rewrite: bool = False
+    """Whether `fix --rewrite` has a rule for it."""
 
 
 @dataclass(frozen=True)

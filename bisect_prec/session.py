@@ -16,9 +16,11 @@ from .data.dataset import Batch, Dataset, DataSource
 from .errors import InputError
 from .experiment import Bench, Case
 from .export import arrays
-from .export.fix import Fix, Fixer, raised_for
+from .export.converted import narrow_interface, raised_for
+from .export.fix import Fix
 from .export.repro import Saved, save_cut, save_repro, save_selection
 from .files import check_writable, digest_of
+from .fixing import Fixer
 from .graph.cut import find_node, span
 from .graph.export import check_replaceable, data_file_of
 from .graph.limits import Limits
@@ -32,13 +34,16 @@ from .numerics.error import as_tensor
 from .numerics.formats import Array
 from .prepare import prepare
 from .progress import Progress, silent
-from .repair.widen import with_wide_nodes
+from .repair.draws import PARTS, Draw
+from .repair.rewrite import Rewrite, rewritten
+from .repair.widen import Widening
 from .report import OutputResult, Report, Setup, Source
 from .runtime.loadable import refusal_of
 from .settings import Limit, Settings
 
 # A report identifies at most this many of its input files.
 _MAX_SOURCES = 64
+_REWRITE_ROUNDS = 4
 
 
 class WhatIf(NamedTuple):
@@ -133,21 +138,32 @@ class Session:
         return replace(report, notes=tuple(notes), setup=self._setup())
 
     @cached_property
+    def _without_shares(self) -> Investigation:
+        """For `fix`, which measures them itself if it needs them."""
+        return investigate(self.screening, self.settings, with_shares=False)
+
+    @cached_property
     def case(self) -> Case:
         """The only batch or the worst, for our own run of it. Its nodes are those of the report."""
         if "tensors" in self.bench.subject.can:
             return screen(self.bench.node_by_node(), self.batches, self._tell).case
+        return self._case_of(self.report) if self.settings.reference else self.screening.case
+
+    def _case_of(self, report: Report) -> Case:
         case = self.screening.case
-        closed = [node for node in case.model.nodes if case.emulation.inside(node)]
-        for node in (node for node in closed if node.name in self.report.opened):
+        for node in [node for node in case.model.nodes if case.emulation.inside(node) and node.name in report.opened]:
             case = case.on(case.bench.on(case.emulation.opened(case.model, node), case.judge))
         return case
 
     def cases(self) -> Iterator[Case]:
-        """One for each batch, all judged as `case` is. A lone batch is `case` itself, which has already run."""
+        """One for each batch, all judged as `case` is."""
+        return self._cases_like(self.case)
+
+    def _cases_like(self, case: Case) -> Iterator[Case]:
+        """A lone batch is the case itself, which has already run."""
         if len(list(itertools.islice(self.batches(), 2))) == 1:
-            return iter([self.case])
-        return (Case(self.case.bench, batch, self._tell) for batch in self.batches())
+            return iter([case])
+        return (Case(case.bench, batch, self._tell) for batch in self.batches())
 
     def _setup(self) -> Setup:
         tolerance, facts = self.bench.judge.tolerance, self.bench.subject.facts
@@ -175,7 +191,7 @@ class Session:
     def what_if(self, wide: Collection[str]) -> WhatIf:
         """The outputs of the traced batch when these nodes run in the next wider format."""
         self._require_nodes()
-        outcome = with_wide_nodes(self.case, wide)
+        outcome = Widening(self.case).trial(wide)(self.case)
         raised = str(outcome.raised) if outcome.raised else None
         return WhatIf(outcome.ratio, describe_outputs(outcome, self.case), raised, self.case.emulation.wide.name)
 
@@ -208,22 +224,48 @@ class Session:
     def save_converted(self, path: Path, keep: Collection[str]) -> Fix:
         """The model in the subject's precision, with these nodes wide. The result says if it passes."""
         session, notes = self._convertible(path)
-        fix = Fixer(session.case, self.report, session.cases).save(keep, path)
-        return replace(fix, bytes_before=self._model_bytes(), notes=(*notes, *fix.notes))
+        fix = Fixer(Widening(session.case), self.report, Draw(session.cases)).save(keep, path)
+        return self._completed(fix, self.report, notes)
 
-    def fix(self, path: Path) -> Fix:
-        session, notes = self._convertible(path)
-        report = session.report
+    def fix(self, path: Path, rewrite: bool = False, narrow_io: Sequence[str] = ()) -> Fix:
+        original, notes = self._convertible(path)
+        if rewrite and self.settings.reference:
+            raise InputError("--rewrite changes the original. Pass that as MODEL, and leave out --reference.")
+        narrow = narrow_interface(original.model, original.bench.subject.facts, narrow_io)
+        report = original._without_shares.report
         unchecked = [node.name for node in report.nodes if node.unchecked]
         if report.undefined or unchecked:
             why = report.undefined or f"{unchecked[0]} has no float64 reference."
             raise InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
-        fix = Fixer(session.case, report, session.cases).fix(path, self.settings.budget)
-        return replace(
-            fix,
-            bytes_before=self._model_bytes(),
-            notes=(*session.dataset.notes, *session.bench.subject.facts.caveats, *notes, *fix.notes),
-        )
+        session, rewrites = original._rewritten() if rewrite else (original, ())
+        found = session._without_shares.report
+        fixer = Fixer(Widening(session._case_of(found), narrow), found, original._in_parts(report))
+        fix = replace(fixer.fix(path, self.settings.budget), rewrites=rewrites)
+        return self._completed(fix, report, [*original.dataset.notes, *original.bench.subject.facts.caveats, *notes])
+
+    def _rewritten(self) -> tuple["Session", tuple[Rewrite, ...]]:
+        """One fault can hide another, so the rewritten model is examined again."""
+        session, rewrites = self, list[Rewrite]()
+        for _ in range(_REWRITE_ROUNDS):
+            model, more = rewritten(session.case, session._without_shares.faults, session.cases)
+            if not more:
+                break
+            session, rewrites = session.changed(self.settings, model), [*rewrites, *more]
+        return session, tuple(rewrites)
+
+    def _in_parts(self, report: Report) -> Draw:
+        """A lone batch of many independent rows is cut up, so that a part can be held out."""
+        case, rows = self._case_of(report), report.rows or 0
+        if self.screening.batches > 1 or rows < 2 * PARTS:
+            return Draw(partial(self._cases_like, case))
+        bench = replace(case.bench, judge=case.judge)
+        return Draw(lambda: (Case(bench, part, self._tell) for part in self.dataset.split(case.batch, rows // PARTS)))
+
+    def _completed(self, fix: Fix, before: Report, notes: Sequence[str]) -> Fix:
+        ratio = np.inf if before.raised else max((output.ratio for output in before.outputs), default=0.0)
+        size = sum(path.stat().st_size for path in self.model.files) or None
+        notes = (*notes, *fix.notes) if fix.path else (*fix.notes, *notes)
+        return replace(fix, ratio_before=ratio, doubt=before.doubt, bytes_before=size, notes=notes)
 
     def _convertible(self, path: Path) -> tuple["Session", list[str]]:
         """This session, at an opset that has the precision."""
@@ -232,9 +274,6 @@ class Session:
         check_replaceable(path)
         model, notes = raised_for(self.model, self.bench.subject.facts)
         return (self if model is self.model else self.changed(self.settings, model)), notes
-
-    def _model_bytes(self) -> int | None:
-        return sum(path.stat().st_size for path in self.model.files) or None
 
     def save_reference(self, path: Path) -> None:
         arrays.save_npz(path, arrays.reference_outputs(self.cases()))

@@ -105,7 +105,11 @@ class Settings:
     def changed(self) -> dict[str, Any]:
         """The settings that differ from the defaults."""
         defaults = vars(Settings())
-        return {name: value for name, value in vars(self).items() if value != defaults[name] and value != []}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if value != defaults[name] and not (isinstance(value, list) and not value)
+        }
 
 
 def _fits(value: Any, kind: Any) -> bool:

@@ -199,12 +199,12 @@ def test_with_far_outliers_minmax_loses_to_step_size_and_percentile_to_clipping(
     assert percentile.clipping_loss > 0.99 and percentile.step < minmax.step / 10 and 0 < percentile.clipped < 1e-4
 
 
-def test_fix_for_int8_gives_the_nodes_to_exclude_and_a_qdq_model_that_onnxruntime_runs(cli, tmp_path):
+def test_fix_for_int8_gives_the_nodes_kept_and_a_qdq_model_that_onnxruntime_runs(cli, tmp_path):
     body = "h = MatMul(x, w) up = Add(h, big) down = Sub(up, big) y = MatMul(down, w)"
     model = parse(f"g (float[8, 40] x) => (float[8, 40] y) {{ {body} }}", w=normal(40, 40, scale=0.2), big=500)
     feeds = {"x": normal(8, 40, seed=1)}
     done = cli("fix", *save(tmp_path, model, feeds), "--precision", "int8", "-o", tmp_path / "out.onnx")
-    assert 'nodes_to_exclude=["up", "down"]' in done.out
+    assert "Kept up, down." in done.words
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
     weights = [t for t in onnx.load(tmp_path / "out.onnx").graph.initializer if t.dims == [40, 40]]
     assert [t.data_type for t in weights] == [onnx.TensorProto.INT8]

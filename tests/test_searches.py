@@ -7,10 +7,10 @@ import pytest
 
 from bisect_prec.grouping import group_nodes
 from bisect_prec.repair.shrink import slice_values
-from bisect_prec.repair.widen import search_keep
 from bisect_prec.report import NodeResult
 from bisect_prec.search.boundary import find_boundary, find_first
 from bisect_prec.search.budget import OutOfBudget
+from bisect_prec.search.keep import NOISE_MARGIN, Level, search_keep
 from bisect_prec.search.leaders import search_effects
 from bisect_prec.search.subset import minimize
 
@@ -68,36 +68,53 @@ def test_minimize_is_one_minimal_for_any_test(seed):
     assert not any(accepts([other for other in kept if other != item]) for item in kept)
 
 
-NAMES = [f"n{i}" for i in range(600)]
+def units(*names):
+    return [frozenset(name.split()) for name in names]
 
 
-def test_keep_starts_from_the_evidence():
-    passes = Counted(lambda nodes: {"n1", "n2"} <= set(nodes))
-    assert search_keep(NAMES, [["n0"], ["n0", "n1", "n2", "n3"]], passes) == (["n1", "n2"], True)
-    assert passes.calls[0] == NAMES and len(passes.calls) <= 12
+def no_levels(cured):
+    raise AssertionError("there is no noise to buy down")
 
 
-def test_keep_finds_nodes_that_the_evidence_missed():
-    passes = Counted(lambda nodes: {"n7", "n300", "n599"} <= set(nodes))
-    assert search_keep(NAMES, [["n0"]], passes).nodes == ["n7", "n300", "n599"]
-    assert len(passes.calls) <= 70
+def test_keep_drops_the_cures_that_are_not_needed_and_whole_kinds_at_once():
+    ratio = Counted(lambda nodes: 0.1 if {"a", "c1", "c2"} <= nodes else math.inf)
+    kept = search_keep(units("a", "b", "c1 c2 c3", "d1 d2"), no_levels, lambda nodes, _: ratio(nodes))
+    assert (kept.nodes, kept.finished) == ({"a", "c1", "c2", "c3"}, True) and len(set(ratio.calls)) <= 10
 
 
-def test_keep_does_not_assume_that_widening_helps():
-    assert search_keep(NAMES, [["n0", "n4"]], lambda nodes: "n4" in nodes and "n5" not in nodes).nodes == ["n4"]
-    assert search_keep(NAMES, [["n0"]], lambda nodes: False).nodes is None
-    assert search_keep(NAMES, [], lambda nodes: True) == ([], True)
+def noise(total):
+    """Node k has a share of the squared error that falls as 1 / k, and each level keeps 20 more."""
+    shares = 1 / np.arange(1, 201) / (1 / np.arange(1, 201)).sum()
+    levels = [
+        Level(tuple(frozenset([k]) for k in range(i, i + 20)), shares[i + 20 :].sum() ** 0.5) for i in range(0, 200, 20)
+    ]
+    return lambda cured: levels, lambda nodes, _: total * sum(x for k, x in enumerate(shares) if k not in nodes) ** 0.5
+
+
+@pytest.mark.parametrize("total", [0.9, 1.5, 2, 4])
+def test_noise_is_bought_down_to_the_first_level_with_a_margin(total):
+    levels, ratio = noise(total)
+    kept = search_keep([], levels, ratio)
+    assert ratio(kept.nodes, 1) <= NOISE_MARGIN < ratio(range(len(kept.nodes) - 20), 1)
+    errors = [error for _, error in kept.curve]
+    assert errors == sorted(errors, reverse=True) and errors[0] == pytest.approx(total)
+
+
+def test_without_room_for_a_margin_a_set_that_passes_is_still_found():
+    levels, ratio = noise(2)
+    assert search_keep([], levels, lambda nodes, _: max(ratio(nodes, 1), 0.95)).nodes == set(range(60))
+    assert search_keep([], levels, lambda nodes, _: max(ratio(nodes, 1), 1.05)).nodes is None
 
 
 @pytest.mark.parametrize("stop", [OutOfBudget, KeyboardInterrupt])
 def test_a_stopped_keep_search_returns_its_best_tried_set(stop):
-    def passes(nodes):
-        if len(counted.calls) > 4:
+    def ratio(nodes, _):
+        if len(nodes) < 3:
             raise stop
-        return "n2" in nodes
+        return 0.1
 
-    counted = Counted(passes)
-    assert search_keep(NAMES, [], counted) == (NAMES[:4], False)
+    kept = search_keep(units("a", "b", "c"), no_levels, ratio)
+    assert (kept.nodes, kept.finished) == ({"a", "b", "c"}, False)
 
 
 def test_ranking_finds_the_leaders_from_modules_down():

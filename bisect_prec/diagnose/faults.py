@@ -189,4 +189,6 @@ def _continues(finding: Finding, fault: Fault, case: Case) -> bool:
             return True
     if any(is_range) or "quantization" in (finding.cause, earlier.cause):
         return finding.node is earlier.node and finding.cause == earlier.cause
+    if finding.cause == earlier.cause == "amplification" and not earlier.magnifier:
+        return earlier.node.top in case.model.ancestors(finding.node.top.outputs)  # one chaotic stretch
     return finding.node in cured or (finding.shown_by or finding.node) is (earlier.shown_by or earlier.node)

@@ -1,7 +1,7 @@
 """Writing a precision into a model, so that the file itself rounds as the emulation did."""
 
 from collections import ChainMap
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -45,17 +45,22 @@ def handles_containers(node: Node) -> bool:
     return "Sequence" in node.op or "Optional" in node.op
 
 
-def convert(model: Model, precision: Precision, for_deployment: bool) -> Model:
-    """For deployment, nodes and weights get the narrow types, and inputs and outputs keep theirs.
+def convert(
+    model: Model, precision: Precision, for_deployment: bool, narrow_io: Mapping[str, Format] | None = None
+) -> Model:
+    """For deployment, nodes and weights get the narrow types. Inputs and outputs keep theirs, but for `narrow_io`.
 
     Otherwise every tensor is float32, weights are unrounded, and each rounding is a pair of nodes there
     and back. onnxruntime's CPU provider shows those, where it would compute a 16-bit graph in float32.
     """
-    return _Converter(model, precision, for_deployment).converted()
+    return _Converter(model, precision, for_deployment, narrow_io or {}).converted()
 
 
 class _Converter:
-    def __init__(self, model: Model, precision: Precision, for_deployment: bool) -> None:
+    def __init__(
+        self, model: Model, precision: Precision, for_deployment: bool, narrow_io: Mapping[str, Format]
+    ) -> None:
+        self._narrow_io = narrow_io
         self._model, self._precision, self._deploying = model, precision, for_deployment
         self._tensor_names, self._node_names = UniqueNames(model.types), UniqueNames(model.by_name)
         self._types, self._weights = dict(model.types), dict(model.weights)
@@ -72,6 +77,11 @@ class _Converter:
         self._containers = {name for name, declared in model.declared.items() if not declared.HasField("tensor_type")}
 
     def converted(self) -> Model:
+        for name in self._model.defaults:
+            if name in self._narrow_io:
+                self._weights[name] = _stored_as(self._weights[name], self._carrier(self._narrow_io[name]))
+                self._types[name] = self._weights[name].elem_type
+            self._declare(name, name)
         graph = self._graph(self._model.graph, ChainMap())
         return replace(self._model, graph=graph, weights=self._weights, types=self._types, declared=self._declared)
 
@@ -82,7 +92,7 @@ class _Converter:
 
     def _boundary_format(self, tensor: str) -> Format:
         """Of the inputs and outputs of graphs."""
-        stored = FLOAT_TYPES[self._model.types[tensor]]
+        stored = self._narrow_io.get(tensor) or FLOAT_TYPES[self._model.types[tensor]]
         return stored if self._deploying or (stored is FLOAT64 and self._keeps_double) else FLOAT32
 
     def _is_float(self, tensor: str) -> bool:
@@ -166,7 +176,7 @@ class _Converter:
         if rounder is rounded_to:
             return name
         if (name, rounder) not in scope.copies:
-            is_weight = name in self._weights
+            is_weight = name in self._weights and name not in self._model.defaults
             scope.copies[name, rounder] = (self._weight if is_weight else self._rounded)(name, rounder, scope)
         return scope.copies[name, rounder]
 
@@ -261,6 +271,11 @@ class _Converter:
         scope.nodes.append(Node(node_name, op, "", self._model.opsets.get("", 13), inputs, [name], proto))
         self._types[name] = elem_type
         return name
+
+
+def _stored_as(weight: Weight, elem_type: int) -> Weight:
+    dtype = helper.tensor_dtype_to_np_dtype(elem_type)
+    return Weight(elem_type, weight.shape, lambda: FLOAT_TYPES[elem_type].round(weight.read()).astype(dtype))
 
 
 _UNPACKING = ("SequenceAt", "ConcatFromSequence", "SequenceLength", "OptionalHasElement", "OptionalGetElement", "Loop")

@@ -82,6 +82,7 @@ def type_of(value: Value, elem_type: int) -> TypeProto:
 
 def export(model: Model, graph: Graph | None = None, types: Mapping[str, TypeProto] | None = None) -> Exported:
     """`graph` is a selection of the model's nodes, and `types` adds to the types that the model declares."""
+    defaults = () if graph else model.defaults
     graph = graph or model.graph
     proto = onnx.ModelProto(producer_name=_PRODUCER, producer_version=__version__)
     proto.metadata_props.extend(model.header.metadata_props)
@@ -90,8 +91,9 @@ def export(model: Model, graph: Graph | None = None, types: Mapping[str, TypePro
     # From IR 4 on, an initializer need not be an input.
     proto.ir_version = max(4, helper.find_min_ir_version_for(list(proto.opset_import), ignore_unknown=True))
     proto.graph.CopyFrom(_graph_proto(graph, "main", {**model.declared, **(types or {})}))
+    proto.graph.input.extend(ValueInfoProto(name=name, type=model.declared[name]) for name in defaults)
     held = {}
-    for name in graph.captures:
+    for name in dict.fromkeys((*graph.captures, *defaults)):
         weight = model.weights[name]
         plain = weight.elem_type <= TensorProto.BFLOAT16 and weight.elem_type != TensorProto.STRING
         if plain and math.prod(weight.shape) > _INLINE_ELEMENTS:

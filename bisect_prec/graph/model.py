@@ -155,6 +155,11 @@ class Model:
         return frozenset(name for graph in (self.graph, *bodies) for name in graph.outputs)
 
     @property
+    def defaults(self) -> tuple[str, ...]:
+        """The inputs that have a default. Before IR 4, every weight had to be listed as an input."""
+        return self.overridable if self.header.ir_version >= 4 else ()
+
+    @property
     def files(self) -> list[Path]:
         """The model's file and its external data."""
         external = (weight.file for weight in self.weights.values())

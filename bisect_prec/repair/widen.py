@@ -1,120 +1,104 @@
-"""Which nodes to keep wide, so that the rest of the model can be narrow."""
+"""A model with some nodes kept wide: which nodes can be, and how it then runs."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
-from ..errors import Cancelled, InputError
-from ..experiment import AS_SUBJECT, Case
+from ..errors import InputError
+from ..experiment import AS_SUBJECT, Case, Plan
+from ..graph.convert import handles_containers
 from ..graph.evaluate import Engine
 from ..graph.model import Model, Node, Values
-from ..graph.types import FLOAT_TYPES
+from ..graph.roles import is_size_input
+from ..graph.schemas import signature_of
+from ..graph.types import FLOAT_TYPES, TYPE_OF_FORMAT
 from ..judge.judgement import Outcome
-from ..numerics.error import finite_range
-from ..numerics.formats import Format, is_float
-from ..report import Report
-from ..search.budget import OutOfBudget
-from ..search.subset import minimize
-from ..subjects.emulated import Variant
+from ..numerics.formats import FLOAT64, Format, is_float
+from ..runtime.precision import Uniform
+from ..subjects.emulated import Emulated, Variant
+from ..subjects.paired.match import SEGMENT
+from .draws import Trial
 
 
-class Kept(NamedTuple):
-    nodes: list[str] | None
-    """None if no set was found."""
-    finished: bool
+@dataclass
+class Widening:
+    case: Case
+    narrow_io: Mapping[str, Format] = field(default_factory=dict)
+    """The inputs and outputs that do not keep their declared types."""
+    unloadable: list[str] = field(default_factory=list)
+    """Nodes whose narrow form onnxruntime was seen to refuse."""
+
+    @cached_property
+    def _floats(self) -> list[Node]:
+        model = self.case.model
+        return [n for n in model.nodes if not n.bodies and has_floats(n, model) and n.op not in ("Shape", "Size")]
+
+    @cached_property
+    def formless(self) -> list[str]:
+        """The nodes that compute sizes, or have no narrow form."""
+        model, fmt = self.case.model, self.case.format
+        nodes = self._floats if fmt.fraction_bits < 23 else []
+        return [node.name for node in nodes if node.is_size or handles_containers(node) or lacks(node, model, fmt)]
+
+    @cached_property
+    def never_wide(self) -> list[str]:
+        """Those for which onnxruntime has no float64 kernel."""
+        case, narrow = self.case, self.case.emulation
+        if narrow.wide is not FLOAT64:
+            return []
+        wide = Emulated(narrow.reference, Uniform(FLOAT64))
+        case.attempt(lambda: case.start().finish(lambda node: narrow if narrow.inside(node) else wide))
+        nodes = (node for node in self._floats if not node.is_size)
+        return [node.name for node in nodes if node.name in wide.without_kernel or lacks(node, case.model, FLOAT64)]
+
+    @property
+    def required(self) -> list[str]:
+        return [*self.formless, *self.unloadable]
+
+    @cached_property
+    def candidates(self) -> frozenset[str]:
+        return frozenset(node.name for node in self._floats if not node.is_size) - {*self.formless, *self.never_wide}
+
+    def plan(self, keep: Collection[str]) -> Plan:
+        by_name = self.case.model.by_name
+        if unknown := set(keep) - by_name.keys():
+            raise InputError(f"The model has no node {min(unknown)}.")
+        return AS_SUBJECT.but(map(by_name.__getitem__, keep), Variant.WIDE)
+
+    def trial(self, keep: Collection[str]) -> Trial:
+        """Runs any case's data as a converted model would, and judges it by that case's reference."""
+        model, rule = self.case.model, self.case.rule(self.plan(keep))
+
+        def engine(node: Node) -> Engine:
+            self.case.progress("Running", node.index, len(model.nodes))
+            return rule(node)
+
+        def judged(case: Case) -> Outcome:
+            start = case.start(as_declared(case.batch.feeds, model, self.narrow_io), model)
+            return case.attempt(lambda: as_declared(start.finish(engine), model, self.narrow_io))
+
+        return judged
 
 
-def search_keep(ordered: Sequence[str], seeds: Sequence[Sequence[str]], passes: Callable[[list[str]], bool]) -> Kept:
-    """A passing set from which no node can be dropped. `ordered` has the likeliest nodes first.
-
-    Widening can make things worse, so no result is inferred: every set that is returned was tried.
-    If `passes` raises OutOfBudget, Cancelled or KeyboardInterrupt, the best set so far is returned.
-    """
-    best: list[str] | None = None
-    tried: dict[frozenset[str], bool] = {}
-
-    def accepts(nodes: list[str]) -> bool:
-        nonlocal best
-        if frozenset(nodes) not in tried:
-            tried[frozenset(nodes)] = passes(nodes)
-        if tried[frozenset(nodes)] and (best is None or len(nodes) < len(best)):
-            best = nodes
-        return tried[frozenset(nodes)]
-
-    try:
-        everything_passes = accepts(list(ordered))
-        starts = [[], *([name for name in ordered if name in seed] for seed in map(set, seeds))]
-        if everything_passes:
-            starts += _doubling(ordered, 2 * max(map(len, starts)))
-        any(map(accepts, starts))
-        return Kept(best and minimize(best, accepts), True)
-    except (OutOfBudget, Cancelled, KeyboardInterrupt):
-        if best is None:
-            raise
-        return Kept(best, False)
-
-
-def _doubling(ordered: Sequence[str], length: int) -> Iterator[list[str]]:
-    length = max(length, 2)
-    while length < len(ordered):
-        yield list(ordered[:length])
-        length *= 2
-
-
-def evidence(
-    model: Model, report: Report, candidates: Collection[str], fmt: Format
-) -> tuple[list[str], list[list[str]]]:
-    """The candidates from most to least suspect, and the sets to try first."""
-    results = report.by_name
-
-    def magnitude(tensor: str) -> float:
-        if (
-            tensor in model.weights
-            and model.weights[tensor].shape in ((), (1,))
-            and is_float(value := model.weights[tensor].read())
-        ):
-            return max(map(abs, finite_range(value)))
-        result = results[model.producer[tensor].name] if tensor in model.producer else None
-        return max(abs(result.low or 0), abs(result.high or 0)) if result else 0.0
-
-    too_large = [
-        node.name
-        for node in model.nodes
-        if results[node.name].overflows or any(magnitude(name) > fmt.largest for name in (*node.inputs, *node.outputs))
-    ]
-    blamed = [fault.node for fault in report.faults or filter(None, [report.culprit])]
-    cured = [name for fault in report.faults for name in fault.keep]
-    seeds = [blamed, cured, too_large, [*cured, *too_large]]
-    by_error = sorted(candidates, key=lambda name: -_suspicion(name, report))
-    ordered = [name for name in dict.fromkeys((*blamed, *cured, *too_large, *by_error)) if name in candidates]
-    return ordered, sorted(seeds, key=len)
-
-
-def _suspicion(node: str, report: Report) -> float:
-    """A node's share of the noise, or half of a producer's, whose rounding it would take on."""
-    result = report.by_name[node]
-    return max([result.share or 0, *((report.by_name[name].share or 0) / 2 for name in result.producers)])
-
-
-def with_wide_nodes(case: Case, keep: Collection[str]) -> Outcome:
-    """Runs a case as a converted model with the same interface would."""
-    model = case.model
-    if unknown := set(keep) - model.by_name.keys():
-        raise InputError(f"The model has no node {min(unknown)}.")
-    rule = case.rule(AS_SUBJECT.but(map(model.by_name.__getitem__, keep), Variant.WIDE))
-
-    def engine(node: Node) -> Engine:
-        case.progress("Running", node.index, len(model.nodes))
-        return rule(node)
-
-    return case.attempt(lambda: as_declared(case.start(as_declared(case.batch.feeds, model)).finish(engine), model))
-
-
-def as_declared(values: Values, model: Model) -> Values:
+@np.errstate(all="ignore")
+def as_declared(values: Values, model: Model, narrow: Mapping[str, Format] | None = None) -> Values:
     """Rounded to the types of the model's interface."""
-    with np.errstate(all="ignore"):
-        return {
-            name: FLOAT_TYPES[model.types[name]].round(x) if is_float(x) and model.types[name] in FLOAT_TYPES else x
-            for name, x in values.items()
-        }
+    formats = {name: (narrow or {}).get(name, FLOAT_TYPES.get(model.types[name])) for name in values}
+    return {name: fmt.round(x) if is_float(x) and (fmt := formats[name]) else x for name, x in values.items()}
+
+
+def has_floats(node: Node, model: Model) -> bool:
+    return any(model.types[name] in FLOAT_TYPES for name in (*node.inputs, *node.outputs) if name)
+
+
+def lacks(node: Node, model: Model, fmt: Format, opset: int | None = None) -> bool:
+    """Whether the operator's schema has no such type for a float input, or for its first output."""
+    signature = signature_of(node, opset)
+    floats = [slot for slot, name in enumerate(node.inputs) if name and model.types[name] in FLOAT_TYPES]
+    if node.bodies or signature is None:
+        return not node.bodies and node.domain != SEGMENT
+    slots = [signature.input(slot) for slot in floats if not is_size_input(node, slot)]
+    slots += [signature.output(0)] if node.outputs[0] and model.types[node.outputs[0]] in FLOAT_TYPES else []
+    return any(TYPE_OF_FORMAT[fmt] not in slot.types for slot in slots)

@@ -256,8 +256,9 @@ def next_command(report: Report) -> str | None:
     inputs = [setup.model, *setup.data]
     can_fix = setup.precision in ("float32", "float16", "bfloat16", "int8") and not options.get("strict")
     if can_fix and precision:
+        rewrite = ["--rewrite"] * any(fault.can_rewrite for fault in report.faults)
         output = f"{PurePath(setup.model).stem}.{'fixed' if precision == 'float32' else precision}.onnx"
-        words = ["fix", *inputs, "--precision", precision, *flags_of(options), "-o", output]
+        words = ["fix", *inputs, "--precision", precision, *flags_of(options), *rewrite, "-o", output]
     else:
         words = [*inputs, *(["--precision", precision] if precision else []), *flags_of(options), "--repro", "repro"]
     return shlex.join(["bisect-prec", *words])

@@ -166,7 +166,7 @@ def _magnified(finding: Finding) -> str:
 
 
 def _grid(fit: Quantization) -> str:
-    text = f"so its grid's step is {number(fit.step)}, too coarse for its smaller values"
+    text = f"and its grid's step is {number(fit.step)}, too coarse for its smaller values"
     if fit.clipping_loss > 0.5:
         text = f"and its grid clips {percent(fit.clipped)} of it, at {number(fit.low)} and {number(fit.high)}"
     span = f"{fit.tensor} runs from {number(fit.true_low)} to {number(fit.true_high)}"
@@ -190,7 +190,7 @@ def _times(factor: float) -> str:
 
 
 def _formula(node: Node, operands: Sequence[float]) -> str | None:
-    shown = [number(x, 4) for x in operands]
+    shown = [told_apart(x, 1.0)[0] if 0 < abs(x - 1) < 1e-3 else number(x, 4) for x in operands]
     if node.op in _SYMBOLS and len(shown) == 2:
         return _SYMBOLS[node.op].join(f"({x})" if node.op == "Pow" and x[0] == "-" else x for x in shown)
     return (

@@ -1,0 +1,105 @@
+"""The data that a search for wide nodes sees, and other data to verify its result on.
+
+A search on one input fits that input's rounding luck. So part of the data is held out or, where there is
+too little, copies of it are nudged until every rounding falls anew.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ..errors import InputError
+from ..experiment import Case
+from ..graph.model import Value
+from ..judge.judgement import Outcome, pooled
+from ..locate.undefined import has_unexplained_nan
+from ..numerics.formats import is_float
+
+Cases = Callable[[], Iterable[Case]]
+Trial = Callable[[Case], Outcome]
+
+PARTS = 4
+"""One batch in this many is held out."""
+NUDGE = 1e-3
+# With no more batches than this, their references are kept between trials.
+_FEW = 8
+
+
+class Draw:
+    """A data set that is judged as a whole, as the analysis would judge it."""
+
+    def __init__(self, cases: Cases) -> None:
+        self.head = list(itertools.islice(cases(), _FEW + 1))
+        self.cases: Cases = cases if len(self.head) > _FEW else self.head.__iter__
+        self._hardest: Case | None = None
+
+    def ratio(self, trial: Trial, in_full: bool = False) -> float:
+        """A row that fails settles it, so the batch that failed last goes first."""
+        first = trial(self._hardest) if self._hardest else None
+        if first and first.fails_in_any_company and not in_full:
+            return first.ratio
+        outcomes = []
+        for case in self.cases():
+            outcomes.append(replace(first if first and case is self._hardest else trial(case), outputs=None))
+            if outcomes[-1].fails_in_any_company and not in_full:
+                self._hardest = case
+                return outcomes[-1].ratio
+        return pooled(outcomes).ratio
+
+
+class Unseen(NamedTuple):
+    kind: Literal["held out", "nudged"]
+    draws: list[Draw]
+
+
+def held_out(given: Draw) -> tuple[Draw, Unseen | None]:
+    """What the search may see, and the rest. A metric of all rows together needs them all."""
+    metrics = (metric for metrics in given.head[0].judge.outputs.values() for metric in metrics)
+    if len(given.head) < PARTS or any(metric.is_pooled for metric in metrics):
+        return given, None
+
+    def part(is_held: bool) -> Iterator[Case]:
+        return (case for count, case in enumerate(given.cases(), 1) if (count % PARTS == 0) == is_held)
+
+    return Draw(partial(part, False)), Unseen("held out", [Draw(partial(part, True))])
+
+
+def nudged(given: Draw, seeds: Iterable[int]) -> Unseen:
+    """A copy that is no different, or that float64 cannot run, is left out."""
+
+    def copy(seed: int) -> Iterator[Case]:
+        for count, case in enumerate(given.cases()):
+            rng, feeds = np.random.default_rng([seed, count]), case.batch.feeds
+            moved = {name: x if name == case.bench.mask else _nudged(x, rng) for name, x in feeds.items()}
+            other = Case(case.bench, replace(case.batch, feeds=moved), case.progress)
+            if any(x is not feeds[name] for name, x in moved.items()) and _is_defined(other):
+                yield other
+
+    return Unseen("nudged", [draw for seed in seeds if (draw := Draw(partial(copy, seed))).head])
+
+
+def _is_defined(case: Case) -> bool:
+    try:
+        return not has_unexplained_nan(case)
+    except InputError:
+        return False
+
+
+def _nudged(x: Value, rng: np.random.Generator) -> Value:
+    """Reals move a little, inside their range. Tokens change places. Masks, flags and sizes stay."""
+    if not isinstance(x, np.ndarray) or not x.ndim or not (is_float(x) or x.dtype.kind in "iu"):
+        return x
+    if not is_float(x):
+        return rng.permuted(x, axis=-1) if x.shape[-1] > 4 and len(np.unique(x)) > 2 else x
+    values = np.where(np.isfinite(x), x, 0).astype(np.float64)
+    # A table's columns each have a scale of their own.
+    axis = 0 if x.ndim == 2 and len(x) > 1 else None
+    is_free = np.isfinite(x) & (values != np.rint(values))
+    if not is_free.any():
+        return x
+    step = NUDGE * np.minimum(np.abs(values), values.std(axis)) * rng.normal(size=x.shape)
+    return np.where(is_free, np.clip(values + step, values.min(axis), values.max(axis)), x).astype(x.dtype)
