@@ -132,3 +132,8 @@ def test_a_csv_or_a_pickle_gets_a_line_that_converts_it(name, cli, tmp_path):
     assert done.code == 2
     subprocess.run([sys.executable, *shlex.split(done.err.splitlines()[1])[1:]], cwd=tmp_path, check=True)
     np.testing.assert_array_equal(np.load(tmp_path / "data.npy"), X)
+
+
+def test_a_sequence_of_tensors_of_different_lengths_is_an_input():
+    model = parse("g (seq(float[N]) parts) => (float[M] y) { y = ConcatFromSequence<axis = 0>(parts) }")
+    assert analyze(model, {"parts": [normal(2), normal(5)]}).outputs[0].shape == (7,)

@@ -101,7 +101,7 @@ class Inquiry:
     @property
     def stands_out(self) -> bool:
         """Whether it is a fault: it breaks the outputs alone, or is far from ordinary and most of the error."""
-        is_most = self.effect.l2 >= self.whole.l2 / 2
+        is_most = self.effect.l2**2 >= self.whole.l2**2 / 2
         return self.effect.fails and (self._plainly.fails or (is_most and self.size_in_roundings >= _ORDINARY))
 
     @cached_property

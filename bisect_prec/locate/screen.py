@@ -120,7 +120,7 @@ def batches_of(dataset: Dataset, bench: Bench, batch_size: int | None) -> Iterat
 
 def _streaming_size(sample: Batch, dataset: Dataset, bench: Bench) -> int | None:
     """A batch size for data too large to trace at once, if a trial shows that its rows are independent."""
-    free = [x for name, x in sample.feeds.items() if np.ndim(x) and dataset.fixed_rows(name) is None]
+    free = [x for name, x in sample.feeds.items() if getattr(x, "ndim", 0) and dataset.fixed_rows(name) is None]
     rows = max(map(len, free), default=0)
     if rows <= 4 * _TRIAL_ROWS:
         return None

@@ -17,7 +17,7 @@ from ..report import Quantization
 _SYMBOLS = {"Add": " + ", "Sub": " - ", "Mul": " * ", "Div": " / ", "Pow": "^"}
 _REMEDIES: dict[Remedy, str] = {
     "widen": "keep this node, and those that read its result, in {wider}",
-    "widen_path": "keep the nodes from here to there in {wider}",
+    "widen_path": "keep the nodes from here to {there} in {wider}",
     "scale_down": "scale these values down",
     "scale_up": "scale these values up",
     "fit_mask": "use a constant that fits, such as -10,000 for a mask",
@@ -49,6 +49,7 @@ def remedy_of(finding: Finding) -> str:
     fmt, evidence = finding.format, finding.evidence
     text = ", or ".join(_REMEDIES[remedy] for remedy in finding.remedies).format(
         wider="float64" if fmt.fraction_bits >= FLOAT32.fraction_bits else "float32",
+        there=finding.shown_by.name if finding.shown_by else "the outputs",
         normal=number(fmt.smallest_normal * 1.001),
         optimizers=list(evidence.optimizers) if isinstance(evidence, data.Fusion) else [],
     )

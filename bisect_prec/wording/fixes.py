@@ -48,7 +48,8 @@ def on_no_cheap_cure(wide: str, finished: bool) -> str:
 
 def on_nothing_passing(widening: Widening, ratio: float, by_inputs: bool, by_outputs: bool) -> str:
     wide = widening.case.emulation.wide.name
-    text = f"Even with every node in {wide}, the error is {number(ratio, 2)} times the tolerance."
+    error = f"{number(ratio, 2)} times the tolerance" if ratio < float("inf") else "not finite"
+    text = f"Even with every node in {wide}, the error is {error}."
     if widening.narrow_io and (by_inputs or by_outputs):
         return f"{text} The narrow {'inputs' if by_inputs else 'outputs'} lose too much. Leave them out of --narrow-io."
     if by_inputs:
