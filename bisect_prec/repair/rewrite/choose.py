@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from ...diagnose.finding import Finding
+from ...diagnose.finding import Finding, Lost
 from ...errors import NodeError
 from ...experiment import Case
 from ...graph.evaluate import Rule as EngineRule
@@ -21,6 +21,7 @@ from ...reference.engine import Reference
 from ...runtime.kernels import Kernels
 from .opset import raised
 from .patch import Patch, patched
+from .regions import ends_of
 from .rules import RULES, Rule
 from .view import Peaks, View
 
@@ -48,7 +49,8 @@ class _Chosen(NamedTuple):
 def can_rewrite(finding: Finding, model: Model) -> bool:
     """Whether some rule fits the graph around this fault. Nothing is run, so its check may still fail."""
     view = View(model, finding.format)
-    return any(any(_chosen(rule, view, [finding])) for rule in RULES)
+    faults = _with_squares(view, [finding])
+    return any(any(_chosen(rule, view, faults)) for rule in RULES)
 
 
 def rewritten(
@@ -110,6 +112,7 @@ def _apply_rules(
 ) -> tuple[Model, tuple[Rewrite, ...]]:
     original, rewrites = data.case.model, list[Rewrite]()
     view = View(original, data.case.format, data.peaks)
+    faults = _with_squares(view, faults)
     for rule in RULES:
         model, kept = _accepted(view.model, list(_chosen(rule, view, faults)), agrees)
         if kept:
@@ -118,6 +121,17 @@ def _apply_rules(
             faults = [fault for fault in faults if id(fault) not in cured]
             view = View(model, view.format, data.peaks)
     return view.model, tuple(rewrites)
+
+
+def _with_squares(view: View, faults: Sequence[Finding]) -> list[Finding]:
+    """The square of a result that overflows does so too, though the first fault hides it."""
+    known, hidden = {fault.node.name for fault in faults}, dict[Node, Finding]()
+    for fault in faults:
+        if fault.cause == "overflow" and isinstance(fault.evidence, Lost) and fault.evidence.role == "result":
+            for end in ends_of(view, fault.node):
+                if end and end.name not in known and view.power(end.outputs[0], 2):
+                    hidden.setdefault(end, replace(fault, node=end))
+    return [*faults, *hidden.values()]
 
 
 def _chosen(rule: Rule, view: View, faults: Sequence[Finding]) -> Iterator[_Chosen]:

@@ -25,6 +25,7 @@ _SCALES_WITH_FIRST = frozenset(
     "Tile Slice Split Gather GatherElements GatherND DepthToSpace SpaceToDepth Resize Upsample CumSum ReduceSum "
     "ReduceMean ReduceMax ReduceMin ReduceL1 ReduceL2 MaxPool AveragePool GlobalMaxPool GlobalAveragePool".split()
 )
+_SHRINKING = ("Clip", "Min", "ReduceMin", "ReduceMean", "GlobalAveragePool")
 # The inputs of which any one can take the factor.
 _FACTORS = {
     **dict.fromkeys(("Mul", "MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"), (0, 1)),
@@ -40,7 +41,8 @@ def scaled_region(view: View, node: Node) -> Patch | None:
     if not (_is_scalable(view, node) and view.is_float(node.outputs[0])):
         return None
     if view.peaks is None:
-        return Patch(view, [node], "") if _can_end(view, node) else None
+        can_end = all(end and (_is_scalable(view, end) or _is_invariant(end)) for end in ends_of(view, node))
+        return Patch(view, [node], "") if can_end else None
     if view.peaks.get(node.outputs[0], 0) <= view.format.largest:
         return None
     return _Region(view, view.peaks, node).patch()
@@ -65,17 +67,16 @@ def _is_invariant(node: Node) -> bool:
     return node.op in _INVARIANT and not node.domain and not any(node.outputs[1:])
 
 
-def _can_end(view: View, start: Node) -> bool:
-    """Without data: whether every path from here meets a node that can make the values small again."""
+def ends_of(view: View, start: Node) -> Iterator[Node | None]:
+    """Where this node's result stops being passed on at its full size. None stands for an output."""
     seen, pending = {start}, [start]
     while pending:
         for reader in view.readers(pending.pop().outputs[0]):
-            if reader is None or not (_is_scalable(view, reader) or _is_invariant(reader)):
-                return False
-            if reader not in seen and _passed_slots(view, reader) and "Mean" not in reader.op:
+            if reader is None or not _passed_slots(view, reader) or reader.op in _SHRINKING:
+                yield reader
+            elif reader not in seen:
                 seen.add(reader)
                 pending.append(reader)
-    return True
 
 
 class _Region:
