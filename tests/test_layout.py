@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     "__init__ __main__ cli testing",
     "views",
-    "api reopen session fixing",
+    "api reopen session fixing quantizing",
     "extras",
     "export",
     "investigate blame prepare",
