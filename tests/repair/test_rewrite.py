@@ -158,6 +158,13 @@ def test_a_row_that_is_masked_throughout_stays_uniform():
     assert "Max" in cured(model, feeds, special.softmax(np.where(feeds["keep"], feeds["x"], -1e30), -1)).ops
 
 
+def test_a_mask_stays_as_large_as_suits_the_format():
+    feeds, options = padded(), {"precision": "bfloat16", "rtol": 0.1, "atol": 0.1}
+    model = graph("drop = Sub(one, keep); m = Mul(drop, c); s = Add(x, m); y = Softmax(s)", feeds, one=1, c=LOWEST)
+    result = cured(model, feeds, special.softmax(np.where(feeds["keep"], feeds["x"], -np.inf), -1), options)
+    assert result.rewrites[0].description == "Moved the mask constant from -3.4e38 to -1e37."
+
+
 def test_a_large_constant_that_masks_nothing_stays():
     feeds = padded()
     assert not untouched(graph("m = Mul(keep, c); y = Add(x, m)", feeds, c=-1e9), feeds).offered
@@ -267,6 +274,22 @@ def test_a_norm_without_an_operator_is_rescaled(body, formula, value):
     x[0, 0] = 0
     result = cured(graph(body, {"x": x}, **NORM), {"x": x}, formula(wide(x)))
     assert (result.rules, result.after.opsets[""]) == (["rescaled_norm"], 17)
+
+
+def test_a_layer_norm_whose_mean_loses_its_digits_becomes_the_operator():
+    x = np.round(normal(4, 16)) + 600
+    body = f"m = ReduceMean<axes = [-1]>(x); d = Sub(x, m); {RMS.replace('Pow(x', 'Pow(d')}; y = Div(d, root)"
+    options = HALF | {"rtol": 0.05, "atol": 0.05}
+    assert cured(graph(body, {"x": x}, **NORM), {"x": x}, layer_norm(x), options).ops == ["LayerNormalization"]
+
+
+def test_a_model_that_is_stored_in_float16_keeps_its_types():
+    x = spiked(4, 16).astype(np.float16)
+    halves = {name: np.array(NORM[name], np.float16) for name in ("two", "eps")}
+    lines = RMS.replace("; ", "\n")
+    model = parse(f"g (float16[N, 16] x) => (float16[N, 16] y) {{ {lines} y = Div(x, root) }}", **halves)
+    after = cured(model, {"x": x}, rms(x), {"rtol": 0.02, "atol": 0.02}).after
+    assert {after.types[name] for name in after.by_name["y"].inputs} == {onnx.TensorProto.FLOAT16}
 
 
 def test_a_norm_that_overflows_float32_is_rescaled():
@@ -559,6 +582,21 @@ def test_a_reader_that_needs_the_true_value_gets_it_back_if_it_fits():
     body = "f = MatMul(x, w); y = LayerNormalization(f, ones); c = Clip(f, low, two); z = Tanh(c)"
     model = graph(body, {"x": x}, outputs="y, z", low=-2, **STREAM, **NORM)
     assert "c" in cured(model, {"x": x}, layer_norm(wide(x) @ STREAM["w"])).after.producer
+
+
+@pytest.mark.parametrize(
+    ("end", "formula"),
+    [
+        ("y = ReduceMean<axes = [1]>(q)", lambda q: q.mean(1, keepdims=True)),
+        ("s = Add(q, one); y = Log(s)", lambda q: np.log(q + 1)),
+        ("t = Transpose(q); s = Add(t, one); y = Sqrt(s)", lambda q: np.sqrt(q.T + 1)),
+    ],
+)
+def test_squares_are_scaled_up_to_a_mean_a_logarithm_or_a_root(end, formula):
+    x = spiked(4, 16)
+    assert cured(graph(f"q = Pow(x, two); {end}", {"x": x}, **NORM), {"x": x}, formula(wide(x) ** 2)).rules == [
+        "scaled_region"
+    ]
 
 
 def test_a_sum_that_is_divided_later_is_scaled():

@@ -42,12 +42,12 @@ def norm_operator(view: View, node: Node) -> Patch | None:
         root.factor * (1 if root.reduction.node.op == "ReduceMean" else math.prod(extent)), 1, rel_tol=1e-7
     ):
         return None
-    uncentred = _uncentred(view, root)
+    uncentred, centring = _uncentred(view, root) or (None, ())
     op = "LayerNormalization" if uncentred else "RMSNormalization"
     last, bias = _with_parameter(view, last, "Add", len(axes), extent) if uncentred and scale else (last, None)
     epsilon = root.inner.value if root.inner else 0.0
     text = f"Replaced a spelled-out norm (epsilon {number(epsilon, 2)}) by {op}, which works in float32 inside."
-    write = Patch(view, [*root.nodes, node], text, _FIRST_OPSET[op]).at(last)
+    write = Patch(view, [*centring, *root.nodes, node], text, _FIRST_OPSET[op]).at(last)
     parameters = [scale or write.constant(np.ones(extent)), *filter(None, [bias])]
     write.add(op, uncentred or root.x, *parameters, axis=axes[0], epsilon=epsilon)
     return write.finish()
@@ -134,13 +134,14 @@ def _root(view: View, tensor: str, exponent: float) -> _Root | None:
     return _Root(view.source(square.inputs[0]), total, factor, inner, outer, (*nodes, square)) if square else None
 
 
-def _uncentred(view: View, root: _Root) -> str | None:
-    """What the norm's input was before its mean was taken off."""
+def _uncentred(view: View, root: _Root) -> tuple[str, tuple[Node, ...]] | None:
+    """What the norm's input was before its mean was taken off, and the nodes that did so."""
     centring = view.made_by(root.x, "Sub")
     mean = view.reduction(centring.inputs[1], "ReduceMean") if centring else None
     if not (centring and mean and mean.keepdims and view.is_same(mean.source, centring.inputs[0])):
         return None
-    return view.source(mean.source) if view.are_same_axes(root.x, mean.axes, root.reduction.axes) else None
+    is_own_mean = view.are_same_axes(root.x, mean.axes, root.reduction.axes)
+    return (view.source(mean.source), (*mean.nodes, centring)) if is_own_mean else None
 
 
 def _with_parameter(

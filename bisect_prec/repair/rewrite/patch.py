@@ -111,8 +111,10 @@ class Writer:
         self._nodes.append(replace(node, inputs=read, outputs=list(outputs or node.outputs), proto=proto))
 
     def finish(self) -> Patch:
-        """The last node takes over the name and the result of the one that it replaces."""
-        self._nodes[-1].name, self._nodes[-1].outputs = self._node.name, self._node.outputs[:1]
+        """The last node takes over the result of the one that it replaces and, unless that is kept, its name."""
+        self._nodes[-1].outputs = self._node.outputs[:1]
+        if all(node.name != self._node.name for node in self._nodes):
+            self._nodes[-1].name = self._node.name
         return self._patch
 
     def stand_in_for(self, other: Node) -> None:

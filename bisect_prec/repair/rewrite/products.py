@@ -33,6 +33,5 @@ def scale_first(view: View, node: Node) -> Patch | None:
     inputs[slot] = write.add(scaling.op, inputs[slot], scale)
     write.stand_in_for(scaling)
     write.copy(node, inputs)
-    write.finish()
     write.stand_in_for(node)
-    return patch
+    return write.finish()

@@ -12,7 +12,7 @@ import numpy as np
 from ...graph.model import Node
 from ...numerics.error import finite_range
 from ...phrases import counted, number
-from .patch import Patch
+from .patch import Patch, Writer
 from .view import Peaks, View
 
 # Other data may be this many times larger than the largest value seen.
@@ -41,7 +41,7 @@ def scaled_region(view: View, node: Node) -> Patch | None:
     if not (_is_scalable(view, node) and view.is_float(node.outputs[0])):
         return None
     if view.peaks is None:
-        can_end = all(end and (_is_scalable(view, end) or _is_invariant(end)) for end in ends_of(view, node))
+        can_end = all(end and (_is_scalable(view, end) or _absorbs(end)) for end in ends_of(view, node))
         return Patch(view, [node], "") if can_end else None
     if view.peaks.get(node.outputs[0], 0) <= view.format.largest:
         return None
@@ -60,7 +60,16 @@ def _factor_slots(node: Node) -> list[int]:
 
 
 def _is_scalable(view: View, node: Node) -> bool:
-    return bool(_passed_slots(view, node) or _factor_slots(node))
+    return bool(_passed_slots(view, node) or _factor_slots(node) or _is_square(view, node))
+
+
+def _is_square(view: View, node: Node) -> bool:
+    return node.op == "Pow" and view.power(node.outputs[0], 2) is node
+
+
+def _absorbs(node: Node) -> bool:
+    """Whether it can read a scaled value and still give its true result."""
+    return _is_invariant(node) or (node.op in ("Log", "Sqrt") and not node.domain)
 
 
 def _is_invariant(node: Node) -> bool:
@@ -91,7 +100,14 @@ class _Region:
         tensors = (name for node in self._ordered(self._writers) for name in node.outputs if view.is_float(name))
         self._scaled = {name: view.tensor_names.claim(f"{name}/scaled") for name in tensors}
         self._top = max(map(self._peak, self._scaled))
-        self._divisor = 2.0 ** math.ceil(math.log2(self._top / self._large))
+        # The root of the divisor must be a power of two as well.
+        has_root = any(node.op in ("Pow", "Sqrt") for node in self._touched())
+        base = 4.0 if has_root else 2.0
+        self._divisor = base ** math.ceil(math.log(self._top / self._large, base))
+
+    def _touched(self) -> list[Node]:
+        readers = {reader for name in self._scaled for reader in self._model.consumers.get(name, ())}
+        return self._ordered(self._writers | readers)
 
     @staticmethod
     def _ordered(nodes: set[Node]) -> list[Node]:
@@ -119,7 +135,7 @@ class _Region:
             for reader in self._model.consumers.get(name, ()):
                 if any(reader.inputs[slot] == name for slot in _passed_slots(view, reader)):
                     yield reader
-                elif _factor_slots(reader):
+                elif _factor_slots(reader) or _is_square(view, reader):
                     cancels = reader.op == "Div" and self._peak(reader.inputs[1]) > self._large
                     is_stuck = self._peak(name) > self._large and not (self._has_weight(reader) or cancels)
                     if is_stuck or self._peak(reader.outputs[0]) > self._large:
@@ -128,7 +144,6 @@ class _Region:
     def patch(self) -> Patch | None:
         """None if some node needs a value at a size that does not fit."""
         fmt, types = self._view.format, self._model.types
-        readers = {reader for name in self._scaled for reader in self._model.consumers.get(name, ())}
         results = self._model.results & self._scaled.keys()
         if self._divisor * fmt.smallest_normal > 1 or any(self._peak(name) > fmt.largest for name in results):
             return None
@@ -136,8 +151,8 @@ class _Region:
             f"Scaled {counted(len(self._scaled), 'tensor')} down by {number(self._divisor)}, from a peak of "
             f"{number(self._top)} to {number(self._top / self._divisor)}. The nodes that read them make up for it."
         )
-        patch = Patch(self._view, self._writers | readers, text)
-        for node in self._ordered(self._writers | readers):
+        patch = Patch(self._view, self._touched(), text)
+        for node in self._touched():
             write, inputs = patch.at(node), {}
             for slot, (name, power) in enumerate(zip(node.inputs, self._powers(node), strict=True)):
                 held = int(name in self._scaled)
@@ -147,22 +162,34 @@ class _Region:
                     inputs[slot] = self._scaled.get(name, name)
                 if power and power != held:
                     inputs[slot] = write.times(inputs[slot], self._divisor ** (held - power), types[name])
-            changes = {}
-            if node.op in _NORMS and 0 in inputs:
-                changes["epsilon"] = node.attributes.get("epsilon", 1e-5) / self._divisor**2
-            write.keep(inputs, [self._scaled.get(name, name) for name in node.outputs], **changes)
-            for name in filter(self._scaled.__contains__, node.outputs):
-                write.times(self._scaled[name], self._divisor, types[name], result=name)  # goes away if unread
+            self._write(write, node, inputs)
         return patch
 
-    def _powers(self, node: Node) -> list[int]:
+    def _write(self, write: Writer, node: Node, inputs: dict[int, str]) -> None:
+        outputs = [self._scaled.get(name, name) for name in node.outputs]
+        if node.op in ("Log", "Sqrt") and inputs:
+            partial = self._view.tensor_names.claim(f"{outputs[0]}/scaled")
+            write.keep(inputs, [partial])
+            op, rest = ("Add", math.log(self._divisor)) if node.op == "Log" else ("Mul", math.sqrt(self._divisor))
+            write.add(op, partial, rest)
+            write.finish()
+        elif node.op in _NORMS and 0 in inputs:
+            write.keep(inputs, outputs, epsilon=node.attributes.get("epsilon", 1e-5) / self._divisor**2)
+        else:
+            write.keep(inputs, outputs)
+        for name in filter(self._scaled.__contains__, node.outputs):  # these go away if nothing reads them
+            write.times(self._scaled[name], self._divisor, self._model.types[name], result=name)
+
+    def _powers(self, node: Node) -> list[float]:
         """For each input, the power of the divisor that the node must get it divided by."""
         held = [int(name in self._scaled) for name in node.inputs]
-        powers, result, factors = [0] * len(held), int(node in self._writers), _factor_slots(node)
+        powers, result, factors = [0.0] * len(held), int(node in self._writers), _factor_slots(node)
         for slot in _passed_slots(self._view, node):
             powers[slot] = result
-        if _is_invariant(node):
+        if _absorbs(node):
             powers[0] = held[0]
+        if _is_square(self._view, node):
+            powers[0] = result / 2
         if not factors:
             return powers
         for slot in range(min(2, len(held))):
@@ -176,7 +203,7 @@ class _Region:
             powers[max(factors, key=lambda slot: self._fitness(node.inputs[slot], lacking))] += lacking
         return powers
 
-    def _fitness(self, tensor: str, power: int) -> tuple[bool, float]:
+    def _fitness(self, tensor: str, power: float) -> tuple[bool, float]:
         """To be divided by this power: a weight that stays in range or, failing that, the one with most room."""
         fmt, factor = self._view.format, self._divisor**-power
         if self._view.is_weight(tensor):

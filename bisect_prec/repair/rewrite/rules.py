@@ -43,7 +43,7 @@ RULES = (
     Rule("stored_variance", stored_variance, _RANGE, is_identity=True),
     Rule("folded_constants", folded_constants, _RANGE),
     Rule("guard", guard, ("underflow",)),
-    Rule("norm_operator", norm_operator, _RANGE, is_identity=True),
+    Rule("norm_operator", norm_operator, _ANY, is_identity=True),
     Rule("rescaled_norm", rescaled_norm, _RANGE, is_identity=True),
     Rule("rescaled_root", rescaled_root, _RANGE, is_identity=True),
     Rule("guard", partial(guard, subnormal=True), ("underflow",)),
