@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from ..numerics.error import ULP_EDGES
 from ..numerics.formats import FORMATS
-from ..phrases import counted, number, percent, shape_text, told_apart
-from ..report import Element, NodeResult, Probe, Quantization, Report
-from .findings import Paragraph
-from .marks import error_text, worst
+from ..phrases import counted, instead_of, listed, number, percent, shape_text
+from ..report import Effect, Element, NodeResult, Probe, Quantization, Report
+from .findings import Paragraph, kinds_of
+from .marks import error_text, handed_on, has_shares, marks_of, share_text, worst
 
 ULP_LABELS = ("0", *(f"≤{edge:g}" if edge < 1024 else f"≤{edge / 1024:g}k" for edge in ULP_EDGES[1:]), "more", "inf")
 PROBES_EXPLAINED = "Each probe runs the graph as the subject up to a node, and in float64 after it."
@@ -35,16 +35,106 @@ def against_tolerance(ratio: float | None) -> str:
     return f"{percent(ratio)} of the tolerance"
 
 
-def node_facts(node: NodeResult, report: Report) -> Iterator[Paragraph]:
-    yield from _findings(node, report)
+class Details:
+    def __init__(self, report: Report) -> None:
+        self._report, self._has_shares = report, has_shares(report)
+        self.marks = marks_of(report)
+        self._effects = {effect.node: effect for effect in report.ranking or ()}
+        self._module_effects = {effect.node: effect for effect in report.module_ranking or ()}
+        self._faults = {
+            fault.node: (fault, count, f"{place:,} of {len(kind):,} nodes of one kind" if kind[1:] else "")
+            for count, kind in enumerate(kinds_of(report), 1)
+            for place, fault in enumerate(kind, 1)
+        }
+
+    def of_node(self, node: NodeResult) -> Iterator[Paragraph]:
+        yield from self._blame(node)
+        yield from self._findings(node)
+        yield from self._share([node], self._effects.get(node.name), is_fault=node.name in self._faults)
+        yield from _errors(node)
+        yield from _description(node)
+
+    def of_module(self, name: str, nodes: Sequence[NodeResult]) -> Iterator[Paragraph]:
+        faults = [node.name for node in nodes if node.name in self._faults]
+        yield Paragraph("holds", counted(len(nodes), "node"))
+        if faults:
+            yield Paragraph("faults", listed(faults, 3))
+        yield from self._share(nodes, self._module_effects.get(name))
+        if (error := handed_on(nodes)) is None:
+            yield Paragraph("error", "not measured")
+        else:
+            local = error_text(worst(node.local for node in nodes))
+            yield Paragraph("error", f"{error_text(error)} at its end; the worst local error is {local}")
+
+    def hidden_mark(self, nodes: Sequence[NodeResult]) -> str:
+        """What to write beside a folded module."""
+        if any(self.marks.get(node.name) == "culprit" for node in nodes):
+            return "culprit"
+        faults = sum(node.name in self._faults for node in nodes)
+        return counted(faults, "fault") if faults else ""
+
+    def leaders(self, members: Sequence[int], most: int = 5) -> list[int]:
+        """The nodes of a module with the largest shares or, without shares, the largest local errors."""
+        nodes = self._report.nodes
+        sizes = {index: (nodes[index].share if self._has_shares else nodes[index].local) or 0 for index in members}
+        return sorted(filter(sizes.__getitem__, members), key=lambda index: -sizes[index])[:most]
+
+    def _blame(self, node: NodeResult) -> Iterator[Paragraph]:
+        culprit = self._report.culprit
+        fault, count, place = self._faults.get(node.name, (culprit, 0, ""))
+        if fault and fault.node == node.name:
+            if place:
+                yield Paragraph(f"fault {count}", place)
+            yield Paragraph("cause", f"{fault.cause}: {fault.evidence}")
+            if not self._report.doubt:
+                yield Paragraph("remedy", fault.remedy)
+        for shown in self._report.faults or filter(None, [culprit]):
+            if shown.magnifier == node.name:
+                yield Paragraph("shows it", f"This node turns the error of {shown.node} into the failure.")
+
+    def _findings(self, node: NodeResult) -> Iterator[Paragraph]:
+        crossing, comparison = self._report.first_crossing, self._report.comparison
+        if comparison and comparison.node == node.name and comparison.detail:
+            yield Paragraph("differs", comparison.detail)
+        if crossing and crossing.node == node.name:
+            heals = f" It heals at {crossing.heals_at}." if crossing.heals_at else ""
+            yield Paragraph("crossing", f"The first outside the tolerance: {crossing.detail}.{heals}")
+        if node.unchecked:
+            yield Paragraph("UNCHECKED", f"{node.unchecked}. An error here cannot be seen.")
+
+    def _share(self, nodes: Sequence[NodeResult], effect: Effect | None, is_fault: bool = False) -> Iterator[Paragraph]:
+        cured = ", with the faults cured" if self._faults else ""
+        if self._has_shares:
+            share = share_text(nodes)
+            yield Paragraph("share", "unknown" if share == "?" else f"{share} of the noise{cured}")
+        if effect:
+            whose = f", from all {effect.nodes:,} of its kind" if is_fault and effect.nodes > 1 else ""
+            basis = "measured" if effect.measured else "estimated" + (", once it is cured" if is_fault else "")
+            yield Paragraph("effect", f"{error_text(effect.effect)} at the outputs{whose} ({basis})")
+
+
+def _errors(node: NodeResult) -> Iterator[Paragraph]:
+    if node.drift is not None:
+        is_masked = node.total == math.inf and math.isfinite(node.drift)
+        without = f", without the elements that {node.format} cannot hold, such as a mask" * is_masked
+        size = f"{error_text(node.drift)} (relative L2{without})"
+        yield Paragraph("error", size if math.isfinite(node.drift) else "infinite or NaN")
+    elif node.total is None:
+        yield Paragraph("error", "not measured")
     if node.total is not None:
         figures = {"total": node.total, "local": node.local, "inherited": node.inherited, "gain": node.gain}
-        yield Paragraph("error", ", ".join(f"{name} {error_text(x)}" for name, x in figures.items() if x is not None))
+        text = ", ".join(f"{name} {error_text(x)}" for name, x in figures.items() if x is not None)
+        yield Paragraph("error" if node.drift is None else "at worst", text)
         if node.total:
             yield Paragraph("", f"{against_tolerance(node.ratio)}{_origin(node)}")
+
+
+def _description(node: NodeResult) -> Iterator[Paragraph]:
     if node.shape is not None:
         inputs = " ".join(map(shape_text, node.input_shapes))
         yield Paragraph("shapes", f"{inputs} → {shape_text(node.shape)} {node.format}, as {node.tensor}".lstrip())
+    if node.weights:
+        yield Paragraph("weights", listed(node.weights, 8))
     if node.attributes:
         yield Paragraph("attrs", ", ".join(f"{name}={value}" for name, value in node.attributes.items()))
     if node.source or node.code:
@@ -54,28 +144,9 @@ def node_facts(node: NodeResult, report: Report) -> Iterator[Paragraph]:
     for fit in node.quantization:
         yield Paragraph("grid", _grid(fit))
     for element in node.worst:
-        yield Paragraph("worst", element_text(element))
+        yield Paragraph("worst", element_text(element, node.format))
     if node.low is not None and node.high is not None:
         yield Paragraph("range", f"{number(node.low)} to {number(node.high)} in float64{_headroom(node)}")
-
-
-def _findings(node: NodeResult, report: Report) -> Iterator[Paragraph]:
-    culprit, crossing, comparison = report.culprit, report.first_crossing, report.comparison
-    if culprit and culprit.node == node.name:
-        yield Paragraph("cause", f"{culprit.cause}: {culprit.evidence}")
-        yield Paragraph("remedy", culprit.remedy)
-    elif culprit and culprit.magnifier == node.name:
-        yield Paragraph("shows it", f"This node turns the error of {culprit.node} into the failure.")
-    if comparison and comparison.node == node.name and comparison.detail:
-        yield Paragraph("differs", comparison.detail)
-    if crossing and crossing.node == node.name:
-        heals = f" It heals at {crossing.heals_at}." if crossing.heals_at else ""
-        yield Paragraph("crossing", f"The first outside the tolerance: {crossing.detail}.{heals}")
-    if node.unchecked:
-        yield Paragraph("UNCHECKED", f"{node.unchecked}. An error here cannot be seen.")
-    for effect in report.ranking or ():
-        if effect.node == node.name:
-            yield Paragraph("effect", f"{error_text(effect.effect)} at the outputs (relative L2), from this node alone")
 
 
 def _origin(node: NodeResult) -> str:
@@ -120,31 +191,14 @@ def gauge_of(node: NodeResult) -> Gauge | None:
 
 
 def is_sampled(node: NodeResult) -> bool:
-    """Whether the histogram leaves elements out, so that it may lack the worst."""
+    """Whether the histogram counts only a sample and the worst element."""
     return 0 < sum(node.ulps) < math.prod(node.shape or ())
 
 
-def element_text(element: Element) -> str:
-    got, reference = told_apart(element.got, element.reference)
-    apart = f" ({number(element.ulps)} ULPs)" if element.ulps is not None and element.ulps < math.inf else ""
-    return f"{got} for {reference} at {list(element.index)}{apart}"
-
-
-def module_facts(name: str, nodes: Sequence[NodeResult], report: Report) -> Iterator[Paragraph]:
-    total, local = worst(node.total for node in nodes), worst(node.local for node in nodes)
-    outside = f", {sum(node.crosses for node in nodes):,} outside the tolerance" if total is not None else ""
-    yield Paragraph("holds", counted(len(nodes), "node") + outside)
-    if total is not None:
-        yield Paragraph("error", f"at worst, total {error_text(total)} and local {error_text(local)}")
-    for effect in report.module_ranking or ():
-        if effect.node == name:
-            yield Paragraph("effect", f"{error_text(effect.effect)} at the outputs (relative L2), from it alone")
-
-
-def largest_local(members: Sequence[int], report: Report, most: int = 5) -> list[int]:
-    """The nodes of a module that add the most error of their own."""
-    adding = (index for index in members if report.nodes[index].local)
-    return sorted(adding, key=lambda index: -(report.nodes[index].local or 0))[:most]
+def element_text(element: Element, format: str | None) -> str:
+    has_ulps = element.ulps is not None and element.ulps < math.inf
+    apart = f" ({' '.join(filter(None, (number(element.ulps or 0), format)))} ULPs)" * has_ulps
+    return f"At {list(element.index)} it gives {instead_of(element.got, element.reference)}{apart}"
 
 
 def probe_result(probe: Probe) -> str:

@@ -4,6 +4,8 @@ from functools import cached_property
 
 from ..phrases import printable
 from ..report import Report
+from .findings import kinds_of
+from .marks import drift_of, has_shares, marks_of, news_of_a_crossing
 
 
 class Links:
@@ -28,27 +30,43 @@ class Links:
         ]
 
     @cached_property
+    def kinds(self) -> list[list[int]]:
+        """The faults, with repeats of one kind together, the most harmful first."""
+        return [[self.index[fault.node] for fault in kind] for kind in kinds_of(self._report)]
+
+    @cached_property
     def start(self) -> int | None:
-        """Where a view opens: at the main finding, or else at the node nearest to its tolerance."""
+        """Where a view opens: at the main finding, or else at the largest share or error."""
         report = self._report
-        for finding in report.culprit, report.comparison, report.first_crossing:
+        for finding in report.culprit, report.comparison, news_of_a_crossing(report):
             if finding and finding.node in self.index:
                 return self.index[finding.node]
-        return max(range(len(self._nodes)), key=lambda index: self._nodes[index].ratio or 0, default=None)
+        is_shared = has_shares(report)
+        sizes = [(node.share if is_shared else drift_of(node)) or 0 for node in self._nodes]
+        return max(range(len(sizes)), key=sizes.__getitem__, default=None)
 
     def worst_input(self, index: int) -> int | None:
-        """The producer with the largest total error, if any has one."""
-        wrong = [producer for producer in self.producers[index] if self._nodes[producer].total]
-        return max(wrong, key=lambda producer: self._nodes[producer].total or 0, default=None)
+        """The producer with the largest error, if any has one."""
+        errors = {producer: drift_of(self._nodes[producer]) or 0 for producer in self.producers[index]}
+        return max(filter(errors.__getitem__, errors), key=errors.__getitem__, default=None)
 
     @cached_property
     def keywords(self) -> list[str]:
         """What a search looks through for each node."""
-        parts = ((n.name, n.op, "/".join(n.module), n.source or "", n.tensor or "") for n in self._nodes)
-        return [printable(" ".join(words)).lower() for words in parts]
+        marks = marks_of(self._report)
+        parts = (
+            (n.name, n.op, "/".join(n.module), n.source, n.code, n.tensor, *n.weights, marks.get(n.name))
+            for n in self._nodes
+        )
+        return [printable(" ".join(filter(None, words))).lower() for words in parts]
 
     def search(self, query: str) -> list[int]:
-        """The nodes that match every word, in order, but with one of exactly that name first."""
+        """The nodes that match every word. One of that name comes first, then the one that makes that tensor."""
+        query = query.strip()
         words = query.lower().split()
-        found = [index for index, text in enumerate(self.keywords) if all(word in text for word in words)]
-        return sorted(found, key=lambda index: self._nodes[index].name != query)
+
+        def distance(index: int) -> tuple[bool, ...]:
+            node = self._nodes[index]
+            return node.name != query, node.tensor != query, node.name.lower() != query.lower(), query not in node.name
+
+        return sorted((i for i, text in enumerate(self.keywords) if all(word in text for word in words)), key=distance)

@@ -1,18 +1,41 @@
-"""The error along the graph, as a multiple of the tolerance, reduced to the columns of a plot."""
+"""The error along the graph, reduced to the columns of a plot."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..report import NodeResult
+from ..report import NodeResult, Report
+from .marks import drift_of
 
 NO_INTERMEDIATES = "The subject shows no intermediates, so no node was measured. See the probes."
 
 
-def worst_per_column(nodes: Sequence[NodeResult], columns: int) -> list[int]:
-    """The node that stands for each column. With fewer nodes than columns, each fills several."""
+class Column(NamedTuple):
+    node: int
+    """The worst."""
+    error: float | None
+    """The worst that is finite. An infinity has no height."""
+    is_infinite: bool
+
+
+def limit_of(report: Report) -> float:
+    """The relative error that the outputs may have, or a rounding of float32 if they may have none."""
+    limits = [output.soundness.limit for output in report.outputs if output.soundness]
+    return max(limits, default=report.setup.rtol) or 2.0**-24
+
+
+def columns_for(nodes: Sequence[NodeResult], columns: int) -> list[Column]:
+    """With fewer nodes than columns, each fills several."""
+    errors = [drift_of(node) for node in nodes]
     starts = [column * len(nodes) // columns for column in range(columns + 1)]
-    stretches = (range(starts[i], max(starts[i + 1], starts[i] + 1)) for i in range(columns if nodes else 0))
-    return [max(stretch, key=lambda index: nodes[index].ratio or 0) for stretch in stretches]
+    found = []
+    for column in range(columns if nodes else 0):
+        stretch = range(starts[column], max(starts[column + 1], starts[column] + 1))
+        known = {index: error for index in stretch if (error := errors[index]) is not None}
+        infinite = [index for index, error in known.items() if not math.isfinite(error)]
+        node = infinite[0] if infinite else max(known, key=known.__getitem__, default=stretch[0])
+        found.append(Column(node, max(filter(math.isfinite, known.values()), default=None), bool(infinite)))
+    return found
 
 
 def columns_of(index: int, count: int, columns: int) -> range:
@@ -21,8 +44,9 @@ def columns_of(index: int, count: int, columns: int) -> range:
     return range(min(first, stop - 1), stop)
 
 
-def decades(nodes: Sequence[NodeResult]) -> tuple[int, int]:
-    """How many powers of ten to show below the tolerance, and above it. A few extremes do not stretch them."""
-    ratios = sorted(node.ratio for node in nodes if node.ratio and 0 < node.ratio < math.inf) or [1.0]
-    below, above = -math.log10(ratios[len(ratios) // 20]), math.log10(ratios[-1])
-    return min(max(math.ceil(below), 2), 6), min(max(math.ceil(above), 1), 3)
+def decades(report: Report) -> tuple[int, int]:
+    """How many powers of ten to show below the limit, and above it. A few extremes do not stretch them."""
+    limit = limit_of(report)
+    errors = sorted(error for error in map(drift_of, report.nodes) if error and error < math.inf) or [limit]
+    below, above = math.log10(limit / errors[len(errors) // 20]), math.log10(min(errors[-1], 10) / limit)
+    return min(max(math.ceil(below), 2), 6), min(max(math.ceil(above), 1), 6)

@@ -21,7 +21,7 @@ from bisect_prec.report import Report
 
 SIZES = ((80, 24), (160, 50))
 # `l` opens a module or steps into it, so with `j` it walks through nodes and modules alike.
-MOVES = {"down": "lj" * 50, "up": "k" * 100, "crossing": "]" * 60, "upstream": "c[uuu" * 8}
+MOVES = {"down": "lj" * 50, "up": "k" * 100, "crossing": "]" * 60, "upstream": "c[uuu" * 8, "shares": ">" * 40}
 # A frame is complete when nothing more has come for this long.
 SILENCE = 0.06
 

@@ -1,5 +1,6 @@
 """Headless Chromium, driven through the DevTools protocol on a pipe."""
 
+import base64
 import json
 import os
 import subprocess
@@ -28,11 +29,18 @@ class Browser:
         self._process.wait(30)
         self._process.stdout.close()
 
-    def open(self, path):
-        self.events.clear()
-        self._call("Page.navigate", url=path.as_uri())
-        while not self.seen("Page.loadEventFired"):
-            self._read()
+    def open(self, path, width=1280, fragment=""):
+        size = {"width": width, "height": 844 if width < 600 else 900, "deviceScaleFactor": 1, "mobile": width < 600}
+        self._call("Emulation.setDeviceMetricsOverride", **size)
+        # A change of the fragment alone would load nothing.
+        for url in "about:blank", path.as_uri() + fragment:
+            self.events.clear()
+            self._call("Page.navigate", url=url)
+            while not self.seen("Page.loadEventFired"):
+                self._read()
+
+    def screenshot(self, path):
+        path.write_bytes(base64.b64decode(self._call("Page.captureScreenshot")["data"]))
 
     def seen(self, method):
         return [event["params"] for event in self.events if event.get("method") == method]
@@ -47,15 +55,29 @@ class Browser:
         found = f"[...document.querySelectorAll({json.dumps(selector)})]"
         return self.run(f"{found}.filter(e => e.checkVisibility()).map(e => e.textContent)")
 
+    def boxes(self, selector):
+        """Of the elements that are in sight, relative to the window."""
+        found = f"[...document.querySelectorAll({json.dumps(selector)})]"
+        return self.run(f"{found}.filter(e => e.checkVisibility()).map(e => e.getBoundingClientRect().toJSON())")
+
     def click(self, selector, text=""):
+        """Scrolls only if the element is out of sight or covered."""
         x, y = self.run(f"""{{
             const found = [...document.querySelectorAll({json.dumps(selector)})]
                 .find(e => e.checkVisibility() && e.textContent.includes({json.dumps(text)}));
-            found.scrollIntoView({{block: "center"}});
-            const box = found.getBoundingClientRect();
-            [box.x + box.width / 2, box.y + box.height / 2] }}""")
+            const centre = (box = found.getBoundingClientRect()) => [box.x + box.width / 2, box.y + box.height / 2];
+            if (!found.contains(document.elementFromPoint(...centre()))) found.scrollIntoView({{block: "center"}});
+            centre() }}""")
+        self.click_at(x, y)
+
+    def click_at(self, x, y):
         for kind in "mousePressed", "mouseReleased":
             self._call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1)
+
+    def press(self, *keys):
+        for key in keys:
+            for kind in "keyDown", "keyUp":
+                self._call("Input.dispatchKeyEvent", type=kind, key=key)
 
     def type(self, text):
         self._call("Input.insertText", text=text)

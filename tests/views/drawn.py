@@ -4,7 +4,19 @@ from dataclasses import replace
 
 import onnx
 
-from bisect_prec.report import Crossing, Culprit, Element, NodeResult, OutputResult, Probe, Report, Setup
+from bisect_prec.report import (
+    Crossing,
+    Culprit,
+    Effect,
+    Element,
+    NodeResult,
+    Noise,
+    OutputResult,
+    Probe,
+    Quantization,
+    Report,
+    Setup,
+)
 from tests import models
 
 INF = float("inf")
@@ -36,7 +48,10 @@ def _node(name, op, module, producers, total, local, **more):
 
 
 def failing():
-    """`mask` crosses and heals at `softmax`. `square` overflows, and that lasts to the output."""
+    """`mask` crosses and heals at `softmax`. `square` overflows, and that lasts to the output.
+
+    It is a report of the first release: no faults, shares or drift.
+    """
     nodes = (
         _node("lookup", "Gather", "embed", "", 4e-4, 4e-4),
         _node("scale", "Mul", "embed", "lookup", 6e-4, 3e-4),
@@ -74,6 +89,46 @@ def failing():
     )
 
 
+def faulty():
+    """Two overflows of one kind, and a cancellation. The mask is harmless, and the share of `root` is unknown."""
+    report = failing()
+    drifts = 3e-4, 5e-4, 0.0, 6e-4, 9e-4, INF, INF, 0.7, 0.5
+    shares = 0.05, 0.1, 0.0, 0.15, 0.2, 0.0, None, 0.1, 0.4
+    nodes = {n.name: replace(n, drift=d, share=s) for n, d, s in zip(report.nodes, drifts, shares, strict=True)}
+    nodes["project"] = replace(nodes["project"], weights=("head.weight",), tensor="logits")
+    nodes["again"] = replace(nodes["square"], name="again", module=("head", "norm"), tensor="again_out")
+    first = replace(report.culprit, kind=0)
+    repeat = replace(first, node="again", magnifier=None)
+    other = Culprit("scale", "cancellation", "1,023 and 1,024 cancel.", "Subtract first.", kind=1)
+    return replace(
+        report,
+        nodes=tuple(nodes.values()),
+        culprit=first,
+        faults=(first, repeat, other),
+        noise=Noise("y", 0.002, 0.1),
+        explained=0.97,
+        ranking=(Effect("square", 0.5, 2), Effect("project", 1.3e-3), Effect("softmax", 9e-4, measured=False)),
+        module_ranking=(Effect("head", 1.3e-3, 2, measured=False),),
+    )
+
+
+def quantised():
+    report = faulty()
+    fits = {
+        "scale": Quantization("coarse", 0.5, -64, 63, -60, 60, 0.0, 0.0, 30.0),
+        "unit": Quantization("clipped", 0.01, 0, 2.5, 0, 9, 0.07, 0.9, 12.0),
+    }
+    return replace(
+        report, nodes=tuple(replace(n, quantization=(fits[n.name],)) if n.name in fits else n for n in report.nodes)
+    )
+
+
+def with_names(*names):
+    report = faulty()
+    more = (replace(report.nodes[0], name=name, module=("deep", "down", "here"), share=0.0) for name in names)
+    return replace(report, nodes=(*report.nodes, *more))
+
+
 def without_intermediates():
     report = failing()
     nodes = tuple(NodeResult(node.name, node.op, node.module, producers=node.producers) for node in report.nodes)
@@ -86,13 +141,14 @@ def all_called(name):
     node = replace(
         report.by_name["square"], name=name, op=name, module=(name,), source=name, code=name, tensor=name, producers=()
     )
-    node = replace(node, attributes={name: name}, worst=(Element((0,), name, name),))
+    node = replace(node, attributes={name: name}, weights=(name,), share=0.3, worst=(Element((0,), name, name),))
     readers = [replace(node, name=f"{name}{count}", producers=(name,)) for count in (1, 2)]
     return replace(
         report,
         nodes=(node, *readers),
         first_crossing=Crossing(name, name),
         culprit=Culprit(name, "overflow", name, name),
+        faults=tuple(Culprit(each.name, "overflow", name, name, kind=0) for each in (node, readers[0])),
         outputs=(replace(report.outputs[0], name=name),),
         probes=(Probe(name, 0, "fail", 2.0, name),),
         notes=(name,),

@@ -1,3 +1,4 @@
+import itertools
 import shutil
 from dataclasses import replace
 
@@ -20,18 +21,18 @@ def browser(tmp_path_factory):
     started.close()
 
 
-@pytest.fixture
-def show(browser, tmp_path):
+@pytest.fixture(params=[1280, 390])
+def show(browser, tmp_path, request):
     """Opens a report. Whatever the test then does, the page must raise nothing and ask for nothing."""
     path = tmp_path / "report.html"
 
-    def open_page(report):
+    def open_page(report, fragment=""):
         path.write_text(render_html(report), encoding="utf-8")
-        browser.open(path)
+        browser.open(path, request.param, fragment)
         return browser
 
     yield open_page
-    browser.run("0")
+    assert browser.run("document.documentElement.scrollWidth") <= request.param
     assert browser.seen("Runtime.exceptionThrown") == browser.seen("Log.entryAdded") == []
     assert [sent["request"]["url"] for sent in browser.seen("Network.requestWillBeSent")] == [path.as_uri()]
 
@@ -41,55 +42,155 @@ def chosen(page):
     return title.split()[0]
 
 
-def test_it_opens_on_the_verdict_and_the_culprit(show):
+def facts(page):
+    return dict(zip(page.texts("#detail dt"), page.texts("#detail dd"), strict=True))
+
+
+def settled(page, expression):
+    return page.run(f"new Promise(done => setTimeout(() => done({expression}), 400))")
+
+
+def test_a_report_of_the_first_release_opens_on_its_culprit(show):
     page = show(drawn.failing())
     assert page.texts("h1") == ["fail net.onnx in float16"]
     assert "y is 40x over tolerance" in page.texts("#headline")[0]
-    assert page.texts(".row[aria-current]") == ["square Pow ◀ culpritinfinf"]
-    facts = dict(zip(page.texts("#detail dt"), page.texts("#detail dd"), strict=True))
-    assert facts["cause"] == "overflow: 300^2 = 90,000 is beyond 65,504."
-    assert facts["worst"] == "inf for 90,000 at [1, 3]"
-    assert facts["range"] == "0 to 90,000 in float64: beyond float16's largest, 65,504"
-    assert page.texts(".bin")[:3] == ["6%0", "63%≤0.5", "19%≤1"]
+    assert page.texts(".row[aria-current]") == ["square Pow◀ culpritinfinf"]
+    assert facts(page)["cause"] == "overflow: 300^2 = 90,000 is beyond 65,504."
+    assert facts(page)["worst"] == "At [1, 3] it gives inf where 90,000 is right"
+    assert page.texts(".bin")[:3] == ["06%", "≤0.563%", "≤119%"]
+    page.click("#previous", "crossing")
+    assert chosen(page) == "mask"
+    page.click("#tabs button", "Shares")
+    assert "has no shares" in page.texts("#shares")[0]
 
 
-def test_only_crossings_rise_above_the_tolerance_line(show):
-    page = show(drawn.failing())
-    above = page.run("""[...document.querySelectorAll("svg g rect:not(.target)")].map(
-        bar => bar.y.baseVal.value < document.querySelector(".tolerance").y1.baseVal.value)""")
-    assert above == [False, False, True, True, False, True, True, True, True]
+def test_every_fault_is_reached(show):
+    page = show(drawn.faulty())
+    assert page.texts("#findings li") == []
+    assert page.texts(".hides") == ["◁ 1 fault"] * 2
+    page.click("summary", "All 2")
+    page.click("#findings li button", "again")
+    assert (chosen(page), facts(page)["fault 1"]) == ("again", "2 of 2 nodes of one kind")
+    page.click("#next", "fault")
+    assert facts(page)["cause"].startswith("cancellation")
+    page.click("#tree .row", "block")
+    assert page.texts(".hides") == ["◁ culprit"]
+    page.click("#culprit")
+    assert page.texts("#tree [aria-current] .name") == ["square Pow◀ culprit"]
 
 
-def test_the_tree_folds_and_everything_leads_to_a_node(show):
-    page = show(drawn.failing())
-    page.click("#tree .row", "norm")
-    assert not any("square" in row for row in page.texts("#tree .row"))
-    assert "3 nodes, 3 outside the tolerance" in page.texts("#detail dd")
-    steps = [
-        ("#tree .row", "embed", "embed"),
-        ("#tree .row", "scale", "scale"),
-        ("#detail button", "scores", "scores"),
-        ("#next", "", "square"),
-        ("#previous", "", "mask"),
-        ("svg g", "unit:", "unit"),
-        ("#probes button", "softmax", "softmax"),
-    ]
-    for selector, text, name in steps:
-        page.click(selector, text)
-        assert chosen(page) == name
-        assert page.texts(".row[aria-current]")[0].startswith(name)
+def test_the_shares_sort_and_the_unknown_comes_last(show):
+    page = show(drawn.faulty())
+    assert "attention (2)35%9.0e-4" in page.texts("#tree .row")
+    page.click("#tabs button", "Shares")
+    assert page.texts("#shares .rows .share")[:3] == ["40%", "20%", "15%"]
+    assert page.texts("#shares .rows .from")[:2] == ["a run", "derivatives"]
+    page.click("#shares .rows .row")
+    assert (facts(page)["weights"], facts(page)["share"]) == ("head.weight", "40% of the noise, with the faults cured")
+    page.press("ArrowDown")
+    assert chosen(page) == "softmax"
+    page.click("#shares .heads button", "share")
+    assert page.texts("#shares .rows .share")[-2:] == ["40%", "?"]
+    page.click("#shares .heads button", "effect")
+    assert page.texts("#shares .rows .effect")[:4] == ["0.50", "1.3e-3", "9.0e-4", "?"]
+    page.click(".choice", "modules")
+    page.click("#shares .rows .row")
+    assert chosen(page) == "head"
+
+
+def test_the_worst_grids_and_the_probes_lead_to_their_nodes(show):
+    page = show(drawn.quantised())
+    page.click("#tabs button", "Worst grids")
+    assert page.texts("#grids .rows .SQNR") == ["12 dB", "30 dB"]
+    page.click("#grids .rows .row")
+    assert "7% clipped" in facts(page)["grid"]
+    page.click("#tabs button", "Probes")
+    page.click("#probes .row", "softmax")
+    page.click("#detail button", "scores")
+    assert "such as a mask" in facts(page)["error"]
+
+
+def test_the_chart(show):
+    page = show(drawn.faulty())
+    (limit,), (cursor,), bars = page.boxes(".limit"), page.boxes("#cursor"), page.boxes("svg .level")
+    assert [bar["top"] < limit["top"] for bar in bars] == [False] * 4 + [True] * 2
+    assert [mark["bottom"] < page.boxes(".rule")[-1]["top"] for mark in page.boxes("svg .infinite")] == [True] * 3
+    assert cursor["top"] >= bars[0]["bottom"]
+    assert page.texts(".tick")[0] == "0"
+    assert "infinite or NaN" in page.texts("#legend")[0]
+    labels = page.boxes("svg text.dim")
+    assert min(label["height"] for label in labels) >= 11
+    for a, b in itertools.combinations(labels, 2):
+        assert (
+            min(min(a[end], b[end]) - max(a[start], b[start]) for start, end in (("left", "right"), ("top", "bottom")))
+            <= 2
+        )
+    page.run("document.getElementById('chart').scrollIntoView({block: 'nearest'})")
+    before, bar = page.boxes("#chart"), page.boxes("svg .level")[-1]
+    page.click_at(bar["x"] + 3, bar["y"] + 3)
+    assert (chosen(page), page.boxes("#chart")) == ("project", before)
+    page.click("#detail button", "unit")
+    assert page.boxes("#chart")[0]["top"] >= 0
+
+
+def test_search(show):
+    page = show(drawn.with_names("node_Transpose_390", "node_Transpose_39", "node_transpose_39"))
     page.click("#search")
-    page.type("MUL")
-    assert page.texts(".rows .name") == ["scale Mul", "project MatMul"]
-    page.click("#matches .row", "project")
-    assert page.texts("#tree [aria-current] .name") == ["project MatMul"]
+    for query, name in [
+        ("node_transpose_39", "node_transpose_39"),
+        ("node_Transpose_39", "node_Transpose_39"),
+        ("norm.py:12", "square"),
+        ("logits", "project"),
+        ("X.POW(2)", "square"),
+    ]:
+        page.run("document.getElementById('search').select()")
+        page.type(query)
+        page.press("Enter")
+        assert chosen(page) == name
+    page.click("#matches .row", "again")
+    assert (chosen(page), page.run("document.getElementById('search').value")) == ("again", "X.POW(2)")
+    assert len(page.texts("#matches .rows .row")) == 2
+
+
+def test_keys_in_the_tree(show):
+    page = show(drawn.faulty())
+    page.click("#tree .row", "square")
+    visited = []
+    for key in "ArrowDown ArrowLeft ArrowLeft ArrowUp ArrowRight ArrowRight End Home c".split():
+        page.press(key)
+        visited.append(chosen(page))
+    assert visited == "root block/norm block/norm block/attention block/attention scores head net square".split()
+
+
+def test_a_node_has_an_address(show):
+    page = show(drawn.with_names("a/b #1%"), "#node=a/b%20%231%25")
+    assert page.texts("#selection") == ["▲ a/b #1%"]
+    page.click("#culprit")
+    assert page.run("location.hash") == "#node=square"
+    page.press("ArrowLeft")
+    assert settled(page, "location.hash") == "#module=block/norm"
+    page.run("history.back()")
+    assert settled(page, "document.getElementById('selection').textContent") == "▲ a/b #1%"
+    page = show(drawn.faulty(), "#node=%zz")
+    assert (chosen(page), page.texts("#notice")) == ("square", ["This report has no node %zz."])
+
+
+def test_nothing_is_cut_or_overprinted_and_terms_are_explained(show):
+    page = show(drawn.with_names(*(f"{'a_long_name_' * 6}{count}" for count in (1, 2))))
+    assert {"share", "ULPs", "culprit", "local"} <= set(page.texts("#terms dt"))
+    page.click("#tree .row", "deep")
+    cut = "[...document.querySelectorAll('.name, .figure, .bin > *')].filter(e => e.scrollWidth > e.clientWidth + 1)"
+    assert page.run(f"{cut}.map(e => e.textContent)") == []
 
 
 @pytest.mark.parametrize("name", drawn.ODD_NAMES)
 def test_names_stay_text(show, name):
     page, shown = show(drawn.all_called(name)), drawn.ODD_NAMES[name]
-    for part in "#headline", "#findings", "#plot", "[aria-current]", "#detail h3", "#detail dl", "#probes", "footer":
+    for part in "#headline", "#findings", "#plot", "[aria-current]", "#detail h3", "#detail dl", "footer":
         assert shown in page.texts(part)[0], part
+    for tab in "Shares", "Probes":
+        page.click("#tabs button", tab)
+        assert shown in page.texts(f"#{tab.lower()}")[0]
     assert page.run("[document.scripts.length, document.images.length]") == [2, 0]
     assert page.run("document.title").endswith("fail in float16")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from textual import events
 
-from bisect_prec.report import NodeResult, Report
-from bisect_prec.views.profile import columns_of, worst_per_column
+from bisect_prec.report import NodeResult, Report, Setup
+from bisect_prec.views.profile import columns_for, columns_of
 from bisect_prec.views.tui.plot import plot_lines
 
 from . import drawn
@@ -30,7 +30,7 @@ async def visits(user, keys):
 )
 @asynchronous
 async def test_snapshot(name, size, keys):
-    async with opened(drawn.failing(), size=size) as user:
+    async with opened(drawn.faulty(), size=size) as user:
         await user.press(*keys)
         screen, path = "\n".join(user.lines) + "\n", Path(__file__).parent / "snapshots" / f"{name}.txt"
     if os.environ.get("UPDATE_SNAPSHOTS"):
@@ -62,7 +62,7 @@ async def test_it_opens_on_the_culprit_and_the_detail_follows_the_cursor():
         assert "total 1.0e-3, local 9.0e-4, inherited 1.0e-4" in user.words
         assert "axis=-1" in user.words
         assert await visits(user, "Gjgk") == ["head/", "head/", "net/", "net/"]
-        assert "9 nodes, 6 outside the tolerance" in user.words
+        assert "holds 9 nodes" in user.words
         await user.press("q")
         assert user.app.return_code == 0
 
@@ -155,9 +155,9 @@ async def test_a_small_screen_reaches_all_of_the_detail():
 @pytest.mark.parametrize("name", drawn.ODD_NAMES)
 @asynchronous
 async def test_names_stay_text(name):
-    async with opened(drawn.all_called(name), size=(200, 40)) as user:
+    async with opened(drawn.all_called(name), size=(240, 40)) as user:
         # The tree and the detail, the probes, the findings, the marks, the consumers, and a prompt.
-        for keys, least in ("", 10), ("3", 4), ("4", 8), ("5m", 4), ("o", 4), (["enter", "r"], 1):
+        for keys, least in ("", 10), ("3", 4), ("4", 8), ("6", 3), ("5m", 4), ("o", 4), (["enter", "r"], 1):
             await user.press(*keys)
             assert user.words.count(drawn.ODD_NAMES[name]) >= least, keys
             assert all(line.isprintable() for line in user.lines)
@@ -167,6 +167,7 @@ async def test_names_stay_text(name):
     ("report", "size", "shown"),
     [
         (drawn.without_intermediates(), (80, 24), "shows no intermediates"),
+        (drawn.faulty(), (30, 12), "FAIL"),
         (Report(verdict="pass"), (80, 24), "PASS"),
         (drawn.failing(), (9, 5), "FAIL"),
     ],
@@ -175,28 +176,71 @@ async def test_names_stay_text(name):
 async def test_every_key_is_safe_where_there_is_little_to_show(report, size, shown):
     async with opened(report, size=size) as user:
         assert shown in user.words
-        await user.press(*"cf]u", "i", "escape", *"ps.Gl345x1zz")
+        await user.press(*"cf]u", "i", "escape", *"F}{><Sv>ps.Gl3456x1zz")
         await user.wait()
         assert user.app.is_running
         assert shown in user.words
 
 
-def test_only_a_crossing_rises_above_the_tolerance_line():
-    ratios = [0.0, 1e-9, 0.999, 1.0, 1.0001, 50.0, float("inf"), None]
-    nodes = tuple(NodeResult(str(ratio), "Add", ratio=ratio) for ratio in ratios)
+def test_the_plot_tells_the_limit_infinity_and_the_unknown_apart():
+    errors = [0.0, 1e-9, 0.00999, 0.01, 0.010001, 0.5, float("inf"), None]
+    nodes = tuple(NodeResult(str(error), "Add", drift=error) for error in errors)
+    report = Report(verdict="fail", nodes=nodes, setup=Setup(rtol=0.01))
     for height in 4, 8:
-        lines = [line.plain for line in plot_lines(Report(verdict="fail", nodes=nodes), 10 + len(nodes), height)]
-        line = next(line for line in lines if line.startswith("tolerance"))
-        assert [cell != "_" for cell in line[10:]] == [False] * 4 + [True] * 3 + [False]
-        assert lines[0][10 + 6] == "█"
+        lines = [line.plain for line in plot_lines(report, 10 + len(nodes), height)]
+        line = next(line for line in lines if "limit" in line)
+        assert [cell != "_" for cell in line[10:]] == [False] * 4 + [True] * 2 + [False] * 2
+        assert (lines[0][10:], lines[-2][-1]) == ("      ∞ ", "?")
+
+
+@asynchronous
+async def test_every_fault_is_reached():
+    async with opened(drawn.faulty(), size=(140, 36)) as user:
+        assert "embed ◁ 1 fault" in user.words
+        assert await visits(user, "}}}{FF") == ["again", "scale", "square", "scale", "square", "scale"]
+        assert "cancellation: 1,023 and 1,024 cancel." in user.words
+        await user.press("4")
+        await user.click("any of the 2")
+        await user.press("down", "enter", "1")
+        assert "fault 1 2 of 2 nodes of one kind" in user.words
+        await user.press("c", "h", "h")
+        assert "norm ◁ culprit" in user.words
+
+
+@asynchronous
+async def test_the_list_of_shares():
+    async with opened(drawn.faulty(), size=(140, 36)) as user:
+        assert await visits(user, ">>><") == ["project", "softmax", "scores", "softmax"]
+        assert "40% 0.50 1.3e-3 a run project" in user.words
+        assert "? inf ? root" in user.words
+        assert user.main.shares.entries[-1].name == "root"
+        assert (await visits(user, "S>"))[-1] == "square"
+        assert (await visits(user, "v>"))[-1] == "head/"
+        await user.click("module  (")
+        assert user.main.shares.order == "graph order"
+
+
+@asynchronous
+async def test_a_mask_is_no_error_and_shares_add_up():
+    async with opened(drawn.faulty(), size=(140, 36)) as user:
+        assert user.lines[1].count("∞") == 38  # three nodes of ten
+        for row in "attention (2) 35% █▍ 9.0e-4", "mask Where 0 0", "block (5) ≥45%", "root Sqrt ? inf":
+            assert row in user.words
+        await user.press("s")
+        assert user.rows[1] == "block/"
+        await user.press("/", *"logits", "enter")
+        assert user.at == "project"
+        assert "weights head.weight" in user.words
+        await user.press("/")
+        assert user.app.screen.query_one("Input").value == "logits"
 
 
 @pytest.mark.parametrize(("count", "columns"), [(1, 7), (3, 70), (70, 70), (71, 70), (372, 69)])
 def test_a_lone_spike_is_drawn_where_its_cursor_is(count, columns):
-    quiet = [NodeResult("", "Add", ratio=0.1)] * count
+    quiet = [NodeResult("", "Add", drift=0.1)] * count
     for index in range(count):
-        nodes = [*quiet[:index], replace(quiet[0], ratio=5.0), *quiet[index + 1 :]]
-        shown = [column for column, worst in enumerate(worst_per_column(nodes, columns)) if worst == index]
+        nodes = [*quiet[:index], replace(quiet[0], drift=5.0), *quiet[index + 1 :]]
+        shown = [column for column, worst in enumerate(columns_for(nodes, columns)) if worst.node == index]
         assert shown == list(columns_of(index, count, columns)) != []
 
 

@@ -150,14 +150,14 @@ async def test_a_saved_report_finds_its_model_or_says_what_is_missing(session, t
         (tmp_path / "model.npz").write_bytes(data)
         await user.press("2")
         await user.wait()
-        assert "inf for 90,000 at [1, 3]" in user.words
+        assert "At [1, 3] it gives inf where 90,000 is right" in user.words
         await user.press("x")
         assert "x: axis 0 across, y: axis 1 down" in user.words
         await user.press("G")
         async with asyncio.timeout(30):
             while "[4, 4] x:" not in user.words:
                 await user.pilot.pause(0.05)
-        assert "inf for 90,000" not in user.words
+        assert "inf where 90,000" not in user.words
 
 
 @pytest.mark.parametrize("name", list(drawn.ODD_NAMES)[::2])

@@ -15,15 +15,18 @@ from ...report import Report
 from ..findings import headline
 from ..links import Links
 from ..marks import VERDICT_STYLES, plain
+from ..shares import about_shares
 from .dialogs import Help, Picker
 from .keys import BINDINGS, HINTS, PANES
 from .lines import Lines, clickable
 from .outline import Item, Outline
 from .panes import Panes
 from .plot import Plot
+from .share_list import ShareList
 from .tree import ModuleTree
 
 _MESSAGE_LINES = 6
+_NO_FAULTS = "This report lists no faults."
 
 
 class _Box(Widget):
@@ -44,6 +47,7 @@ class Browser(Screen[None], inherit_bindings=False):
         self.message = Text()
         self._history: list[Item] = []
         self._matches: Sequence[int] = ()
+        self._query = ""
         self._take(report)
         if self.links.start is not None:
             self.outline.reveal(self.links.start)
@@ -54,11 +58,12 @@ class Browser(Screen[None], inherit_bindings=False):
     def _take(self, report: Report) -> None:
         self.report, self.links = report, Links(report)
         self.panes = Panes(report, self.links, self.app.console)
+        self.shares = ShareList(report, self.outline.modules, self.outline.marks)
 
     def load(self, report: Report) -> None:
         """Show another analysis of the same model."""
-        self._take(report)
         self.outline.load(report)
+        self._take(report)
         self.verdict.redraw()
         self.plot.redraw()
         self.modules.forget_lines()
@@ -97,6 +102,8 @@ class Browser(Screen[None], inherit_bindings=False):
         item = self.outline.item
         if self.pane == "Probes":
             return self.panes.probes(self.node, room.width)
+        if self.pane == "Shares":
+            return [*self.panes.note(about_shares(self.report), room.width), *self.shares.lines(item, room.width)]
         if self.pane == "Findings":
             return self.panes.findings(room.width)
         return self.panes.module(item, room.width) if isinstance(item, Group) else self.panes.node(item, room.width)
@@ -159,10 +166,10 @@ class Browser(Screen[None], inherit_bindings=False):
     def action_quiet(self) -> None:
         self._change(self.outline.toggle_quiet)
 
-    def action_go(self, index: int, message: str = "") -> None:
-        if index != self.node:
+    def action_go(self, item: Item, message: str = "") -> None:
+        if item != self.outline.item:
             self._history.append(self.outline.item)
-        self.outline.reveal(index)
+        self.outline.reveal(item)
         self.follow(message)
 
     def action_back(self) -> None:
@@ -175,6 +182,51 @@ class Browser(Screen[None], inherit_bindings=False):
         if self.report.culprit is None:
             return self.complain("There is no culprit.")
         self.action_go(self.links.index[self.report.culprit.node])
+
+    def action_kind(self) -> None:
+        kinds = self.links.kinds
+        if not kinds:
+            return self.complain(_NO_FAULTS)
+        here = next((position for position, kind in enumerate(kinds) if self.node in kind), -1)
+        self._go_to_fault(kinds[(here + 1) % len(kinds)][0])
+
+    def action_fault(self, direction: int) -> None:
+        stops = [index for kind in self.links.kinds for index in kind]
+        if not stops:
+            return self.complain(_NO_FAULTS)
+        self._go_to_fault(stops[_step(stops.index(self.node) if self.node in stops else None, direction, len(stops))])
+
+    def _go_to_fault(self, index: int) -> None:
+        count, kind = next((count, kind) for count, kind in enumerate(self.links.kinds, 1) if index in kind)
+        repeat = f", node {kind.index(index) + 1:,} of {len(kind):,}" if kind[1:] else ""
+        self.action_go(index, f"Fault {count} of {len(self.links.kinds)}{repeat}")
+
+    def action_repeats(self, kind: int) -> None:
+        self.app.push_screen(Picker(f"Fault {kind + 1}", self.report, self.links.kinds[kind]), self._picked)
+
+    def action_share(self, direction: int) -> None:
+        self.action_pane(PANES.index("Shares"))
+        if count := len(self.shares.entries):
+            # The culprit may lie anywhere in the list, so the first step is to its top.
+            here = self.shares.position_of(self.outline.item)
+            self.action_entry(_step(here if here == self.shares.visited else None, direction, count))
+            self._centre(self.shares.visited or 0, count)
+
+    def action_entry(self, position: int) -> None:
+        self.shares.visited = position
+        self.action_go(self.shares.entries[position].item)
+
+    def action_sort_shares(self, order: int | None = None) -> None:
+        self.shares.sort(order)
+        self.action_pane(PANES.index("Shares"))
+
+    def action_switch_shares(self) -> None:
+        self.shares.switch()
+        self.action_pane(PANES.index("Shares"))
+
+    def _centre(self, position: int, count: int) -> None:
+        """Scroll to one of the `count` lines with which the pane ends."""
+        self.detail.show_from(len(self.detail.lines) - count + position - self.detail.size.height // 2)
 
     def action_first_crossing(self) -> None:
         if self.report.first_crossing is None:
@@ -201,11 +253,9 @@ class Browser(Screen[None], inherit_bindings=False):
         stops = [self.links.index[probe.node] for probe in self.report.probes]
         self.action_pane(PANES.index("Probes"))
         if stops:
-            here = stops.index(self.node) if self.node in stops else -1 if direction > 0 else 0
-            position = (here + direction) % len(stops)
+            position = _step(stops.index(self.node) if self.node in stops else None, direction, len(stops))
             self.action_go(stops[position])
-            line = len(self.detail.lines) - len(stops) + position
-            self.detail.show_from(line - self.detail.size.height // 2)
+            self._centre(position, len(stops))
 
     def action_upstream(self) -> None:
         if self.node is None:
@@ -233,8 +283,11 @@ class Browser(Screen[None], inherit_bindings=False):
             self.complain(if_none)
 
     def action_search(self) -> None:
-        every = range(len(self.report.nodes))
-        self.app.push_screen(Picker("Search", self.report, every, self.links.search), self._picked)
+        def search(query: str) -> list[int]:
+            self._query = query
+            return self.links.search(query)
+
+        self.app.push_screen(Picker("Search", self.report, search(self._query), search, self._query), self._picked)
 
     def _picked(self, choice: tuple[int, Sequence[int]] | None) -> None:
         if choice:
@@ -257,3 +310,10 @@ class Browser(Screen[None], inherit_bindings=False):
 
     def action_help(self) -> None:
         self.app.push_screen(Help())
+
+
+def _step(position: int | None, direction: int, count: int) -> int:
+    """From outside a list, a step forwards leads to its start, and one backwards to its end."""
+    if position is None:
+        return 0 if direction > 0 else count - 1
+    return (position + direction) % count

@@ -1,8 +1,10 @@
 """The small screens that open over the main one."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import ClassVar
 
+from rich.table import Table
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -12,7 +14,8 @@ from textual.widgets import Input, OptionList, Static
 
 from ...phrases import counted, printable
 from ...report import Report
-from ..marks import error_text, plain, ratio_style
+from ..marks import drift_of, drift_style, error_text, plain
+from ..terms import TERMS
 from .keys import SECTIONS, Keys
 
 _MOST_OPTIONS = 100
@@ -45,16 +48,24 @@ class Picker(ModalScreen[tuple[int, Sequence[int]] | None]):
     ]
 
     def __init__(
-        self, title: str, report: Report, nodes: Sequence[int], search: Callable[[str], list[int]] | None = None
+        self,
+        title: str,
+        report: Report,
+        nodes: Sequence[int],
+        search: Callable[[str], list[int]] | None = None,
+        query: str = "",
     ) -> None:
         super().__init__()
         self._heading, self._report, self._offered, self._search = title, report, nodes, search
+        self._query = query
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog"):
             yield Static()
             if self._search:
-                yield Input(placeholder="name, operator, module, source file or tensor", compact=True)
+                yield Input(
+                    self._query, placeholder="name, operator, module, source line, tensor or weight", compact=True
+                )
             yield OptionList(compact=True)
 
     def on_mount(self) -> None:
@@ -71,7 +82,7 @@ class Picker(ModalScreen[tuple[int, Sequence[int]] | None]):
         node = self._report.nodes[index]
         module = "/".join(node.module)
         return Text.assemble(
-            (f"{error_text(node.total):>7}  ", ratio_style(node.ratio)),
+            (f"{error_text(drift_of(node)):>7}  ", drift_style(drift_of(node), self._report)),
             plain(node.name),
             plain(f"  {node.op}  {'' if module in node.name else module}", "dim"),
         )
@@ -99,17 +110,17 @@ class Help(ModalScreen[None]):
         sections = [_section(title, keys) for title, keys in SECTIONS.items()]
         left, right = [*sections[0], Text(), *sections[1]], [*sections[2], Text(), *sections[3]]
         lines = []
-        for first, second in zip([*left, Text()], right, strict=True):
+        for first, second in zip_longest(left, right, fillvalue=Text()):
+            first = first.copy()
             first.truncate(36, pad=True)
             lines.append(first + second)
-        meanings = (
-            "",
-            "total: against float64.  local: what the node adds.  inherited: the rest.",
-            "gain: the inherited error over the worst input's. Click a row, a bar or a",
-            "name to go there. Esc closes this.",
-        )
+        hint = Text("Click a row, a bar or a name to go there. ↓ shows the terms. Esc closes.", "dim")
+        terms = Table.grid(padding=(0, 2))
+        for term, meaning in TERMS.items():
+            terms.add_row(Text(term, "cyan"), Text(meaning))
         with VerticalScroll(classes="dialog"):
-            yield Static(Text("\n").join([*lines, *(Text(line, "dim") for line in meanings)]))
+            yield Static(Text("\n").join([*lines, hint, Text()]))
+            yield Static(terms)
 
     def on_click(self) -> None:
         self.dismiss()

@@ -26,7 +26,7 @@ class HeatMap:
             raise InputError(f"The shape is {shapes}, so the elements cannot be paired.")
         if not got.size:
             raise InputError("The tensor is empty.")
-        self.shape = got.shape
+        self.shape, self.format = got.shape, node.format
         self.is_real = are_real(got, reference)
         self._are_codes = self.is_real and got.dtype.kind in "iu"
         got, reference = np.atleast_1d(got, reference)

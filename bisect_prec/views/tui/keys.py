@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from textual.binding import Binding, BindingType
 
-PANES = ("Detail", "Heat map", "Probes", "Findings", "What-if")
+PANES = ("Detail", "Heat map", "Probes", "Findings", "What-if", "Shares")
 
 
 class Keys(NamedTuple):
@@ -24,6 +24,9 @@ SECTIONS = {
     ),
     "Follow the error": (
         Keys("c f", "culprit, first crossing", {"c": "culprit", "f": "first_crossing"}),
+        Keys("F", "next kind of fault", {"F": "kind"}),
+        Keys("} {", "next, previous fault", {"right_curly_bracket": "fault(1)", "left_curly_bracket": "fault(-1)"}),
+        Keys("> <", "down, up the shares", {"greater_than_sign": "share(1)", "less_than_sign": "share(-1)"}),
         Keys(
             "] [",
             "next, previous crossing",
@@ -36,13 +39,15 @@ SECTIONS = {
     ),
     "View": (
         Keys(
-            "1-5 Tab",
+            "1-6 Tab",
             "choose a pane",
-            {"tab": "next_pane(1)", "shift+tab": "next_pane(-1)"} | {str(i + 1): f"pane({i})" for i in range(5)},
+            {"tab": "next_pane(1)", "shift+tab": "next_pane(-1)"}
+            | {str(i + 1): f"pane({i})" for i in range(len(PANES))},
         ),
         Keys("J K z", "scroll it, enlarge it", {"J,shift+down": "read(1)", "K,shift+up": "read(-1)", "z": "zoom"}),
         Keys("x y", "the heat map's axes", {"x": "axis(1)", "y": "axis(0)"}),
-        Keys("s", "sort", {"s": "sort"}),
+        Keys("s S", "sort the tree, the shares", {"s": "sort", "S": "sort_shares"}),
+        Keys("v", "shares of nodes or modules", {"v": "switch_shares"}),
         Keys(".", "hide quiet nodes", {"full_stop": "quiet"}),
         Keys("? q", "help, quit", {"question_mark": "help", "q": "app.quit"}),
     ),
@@ -69,6 +74,8 @@ HINTS = (
     ("q", "quit", "app.quit"),
     ("/", "search", "search"),
     ("c", "culprit", "culprit"),
+    ("}", "fault", "fault(1)"),
+    (">", "shares", "share(1)"),
     ("m", "mark", "mark"),
     ("w", "what-if", "what_if"),
     ("r", "repro", "repro"),

@@ -10,6 +10,8 @@ from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
+from ...phrases import printable
+
 HIGHLIGHT = Style(bgcolor="#2d4260")
 _KEPT_LINES = 400
 _WHEEL_LINES = 2
@@ -19,6 +21,27 @@ def clickable(text: Text, action: str) -> Text:
     """`action` is one of the screen's, and must hold no text from the model."""
     text.apply_meta({"action": action})
     return text
+
+
+def mark_style(mark: str) -> str:
+    return "bold red" if mark == "culprit" else "red" if mark.startswith("fault") else "yellow"
+
+
+def cut_in_the_middle(name: Text, width: int) -> Text:
+    """Neighbours differ at one end or the other."""
+    if len(name) <= width:
+        return name
+    head = (width - 1) // 3
+    return Text.assemble(name[:head], "…", name[head + 1 - width :], style=name.style)
+
+
+def link(name: str, mark: str | None, action: str, width: int) -> Text:
+    """A name that is too long loses its beginning, which it shares with its neighbours."""
+    tail = Text(f" ◀ {mark}", mark_style(mark)) if mark else Text()
+    text, room = printable(name), max(width - len(tail), 8)
+    return Text.assemble(
+        clickable(Text(text if len(text) <= room else "…" + text[1 - room :], "underline"), action), tail
+    )
 
 
 class Painted(Widget):

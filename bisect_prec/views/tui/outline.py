@@ -1,15 +1,18 @@
 """Which rows the tree shows, in which order, and where its cursor is. Nothing here draws."""
 
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import NamedTuple
 
 from ...grouping import Group, group_nodes, members_of
-from ...report import Report
-from ..marks import marks_of
+from ...report import NodeResult, Report
+from ..details import Details
+from ..marks import drift_of, handed_on, has_shares, share_of, worst
+from ..profile import limit_of
 
 Item = Group | int
-# A node is quiet if it uses at most this share of its tolerance.
-QUIET = 0.25
+# A node is quiet under this share of the noise or, without shares, this part of the limit.
+_QUIET_SHARE, _QUIET_ERROR = 0.001, 0.25
 
 
 class Row(NamedTuple):
@@ -29,16 +32,21 @@ class Outline:
 
     def load(self, report: Report) -> None:
         """Take another report on the same nodes, keeping the folds and the cursor."""
-        self.report, self.marks = report, marks_of(report)
-        self._modules = group_nodes(report.nodes, PurePath(report.setup.model or "model").stem)
+        self.report, self.details = report, Details(report)
+        self.marks, self.has_shares, self._limit = self.details.marks, has_shares(report), limit_of(report)
+        self.modules = group_nodes(report.nodes, PurePath(report.setup.model or "model").stem)
         effects = {effect.node: effect.effect for effect in report.ranking or ()}
-        self._keys: dict[str, list[float]] = {
-            "graph order": [],
-            "total error": [node.total or 0 for node in report.nodes],
-            "local error": [node.local or 0 for node in report.nodes],
-            "gain": [node.gain or 0 for node in report.nodes],
-            **({"effect": [effects.get(node.name, 0) for node in report.nodes]} if effects else {}),
+        self._keys: dict[str, Callable[[list[NodeResult]], float | None] | None] = {
+            "graph order": None,
+            **({"share": share_of} if self.has_shares else {}),
+            "error": handed_on,
+            "local error": lambda nodes: worst(node.local for node in nodes),
+            "gain": lambda nodes: worst(node.gain for node in nodes),
         }
+        if effects:
+            self._keys["effect"] = lambda nodes: worst(effects.get(node.name) for node in nodes)
+        if self.order not in self._keys:
+            self.order = "graph order"
         self._arrange()
 
     @property
@@ -93,7 +101,7 @@ class Outline:
         self._arrange()
 
     def _arrange(self) -> None:
-        self._root = self._arranged(self._modules, self.hides_quiet)
+        self._root = self._arranged(self.modules, self.hides_quiet)
         self._parents = {_key(child): group for group in self._root.groups() for child in group.children}
         item = self.item if self.rows else self._root
         self._list_rows()
@@ -106,9 +114,9 @@ class Outline:
 
     def _arranged(self, group: Group, hide: bool) -> Group:
         """A module's quiet children become one more module, so that they are counted and can be opened."""
-        children, keys = group.children, self._keys[self.order]
-        if keys:
-            children = sorted(children, key=lambda child: -max(keys[index] for index in members_of(child)))
+        children, nodes = group.children, self.report.nodes
+        if key := self._keys[self.order]:
+            children = sorted(children, key=lambda child: -(key([nodes[index] for index in members_of(child)]) or 0))
         shown: list[Item] = []
         quiet: list[Item] = []
         for child in children:
@@ -121,7 +129,8 @@ class Outline:
 
     def _is_quiet(self, index: int) -> bool:
         node = self.report.nodes[index]
-        return node.ratio is not None and node.ratio <= QUIET and node.name not in self.marks
+        size, most = (node.share, _QUIET_SHARE) if self.has_shares else (drift_of(node), _QUIET_ERROR * self._limit)
+        return size is not None and size <= most and node.name not in self.marks
 
     def _add_rows(self, item: Item, guide: str, indent: str) -> None:
         self.rows.append(Row(item, guide))

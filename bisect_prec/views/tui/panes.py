@@ -1,7 +1,7 @@
 """The lines of the detail panes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from rich.console import Console
@@ -13,13 +13,19 @@ from ...report import NodeResult, OutputResult, Report
 from .. import details
 from ..findings import Paragraph, findings, headline
 from ..links import Links
-from ..marks import BARS, VERDICT_STYLES, error_text, marks_of, plain, ratio_style
+from ..marks import BARS, VERDICT_STYLES, drift_of, drift_style, error_text, plain, share_text
 from .heatmap import HeatMap
-from .lines import HIGHLIGHT, clickable
+from .lines import HIGHLIGHT, link
 
 _LABEL = 10
 _LISTED = 6
-_LABEL_STYLES = {"cause": "bold red", "Culprit": "bold red", "UNCHECKED": "bold yellow reverse"}
+_LABEL_STYLES = {
+    "cause": "bold red",
+    "Culprit": "bold red",
+    "Fault": "bold red",
+    "fault": "bold red",
+    "UNCHECKED": "bold yellow reverse",
+}
 
 
 class Trial(NamedTuple):
@@ -35,32 +41,35 @@ class Trial(NamedTuple):
 class Panes:
     def __init__(self, report: Report, links: Links, console: Console) -> None:
         self._report, self._links, self._console = report, links, console
-        self._marks = marks_of(report)
+        self._details = details.Details(report)
 
     def node(self, index: int, width: int) -> list[Text]:
         node = self._report.nodes[index]
         title = Text.assemble(plain(node.name, "bold"), plain(f"  {node.op}", "cyan"))
         if (module := "/".join(node.module)) not in node.name:
             title.append_text(plain(f"  in {module}", "dim"))
-        lines = [*self._wrapped(title, width), *self._paragraphs(details.node_facts(node, self._report), width)]
+        lines = [*self._wrapped(title, width), *self._paragraphs(self._details.of_node(node), width)]
         lines += _gauge(node, width)
         lines += _histogram(node, width)
-        lines += self._listed("reads", self._links.producers[index], "total", width)
-        return lines + self._listed("feeds", self._links.consumers[index], "total", width)
+        lines += self._listed("reads", self._links.producers[index], self._error, width)
+        return lines + self._listed("feeds", self._links.consumers[index], self._error, width)
 
     def module(self, group: Group, width: int) -> list[Text]:
-        facts = details.module_facts(group.name, [self._report.nodes[index] for index in group.members], self._report)
+        facts = self._details.of_module(group.name, [self._report.nodes[index] for index in group.members])
         return [
             *self._wrapped(plain(group.name or group.label, "bold"), width),
             *self._paragraphs(facts, width),
-            *self._listed("adds most", details.largest_local(group.members, self._report), "local", width),
+            *self._listed("adds most", self._details.leaders(group.members), _own_part, width),
         ]
 
     def heat_map(self, heat: HeatMap, width: int, height: int) -> list[Text]:
         caption = self.note(heat.caption(), width)
         room = height - len(caption)
         room = max(room - len(heat.worst), min(room, 14))
-        worst = (Paragraph("" if rank else "worst", details.element_text(e)) for rank, e in enumerate(heat.worst))
+        worst = (
+            Paragraph("" if rank else "worst", details.element_text(e, heat.format))
+            for rank, e in enumerate(heat.worst)
+        )
         return [*caption, *heat.lines(width, room), *self._paragraphs(worst, width)]
 
     def probes(self, cursor: int | None, width: int) -> list[Text]:
@@ -82,7 +91,18 @@ class Panes:
     def findings(self, width: int) -> list[Text]:
         report = self._report
         top = Paragraph(report.verdict.upper(), " ".join(headline(report)))
-        return self._paragraphs([top, *findings(report)], width)
+        lines, kinds = self._paragraphs([top], width), iter(enumerate(self._links.kinds))
+        for paragraph in findings(report):
+            lines += self._paragraphs([paragraph], width)
+            if paragraph.label.startswith("Fault"):
+                lines.append(self._way_to(*next(kinds), width))
+        return lines
+
+    def _way_to(self, kind: int, faults: Sequence[int], width: int) -> Text:
+        line = Text.assemble((f"{'  go to':{_LABEL}}", "dim"))
+        if faults[1:]:
+            return line + link(f"any of the {len(faults):,}", None, f"repeats({kind})", width - _LABEL)
+        return line + self._link(faults[0], width - _LABEL)
 
     def what_if(self, wide: frozenset[int], trials: Sequence[Trial], width: int) -> list[Text]:
         """The newest trial comes first."""
@@ -118,20 +138,18 @@ class Panes:
         return f"{counted(len(names), 'node')} ({listed(names)})"
 
     def _link(self, index: int, width: int) -> Text:
-        """A name that is too long loses its beginning, which it shares with its neighbours."""
         name = self._report.nodes[index].name
-        mark = f" ◀ {self._marks[name]}" if name in self._marks else ""
-        text, room = plain(name).plain, max(width - len(mark), 8)
-        link = clickable(Text(text if len(text) <= room else "…" + text[1 - room :], "underline"), f"go({index})")
-        return Text.assemble(link, (mark, "yellow"))
+        return link(name, self._details.marks.get(name), f"go({index})", width)
 
-    def _listed(self, label: str, indices: Sequence[int], figure: str, width: int) -> list[Text]:
+    def _error(self, node: NodeResult) -> Text:
+        return Text(f"{error_text(drift_of(node)):<8}", drift_style(drift_of(node), self._report))
+
+    def _listed(
+        self, label: str, indices: Sequence[int], figure: Callable[[NodeResult], Text], width: int
+    ) -> list[Text]:
         lines: list[Text] = []
         for index in indices[:_LISTED]:
-            node = self._report.nodes[index]
-            line = Text.assemble((f"{'' if lines else label:{_LABEL}}", "dim"))
-            if (error := getattr(node, figure)) is not None:
-                line.append(f"{error_text(error):<8}", ratio_style(node.ratio) if figure == "total" else "")
+            line = Text.assemble((f"{'' if lines else label:{_LABEL}}", "dim"), figure(self._report.nodes[index]))
             lines.append(line + self._link(index, width - line.cell_len))
         if len(indices) > _LISTED:
             lines.append(Text(f"{'':{_LABEL}}and {len(indices) - _LISTED:,} more", "dim"))
@@ -140,7 +158,7 @@ class Panes:
     def _paragraphs(self, paragraphs: Iterable[Paragraph], width: int) -> list[Text]:
         lines = []
         for label, text, is_command in paragraphs:
-            style = VERDICT_STYLES.get(label.lower()) or _LABEL_STYLES.get(label, "dim")
+            style = VERDICT_STYLES.get(label.lower()) or _LABEL_STYLES.get(label.rstrip(" 0123456789"), "dim")
             indent = max(_LABEL, len(label) + 1)
             for position, line in enumerate(self._wrapped(plain(text, "cyan" if is_command else ""), width - indent)):
                 lines.append(Text.assemble((f"{'' if position else label:{indent}}", style), line))
@@ -148,6 +166,10 @@ class Panes:
 
     def _wrapped(self, text: Text, width: int) -> list[Text]:
         return [text] if text.cell_len <= width else list(text.wrap(self._console, max(width, 8)))
+
+
+def _own_part(node: NodeResult) -> Text:
+    return Text(f"{error_text(node.local) if node.share is None else share_text([node]):<8}")
 
 
 def _gauge(node: NodeResult, width: int) -> list[Text]:
@@ -166,7 +188,7 @@ def _gauge(node: NodeResult, width: int) -> list[Text]:
 
 def _histogram(node: NodeResult, width: int) -> list[Text]:
     """A bin that holds anything gets a bar, because one bad element is enough to fail."""
-    counts, heads = node.ulps, ["ULPs", "(sample)" if details.is_sampled(node) else ""]
+    counts, heads = node.ulps, [node.format or "", "ULPs*" if details.is_sampled(node) else "ULPs"]
     total, cell = sum(counts), min((width - _LABEL) // len(details.ULP_LABELS), 6)
     if not total:
         return []
@@ -178,7 +200,7 @@ def _histogram(node: NodeResult, width: int) -> list[Text]:
         ]
     lines, rows = [], len(heads)
     for row, head in zip(reversed(range(rows)), heads, strict=True):
-        line = Text.assemble((f"{head:{_LABEL}}", "dim"))
+        line = Text.assemble((f"{head:{_LABEL}.{_LABEL - 1}}", "dim"))
         for label, count in bins:
             filled = min(math.ceil(8 * rows * count / max(counts)) - 8 * row, 8)
             line.append(
@@ -190,4 +212,5 @@ def _histogram(node: NodeResult, width: int) -> list[Text]:
         *lines,
         Text(" " * _LABEL + "".join(f"{label:{cell}}" for label, _ in bins)),
         Text(" " * _LABEL + "".join(f"{share:{cell}}" for share in shares), "dim"),
+        *[Text(" " * _LABEL + "* of a sample, and the worst element", "dim")] * details.is_sampled(node),
     ]

@@ -1,4 +1,4 @@
-"""The error along the graph on a log scale, with the tolerance, the findings and the cursor."""
+"""The error along the graph on a log scale, with the limit, the findings and the cursor."""
 
 import math
 from collections.abc import Hashable
@@ -9,60 +9,71 @@ from textual import events
 
 from ...phrases import number
 from ...report import Report
-from ..marks import BARS
-from ..profile import NO_INTERMEDIATES, columns_of, decades, worst_per_column
+from ..marks import BARS, drift_of, news_of_a_crossing
+from ..profile import NO_INTERMEDIATES, columns_for, columns_of, decades, limit_of
 from .lines import HIGHLIGHT, Painted
 from .outline import Outline
 
 _AXIS = 10
-# Only what rises above the tolerance is red, so that the line still shows where bars cover it.
+# Only what rises above the limit is red, so that the line still shows where bars cover it.
 _WITHIN = "#4f7f6b"
 _CURSOR_BAR = Style(color="#9cc7ff")
 
 
 def plot_lines(report: Report, width: int, height: int) -> list[Text]:
-    """The tolerance lies between two rows, so that a bar rises above it only if its node crosses."""
-    nodes, rows, columns = report.nodes, height - 1, width - _AXIS
-    if rows < 2 or columns < 1 or not nodes:
+    """The limit lies between two rows, so that a bar rises above it only if its node does."""
+    nodes, rows, count = report.nodes, height - 1, width - _AXIS
+    if rows < 3 or count < 1 or not nodes:
         return []
-    if all(node.ratio is None for node in nodes):
-        return [Text(NO_INTERMEDIATES, "dim"), *[Text()] * (rows - 1), _findings(report, columns)]
-    down, up = decades(nodes)
+    if all(drift_of(node) is None for node in nodes):
+        return [Text(NO_INTERMEDIATES, "dim"), *[Text()] * (rows - 1), _findings(report, count)]
+    columns, lines = columns_for(nodes, count), []
+    if any(column.is_infinite for column in columns):
+        lane = "".join("∞" if column.is_infinite else " " for column in columns)
+        lines.append(Text.assemble((f"{'inf, NaN':>{_AXIS - 1}} ", "dim"), (lane, "magenta")))
+        rows -= 1
+    (down, up), limit = decades(report), limit_of(report)
     below = min(max(round(rows * down / (down + up)), 1), rows - 1)
     per_row = math.ceil(2 * max(down / below, up / (rows - below))) / 2
 
-    def eighths(ratio: float | None) -> int:
-        if not ratio or not ratio > 0:
+    def eighths(error: float | None) -> int:
+        if not error:
             return 0
-        level = 8 * (below + min(math.log10(ratio) / per_row, rows))
-        return max(math.ceil(level), 8 * below + 1 if ratio > 1 else 1)
+        level = 8 * (below + min(math.log10(error / limit) / per_row, rows))
+        return max(math.ceil(level), 8 * below + 1 if error > limit else 1)
 
-    levels = [eighths(nodes[index].ratio) for index in worst_per_column(nodes, columns)]
-    lines = []
+    levels = [eighths(column.error) for column in columns]
+    unknown = [column.error is None and not column.is_infinite for column in columns]
     for row in reversed(range(rows)):
         # A label gives the value at the foot of its row.
-        label = "tolerance" if row == below else f"{number(10 ** ((row - below) * per_row), 1)}x"
+        label = "limit" if row == below else number(limit * 10 ** ((row - below) * per_row), 1)
         line = Text.assemble((f"{label if row in (0, below, rows - 1) else '':>{_AXIS - 1}} ", "dim"))
         empty = "_" if row == below else " "
         cells = ((empty + BARS)[min(max(level - 8 * row, 0), 8)] for level in levels)
-        line.append("".join(cells), "red" if row >= below else _WITHIN)
-        line.highlight_regex("_+", "white")
+        text = "".join("?" if is_unknown and not row else cell for cell, is_unknown in zip(cells, unknown, strict=True))
+        line.append(text, "red" if row >= below else _WITHIN)
+        line.highlight_regex("[_?]+", "white")
         lines.append(line)
-    return [*lines, _findings(report, columns)]
+    return [*lines, _findings(report, count)]
 
 
 def _findings(report: Report, columns: int) -> Text:
-    """A marker under each finding, named on whichever side has room."""
-    names = [node.name for node in report.nodes]
+    """A marker under each finding. The main ones are named on whichever side has room."""
+    places = {node.name: index for index, node in enumerate(report.nodes)}
     cells = [(" ", "")] * columns
-    found = ((report.first_crossing, "△", "first crossing", "yellow"), (report.culprit, "▲", "culprit", "bold red"))
-    placed = []
-    for finding, marker, label, style in found:
-        if finding:
-            span = columns_of(names.index(finding.node), len(names), columns)
-            column = span[len(span) // 2]
-            cells[column] = marker, style
-            placed.append((column, label, style))
+
+    def place(name: str, marker: str, style: str) -> int:
+        span = columns_of(places[name], len(places), columns)
+        cells[span[len(span) // 2]] = marker, style
+        return span[len(span) // 2]
+
+    for fault in report.faults:
+        place(fault.node, "^", "red")
+    found = (
+        (news_of_a_crossing(report), "△", "first crossing", "yellow"),
+        (report.culprit, "▲", "culprit", "bold red"),
+    )
+    placed = [(place(finding.node, marker, style), label, style) for finding, marker, label, style in found if finding]
     for column, label, style in reversed(placed):
         for text in label, label.split()[-1]:
             starts = (column + 1, column - len(text) - 2)
@@ -70,7 +81,7 @@ def _findings(report: Report, columns: int) -> Text:
             if free:
                 cells[free[0] + 1 : free[0] + 1 + len(text)] = [(letter, style) for letter in text]
                 break
-    return Text.assemble(" " * _AXIS, *cells)
+    return Text.assemble((f"{'faults' if report.faults else '':>{_AXIS - 1}} ", "dim"), *cells)
 
 
 class Plot(Painted):
@@ -104,7 +115,17 @@ class Plot(Painted):
         line.stylize(HIGHLIGHT + _CURSOR_BAR if is_node and y < len(self._lines) - 1 else HIGHLIGHT, start, stop)
         return line
 
+    def _node_at(self, column: int, y: int) -> int:
+        """The column's worst node or, on the line of markers, its fault."""
+        report, columns = self._outline.report, self.room.width - _AXIS
+        if y == len(self._lines) - 1:
+            places = {node.name: index for index, node in enumerate(report.nodes)}
+            for name in self._outline.marks:
+                if name in places and column in columns_of(places[name], len(places), columns):
+                    return places[name]
+        return columns_for(report.nodes, columns)[column].node
+
     async def on_click(self, event: events.Click) -> None:
         if self._lines and _AXIS <= event.x < self.room.width:
-            index = worst_per_column(self._outline.report.nodes, self.room.width - _AXIS)[event.x - _AXIS]
+            index = self._node_at(event.x - _AXIS, event.y)
             await self.app.run_action(f"go({index})", self.screen)

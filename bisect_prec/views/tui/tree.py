@@ -7,11 +7,11 @@ from textual import events
 from textual.message import Message
 
 from ...grouping import Group, members_of, short_name
-from ..marks import error_text, plain, ratio_style, strip, worst
-from .lines import HIGHLIGHT, Painted
+from ..marks import drift_style, error_text, handed_on, plain, share_bar, share_text, strip, worst
+from .lines import HIGHLIGHT, Painted, cut_in_the_middle, mark_style
 from .outline import Outline, Row
 
-_FIGURE = 8
+_FIGURE, _SHARE, _BAR = 8, 6, 4
 
 
 class ModuleTree(Painted):
@@ -54,7 +54,12 @@ class ModuleTree(Painted):
         if y == 0:
             return outline.order, outline.hides_quiet
         row = outline.rows[position]
-        return row, isinstance(row.item, Group) and outline.is_open(row.item), position == outline.cursor
+        return (
+            row,
+            self._shows_local,
+            isinstance(row.item, Group) and outline.is_open(row.item),
+            position == outline.cursor,
+        )
 
     def text_at(self, y: int) -> Text:
         outline, position, width = self._outline, self._position(y), self.room.width
@@ -66,43 +71,52 @@ class ModuleTree(Painted):
             line.stylize(HIGHLIGHT)
         return line
 
+    def _columns(self, width: int) -> tuple[str, int, int]:
+        """The heads of the figures, the width of the labels, and that of the strip."""
+        heads = f"{'share':>{_SHARE}} {'':{_BAR}}" * self._outline.has_shares + f"{'error':>{_FIGURE}}"
+        heads += f"{'local':>{_FIGURE}}" * self._shows_local
+        bars = min(width // 7, 16)
+        return heads, max(width - len(heads) - 2 - bars, 8), bars
+
+    @property
+    def _shows_local(self) -> bool:
+        return not self._outline.has_shares or self._outline.order == "local error"
+
     def _header(self, width: int) -> Text:
-        outline, (label_width, _) = self._outline, _widths(width)
+        outline, (heads, label_width, _) = self._outline, self._columns(width)
         title = f" by {outline.order}{', quiet nodes hidden' if outline.hides_quiet else ''}"
-        return Text(f"{title[:label_width]:{label_width}}{'total':>{_FIGURE}}{'local':>{_FIGURE}}", "dim")
+        return Text(f"{title[:label_width]:{label_width}}{heads}", "dim")
 
     def _row(self, row: Row, width: int) -> Text:
-        report, (label_width, bars) = self._outline.report, _widths(width)
+        report, (_, label_width, bars) = self._outline.report, self._columns(width)
         nodes = [report.nodes[index] for index in members_of(row.item)]
-        line = self._label(row, label_width)
+        line, error = self._label(row, label_width), handed_on(nodes)
         line.truncate(label_width, overflow="ellipsis", pad=True)
-        total, local = error_text(worst(n.total for n in nodes)), error_text(worst(n.local for n in nodes))
-        line.append(f"{total:>{_FIGURE}}", ratio_style(worst(node.ratio for node in nodes)))
-        line.append(f"{local:>{_FIGURE}}  ")
-        return line + strip(nodes, bars, report)
+        if self._outline.has_shares:
+            line.append(f"{share_text(nodes):>{_SHARE}} ").append(f"{share_bar(nodes, _BAR):{_BAR}}", "cyan")
+        line.append(f"{error_text(error):>{_FIGURE}}", drift_style(error, report))
+        if self._shows_local:
+            line.append(f"{error_text(worst(node.local for node in nodes)):>{_FIGURE}}")
+        return line.append("  ") + strip(nodes, bars, report)
 
     def _label(self, row: Row, width: int) -> Text:
         outline, members = self._outline, members_of(row.item)
         guide = row.guide if len(row.guide) <= width // 2 else "…" + row.guide[-(width // 2) :]
-        head, tail = Text.assemble((guide, "dim")), Text()
+        head, op, tail = Text.assemble((guide, "dim")), Text(), Text()
         if isinstance(row.item, Group):
             head.append_text(Text.assemble("▾ " if outline.is_open(row.item) else "▸ ", meta={"fold": True}))
             name = plain(row.item.label, "bold")
-            tail.append(f" ({len(members):,})", "dim")
+            nodes = [] if outline.is_open(row.item) else [outline.report.nodes[index] for index in members]
+            hidden = outline.details.hidden_mark(nodes)
+            tail.append(*((f" ◁ {hidden}", "red") if hidden else (f" ({len(members):,})", "dim")))
         else:
             node = outline.report.nodes[row.item]
             name = plain(short_name(node))
             if node.op.lower() not in name.plain.lower():
-                name.append_text(plain(f" {node.op}", "dim"))
+                op = plain(f" {node.op}", "dim")
             if mark := outline.marks.get(node.name):
-                tail.append(f" ◀ {mark}", "bold red" if mark == "culprit" else "yellow")
+                tail.append(f" ◀ {mark}", mark_style(mark))
         if wide := sum(index in self._wide for index in members):
             tail.append(" ● wide" if wide == len(members) else f" ○ {wide:,} wide", "cyan")
-        name.truncate(max(width - head.cell_len - tail.cell_len, 4), overflow="ellipsis")
-        return Text.assemble(head, name, tail)
-
-
-def _widths(width: int) -> tuple[int, int]:
-    """Of the labels, and of the bars."""
-    bars = min(width // 7, 16)
-    return max(width - 2 * _FIGURE - 2 - bars, 8), bars
+        room = max(width - head.cell_len - tail.cell_len, 4)
+        return Text.assemble(head, cut_in_the_middle(name, room), op if len(name) + len(op) <= room else "", tail)
