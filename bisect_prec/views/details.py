@@ -108,7 +108,7 @@ class Details:
             share = share_text(nodes)
             yield Paragraph("share", "unknown" if share == "?" else f"{share} of the noise{cured}")
         if effect:
-            whose = f", from all {effect.nodes:,} of its kind" if is_fault and effect.nodes > 1 else ""
+            whose = f", from the {effect.nodes:,} nodes of its kind" if is_fault and effect.nodes > 1 else ""
             basis = "measured" if effect.measured else "estimated" + (", once it is cured" if is_fault else "")
             yield Paragraph("effect", f"{error_text(effect.effect)} at the outputs{whose} ({basis})")
 

@@ -189,7 +189,7 @@ def test_the_plot_tells_the_limit_infinity_and_the_unknown_apart():
     for height in 4, 8:
         lines = [line.plain for line in plot_lines(report, 10 + len(nodes), height)]
         line = next(line for line in lines if "limit" in line)
-        assert [cell != "_" for cell in line[10:]] == [False] * 4 + [True] * 2 + [False] * 2
+        assert [cell if cell in "_░" else "bar" for cell in line[10:]] == [*"____", "bar", "bar", "░", "_"]
         assert (lines[0][10:], lines[-2][-1]) == ("      ∞ ", "?")
 
 

@@ -10,7 +10,7 @@ from textual import events
 from ...phrases import number
 from ...report import Report
 from ..marks import BARS, drift_of, news_of_a_crossing
-from ..profile import NO_INTERMEDIATES, columns_for, columns_of, decades, limit_of
+from ..profile import NO_INTERMEDIATES, Column, columns_for, columns_of, decades, limit_of
 from .lines import HIGHLIGHT, Painted
 from .outline import Outline
 
@@ -43,18 +43,27 @@ def plot_lines(report: Report, width: int, height: int) -> list[Text]:
         return max(math.ceil(level), 8 * below + 1 if error > limit else 1)
 
     levels = [eighths(column.error) for column in columns]
-    unknown = [column.error is None and not column.is_infinite for column in columns]
     for row in reversed(range(rows)):
         # A label gives the value at the foot of its row.
         label = "limit" if row == below else number(limit * 10 ** ((row - below) * per_row), 1)
         line = Text.assemble((f"{label if row in (0, below, rows - 1) else '':>{_AXIS - 1}} ", "dim"))
         empty = "_" if row == below else " "
-        cells = ((empty + BARS)[min(max(level - 8 * row, 0), 8)] for level in levels)
-        text = "".join("?" if is_unknown and not row else cell for cell, is_unknown in zip(cells, unknown, strict=True))
-        line.append(text, "red" if row >= below else _WITHIN)
+        cells = (
+            _without_a_bar(column, row) or (empty + BARS)[min(max(level - 8 * row, 0), 8)]
+            for column, level in zip(columns, levels, strict=True)
+        )
+        line.append("".join(cells), "red" if row >= below else _WITHIN)
+        line.highlight_regex("░+", "magenta")
         line.highlight_regex("[_?]+", "white")
         lines.append(line)
     return [*lines, _findings(report, count)]
+
+
+def _without_a_bar(column: Column, row: int) -> str:
+    """A gap would read as no error."""
+    if column.is_infinite and not column.error:
+        return "░"
+    return "?" if column.error is None and not row else ""
 
 
 def _findings(report: Report, columns: int) -> Text:
