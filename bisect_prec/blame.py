@@ -8,7 +8,7 @@ import numpy as np
 
 from .diagnose.causes import diagnose
 from .diagnose.faults import Fault, Faults, Kind, find_faults
-from .diagnose.finding import Finding, Fusion, Unopened
+from .diagnose.finding import Coarse, Finding, Fusion, Unopened
 from .diagnose.fusions import diagnose_session
 from .experiment import Case
 from .graph.model import Graph, Model, Node
@@ -133,6 +133,7 @@ def _culprit(finding: Finding, share: float | None = None) -> Culprit:
         remedy_of(finding),
         magnifier=finding.shown_by.name if finding.shown_by else None,
         iteration=finding.iteration,
+        row=finding.evidence.row if isinstance(finding.evidence, Coarse) else None,
         fused_into=finding.fused_into,
         cured_by_disabling=", ".join(optimizers) or None,
     )

@@ -14,7 +14,7 @@ from .experiment import Bench, blaming_the_data
 from .graph.convert import Precision
 from .graph.load import load_model
 from .graph.model import Model
-from .graph.roles import PACKED_WEIGHTS, is_quantized
+from .graph.roles import is_quantized
 from .graph.types import FLOAT_TYPES, FORMAT_OF_TYPE
 from .judge.choose import choose_judge
 from .numerics.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS, Format
@@ -28,9 +28,11 @@ from .runtime.precision import AsStored, Uniform
 from .runtime.sessions import check_opsets, session_options
 from .settings import Settings
 from .subjects.calibrated import Calibrated
+from .subjects.codes import grids_of
 from .subjects.deployed import Deployed
 from .subjects.emulated import Emulated
 from .subjects.paired import beside
+from .subjects.paired.exposed import with_real_values
 from .subjects.subject import Facts, Subject
 
 PRECISIONS = (*(name for name in FORMATS if name != "float64"), "int8")
@@ -48,6 +50,7 @@ def precision_named(text: str) -> str:
 
 def prepare(model: Model, dataset: Dataset, settings: Settings) -> Bench:
     _check(model, settings)
+    model = with_real_values(model) if settings.reference else model
     for plugin in settings.plugins:
         import_user_code(str(plugin))
     libraries = [Path(library) for library in settings.custom_ops]
@@ -99,31 +102,23 @@ def _check(model: Model, settings: Settings) -> None:
         raise InputError("--seed cannot be negative.")
 
 
-def _has_grids(model: Model, settings: Settings) -> bool:
-    """Whether a node rounds to a grid where the reference does not."""
-    if settings.reference:
-        return any(is_quantized(node) or node.op in PACKED_WEIGHTS for node in model.nodes)
-    return any(not node.rounds_in_reference or node.op == "DynamicQuantizeMatMul" for node in model.nodes)
-
-
 def _as_stored(model: Model, settings: Settings) -> tuple[Precision, Facts]:
     computing = (node for node in model.nodes if not node.is_size and node.op != "QuantizeLinear")
     types = {model.types[name] for node in computing for name in node.outputs if name} & FORMAT_OF_TYPE.keys()
-    on_grids, is_double = _has_grids(model, settings), types == {TensorProto.DOUBLE}
+    grids, is_double = grids_of(model), types == {TensorProto.DOUBLE}
+    on_grids = grids.are_tested(bool(settings.reference))
     if not on_grids and (types <= {TensorProto.FLOAT} or (is_double and not settings.is_deployed)):
         precision = AsStored(model, double_as=FLOAT32 if is_double else FLOAT64)
-        return precision, Facts("float32", FLOAT32, FLOAT32, precision="float32")
+        return precision, Facts("float32", FLOAT32, FLOAT32, precision="float32", caveats=grids.caveats)
     fmt = max((FORMAT_OF_TYPE[t] for t in types), key=lambda fmt: fmt.unit_roundoff, default=FLOAT32)
-    folded = ", or tell a folded Clip from a bad range" if on_grids else ""
     caveat = (
-        f"The reference cannot restore digits that conversion dropped from the weights{folded}. "
+        "The reference cannot restore digits that conversion dropped from the weights. "
         "To count those, pass the original model with --reference."
     )
-    is_narrow = on_grids or any(
-        FORMAT_OF_TYPE.get(w.elem_type, FLOAT32).fraction_bits < 23 for w in model.weights.values()
-    )
-    name = f"{'int8' if on_grids else fmt.name} as stored"
-    return AsStored(model), Facts(name, fmt, _usual_format(model) or fmt, on_grids, caveats=(caveat,) * is_narrow)
+    is_narrow = any(FORMAT_OF_TYPE.get(w.elem_type, FLOAT32).fraction_bits < 23 for w in model.weights.values())
+    name = f"{grids.name if on_grids else fmt.name} as stored"
+    caveats = grids.caveats or (caveat,) * is_narrow
+    return AsStored(model), Facts(name, fmt, _usual_format(model) or fmt, on_grids, caveats=caveats)
 
 
 def _usual_format(model: Model) -> Format | None:
@@ -143,7 +138,9 @@ def _emulated(reference: Reference, dataset: Dataset, settings: Settings) -> tup
         () if _can_have(model, name) else (f"No operator of this model can have {name}, so all of it ran in float32.",)
     )
     if name != "int8":
-        return Uniform(fmt := FORMATS[name]), Facts(name, fmt, fmt, _has_grids(model, settings), name, caveats)
+        fmt, stored = FORMATS[name], grids_of(model)
+        on_grids = stored.are_tested(bool(settings.reference))
+        return Uniform(fmt), Facts(name, fmt, fmt, on_grids, name, (*caveats, *stored.caveats))
     if any(map(is_quantized, model.nodes)):
         raise InputError("The model is quantised already. Leave out --precision int8 to test it as stored.")
     batches = (batch.feeds for sample in dataset.samples() for batch in dataset.split(sample, settings.batch_size))

@@ -175,6 +175,8 @@ class Culprit:
     """The outputs' relative L2 error with this kind of fault, and the others cured."""
     keep: tuple[str, ...] = ()
     """The nodes that were changed to cure it."""
+    row: int | None = None
+    """The row that stretches a scale which all rows of its batch share."""
     can_rewrite: bool = False
     """Whether `fix --rewrite` has a rule for it."""
 

@@ -291,7 +291,8 @@ class Session:
         report, feeds, rows = self.report, self.case.batch.feeds, None
         if report.failing_rows and report.rows:
             names = self.case.batch.inputs_with(self.case.batch.rows_of(self.case.judged) or 0)
-            rows, company = np.array(report.failing_rows), 16
+            stretching = [fault.row for fault in report.faults if fault.row is not None]
+            rows, company = np.union1d(report.failing_rows, np.array(stretching, int)), 16
             feeds = arrays.failing_inputs(self.batches(), names, rows)
             while len(rows) < report.rows and not self.settings.against and not self._fails_on(feeds):
                 rows, company = np.union1d(rows, np.arange(min(company, report.rows))), 8 * company

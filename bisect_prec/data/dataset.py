@@ -28,6 +28,8 @@ class Batch:
     label: str = ""
     real_rows: int | None = None
     """Set if rows were repeated to fill a fixed batch size. The ones after these do not count."""
+    first_row: int = 0
+    """Its place in all the data, once that has been screened."""
 
     def rows_of(self, outputs: Values) -> int | None:
         """The length of the first axis, if these outputs and at least one input agree on it."""

@@ -10,20 +10,18 @@ from dataclasses import replace
 import numpy as np
 
 from ..graph.model import Node
-from ..graph.roles import PACKED_WEIGHTS, is_quantized
 from ..locate.bisect import Prober
-from ..locate.measure import quantization_of
-from ..numerics.error import as_tensor, deviation, distances, finite_magnitudes, unravel
+from ..numerics.error import distances, finite_magnitudes, unravel
 from ..numerics.formats import Array, is_float, widen
 from ..reference.registry import has_trait
-from ..report import Quantization
 from ..search.boundary import find_boundary
 from ..subjects.emulated import Rounding, Variant
-from ..subjects.paired.match import is_weighted
-from .finding import Absorbed, Finding, Flipped, Grown, Lost, Ordinary, Remedy, Replaced, Unopened
+from .finding import Absorbed, Finding, Flipped, Grown, Lost, Ordinary, Remedy
+from .grids import quantization
 from .inquiry import Inquiry
 from .kernel import kernel
 from .ripple import operands_at
+from .segments import segment
 
 # A term this much smaller than the other loses five bits in their sum.
 _SWAMPED = 32
@@ -35,29 +33,6 @@ def diagnose(prober: Prober, node: Node) -> Finding:
     findings = (test(inquiry) for test in (_TESTS if inquiry.ripple.origin else ()))
     noise = inquiry.found("accumulation", Ordinary(), "loosen", "widen_leaders")
     return next(filter(None, findings), replace(noise, is_fault=False))
-
-
-def segment(at: Inquiry) -> Finding | None:
-    """What a converter replaced. No test of a single operator may look at it."""
-    emulation = at.case.emulation
-    if not (inside := emulation.inside(at.node)):
-        return None
-    original = emulation.replaced(at.node)
-    has_grids = any(is_quantized(node) or node.op in PACKED_WEIGHTS for node in inside.nodes)
-    is_computed = at.is_cured_by(Variant.STORED)
-    if is_computed and (not has_grids or at.is_cured_by(_UNLIMITED | Variant.ALL_DIGITS)):
-        return replace(at.found("accumulation", Unopened(too_wide=False)), is_fault=at.effect.fails)
-    if sum(is_weighted(node, original) for node in original.nodes) > 1:
-        return at.found("accumulation", Unopened(too_wide=True))
-    if is_computed and (found := quantization(at)):
-        return found
-    stored = at.rerun(Variant.STORED) or at.ripple.result
-    l2 = deviation(as_tensor(stored[0]), as_tensor(at.origin.outputs[0]), 1.0, (1.0, 1.0)).l2
-    evidence = Replaced(l2, tuple(node.name for node in inside.nodes))
-    found = at.found("quantization", evidence, "finer_weights", "leave_in_float")
-    return replace(
-        found if has_grids else at.found("representation", evidence, "convert_again"), is_fault=at.stands_out
-    )
 
 
 def overflow(at: Inquiry) -> Finding | None:
@@ -74,6 +49,7 @@ def overflow(at: Inquiry) -> Finding | None:
     return at.found("overflow", lost._replace(then=then), "fit_mask" if is_mask else "scale_down", "widen")
 
 
+@np.errstate(invalid="ignore")
 def underflow(at: Inquiry) -> Finding | None:
     def below(rounding: Rounding) -> Array:
         return np.asarray(_errors(rounding) * (finite_magnitudes(rounding.values) < rounding.format.smallest_normal))
@@ -87,15 +63,6 @@ def underflow(at: Inquiry) -> Finding | None:
     remedy: Remedy = "raise_constant" if rounding.role == "weight" and rounding.values.size == 1 else "scale_up"
     is_logged = any(reader.op == "Log" for reader in at.case.model.consumers.get(rounding.tensor, ()))
     return replace(found, remedies=("log_domain",) if is_logged and remedy == "scale_up" else (remedy, "widen"))
-
-
-def quantization(at: Inquiry) -> Finding | None:
-    fits: list[Quantization] = [quantization_of(grid) for grid in at.case.emulation.grids(at.origin)]
-    fit = min((fit for fit in fits if fit.sqnr < np.inf), key=lambda fit: fit.sqnr, default=None)
-    if fit is None:
-        return None
-    remedy: Remedy = "recalibrate" if fit.clipping_loss > 0.5 else "split_scales"
-    return replace(at.found("quantization", fit, remedy, "leave_in_float"), is_fault=at.stands_out)
 
 
 def discontinuity(at: Inquiry) -> Finding | None:
@@ -157,7 +124,7 @@ def amplification(at: Inquiry) -> Finding | None:
 
 
 _TESTS: tuple[Callable[[Inquiry], Finding | None], ...] = (
-    segment, kernel, overflow, underflow, quantization, discontinuity, cancellation, absorption, representation,
+    segment, quantization, kernel, overflow, underflow, discontinuity, cancellation, absorption, representation,
     amplification,
 )  # fmt: skip
 

@@ -14,7 +14,7 @@ from ..numerics.formats import is_float
 from ..reference.registry import operator_of
 from ..report import NodeResult
 from ..subjects.emulated import Variant
-from .finding import Finding, Lost, Miss, Replaced, Squared
+from .finding import Biased, CoarseWeight, Finding, Lost, Miss, Replaced, Squared
 
 Cure = dict[Variant, set[Node]]
 Results = Mapping[str, NodeResult]
@@ -35,7 +35,7 @@ def cure_for(finding: Finding, model: Model, results: Results) -> Cure:
     if finding.cause == "quantization" or isinstance(evidence, Replaced):
         return {
             Variant.EXACT: {node}
-            if writes_codes(node) or isinstance(evidence, Replaced) or not operator_of(node)
+            if writes_codes(node) or isinstance(evidence, Replaced | CoarseWeight | Biased) or not operator_of(node)
             else nodes
         }
     if last := finding.shown_by:

@@ -13,7 +13,7 @@ from ..search.budget import Budget, OutOfBudget
 from ..subjects.emulated import Variant
 from .causes import diagnose
 from .cure import Cure, cure_for, kind_of, repeats_of
-from .finding import Finding, Flipped, Lost, Unopened
+from .finding import Coarse, Finding, Flipped, Lost, Unopened
 from .fusions import diagnose_session
 from .inquiry import judged_plainly
 
@@ -81,8 +81,18 @@ def find_faults(case: Case, traced: Trace, others: Iterable[Case], exhaustive: b
         kind.harm = [each.run(found.plan(kind.faults)) for each in cases] if len(found.kinds) > 1 else [traced.outcome]
     # One that does no harm once the others are cured was only their consequence.
     found.kinds = [kind for kind in found.kinds if any(harm.fails for harm in kind.harm)] or found.kinds
-    found.kinds.sort(key=lambda kind: -max(harm.size for harm in kind.harm))
+    found.kinds = list(_by_harm(found.kinds))
     return found
+
+
+def _by_harm(kinds: list[Kind]) -> Iterator[Kind]:
+    """Of those that do about as much, the one found first leads: the others show only once it is cured."""
+    sizes = {id(kind): max(harm.size for harm in kind.harm) for kind in kinds}
+    while kinds:
+        most = max(sizes[id(kind)] for kind in kinds)
+        leader = next(kind for kind in kinds if sizes[id(kind)] * _JUMP >= most)
+        yield leader
+        kinds = [kind for kind in kinds if kind is not leader]
 
 
 class _Search:
@@ -187,6 +197,12 @@ def _continues(finding: Finding, fault: Fault, case: Case) -> bool:
         is_moved = case.model.producer.get(lost.tensor, earlier.node) in cured or finding.node.top is earlier.node.top
         if is_moved and (finding.cause == earlier.cause or not any(is_range)):
             return True
+    if (
+        isinstance(lost, Coarse)
+        and isinstance(first := earlier.evidence, Coarse)
+        and lost.fit.tensor == first.fit.tensor
+    ):
+        return True  # every reader of a tensor meets the same grid
     if any(is_range) or "quantization" in (finding.cause, earlier.cause):
         return finding.node is earlier.node and finding.cause == earlier.cause
     if finding.cause == earlier.cause == "amplification" and not earlier.magnifier:

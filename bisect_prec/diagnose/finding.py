@@ -13,7 +13,8 @@ Remedy = Literal[
     "widen", "widen_path", "scale_down", "scale_up", "fit_mask", "raise_constant", "log_domain", "normalise_first",
     "recalibrate", "split_scales", "finer_weights", "leave_in_float", "other_operators", "report", "sum_in_stages",
     "integers", "accept_ties", "subtract_first", "small_terms_first", "shift", "reformulate", "convert_again",
-    "loosen", "widen_leaders", "disable_optimizers", "lower_optimization",
+    "loosen", "widen_leaders", "disable_optimizers", "lower_optimization", "smaller_mask", "single_rows", "more_bits",
+    "float_activations",
 ]  # fmt: skip
 
 
@@ -79,6 +80,42 @@ class Grown(NamedTuple):
     """How many roundings of the outputs the effect is worth."""
 
 
+class Coarse(NamedTuple):
+    """The grid that does the harm."""
+
+    fit: Quantization
+    role: Literal["weight", "input", "result"]
+    typical: float
+    before: float
+    after: float | None
+    """The outputs' error from this grid alone, and with the first remedy if one was seen to help."""
+    mask: float | None = None
+    """A mask constant that would fit."""
+    row: int | None = None
+    """The row of the batch that stretches a shared scale."""
+    is_requested: bool = False
+
+
+class CoarseWeight(NamedTuple):
+    """A weight of the original that was stored on a grid."""
+
+    tensor: str
+    largest: float
+    typical: float
+    l2: float
+    """Of the node's result."""
+    before: float
+    after: float | None
+
+
+class Biased(NamedTuple):
+    """What a layer gives for an input of zeros."""
+
+    tensor: str
+    got: float
+    right: float
+
+
 class Replaced(NamedTuple):
     """A segment that differs from its original even in float64."""
 
@@ -108,7 +145,9 @@ Evidence = (
     | Squared
     | Miss
     | NodeError
-    | Quantization
+    | Coarse
+    | CoarseWeight
+    | Biased
     | Absorbed
     | Flipped
     | Grown

@@ -5,8 +5,9 @@ from functools import cached_property
 import numpy as np
 
 from ..experiment import Case
-from ..graph.evaluate import Step
+from ..graph.evaluate import Engine, Step
 from ..graph.model import Node, Value, Values
+from ..graph.roles import writes_codes
 from ..judge.judgement import Outcome
 from ..judge.soundness import Limits
 from ..locate.bisect import Prober
@@ -65,6 +66,15 @@ class Inquiry:
         rule, start = self.case.rule(self._plan), self._start.copy()
         return self._is_cure(
             self.case.attempt(lambda: start.finish(lambda n: Pinned(rule(n), pins)), self.ripple.baseline)
+        )
+
+    def run_on(self, engine: Engine, baseline: Values | None = None) -> Outcome:
+        """With this engine for the node, and against the run without its rounding."""
+        rule, start = self.case.rule(self._plan), self._start.copy()
+        # A DequantizeLinear goes with its quantiser, and must not round either.
+        rest = self.case.rule(self._plan.but([self.node], Variant.EXACT)) if writes_codes(self.node) else rule
+        return self.case.attempt(
+            lambda: start.finish(lambda n: engine if n is self.node else rest(n)), baseline or self.ripple.baseline
         )
 
     def _is_cure(self, outcome: Outcome) -> bool:

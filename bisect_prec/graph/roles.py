@@ -35,6 +35,18 @@ def reads_codes(node: Node) -> bool:
     return node.op in _READS_CODES or node.op == "QGemm" or node.op.startswith("QLinear")
 
 
+def keeps_steps(node: Node) -> bool:
+    """Whether it does to codes what it does to their distances from the zero point."""
+    return node.op in _PASSES_CODES and node.op not in ("Concat", "Pad", "Relu", "Clip", "Resize")
+
+
+def quantizes_inside(node: Node) -> bool:
+    """Whether its kernel puts its first input on a grid of its own."""
+    return node.op == "DynamicQuantizeMatMul" or (
+        node.op == "MatMulNBits" and node.attributes.get("accuracy_level") == 4
+    )
+
+
 def is_quantized(node: Node) -> bool:
     return writes_codes(node) or reads_codes(node) or node.op == "DynamicQuantizeMatMul"
 

@@ -207,10 +207,10 @@ def describe_crossing(result: NodeResult) -> str:
 @np.errstate(all="ignore")
 def quantization_of(gridded: Gridded) -> Quantization:
     """What the grid alone does to the reference's tensor."""
-    tensor, values, grid = gridded
+    tensor, values, grid = gridded[:3]
     values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
     low, high = grid.real(grid.lowest), grid.real(grid.highest)
-    squared = (np.clip(np.rint(values / grid.step) * grid.step, low, high) - values) ** 2
+    squared = (grid.nearest(values) - values) ** 2
     clipped = (values < low - grid.step / 2) | (values > high + grid.step / 2)
     noise = float(squared.sum())
     return Quantization(

@@ -83,8 +83,12 @@ def shares_of(case: Case, plan: Plan, nodes: Sequence[NodeResult], budget: Budge
     count = _SMALL if len(order) <= _SMALL else _LEADERS if thorough or not shares.is_linear else 1
     found: dict[Group | int, float] = {}
     try:
-        for node in sorted(order[:count], key=lambda node: node.index):
-            found[node.index] = effect({node})
+        # A run can show a leader to be smaller than its estimate, so that another takes its place.
+        while len(found) <= 2 * count and (leaders := [node for node in order[:count] if node.index not in found]):
+            for node in sorted(leaders, key=lambda node: node.index):
+                found[node.index] = effect({node})
+            if shares.is_linear:
+                order.sort(key=lambda node: -found.get(node.index, estimates[node]))
     except OutOfBudget:
         thorough = False
     if thorough and not shares.is_linear and len(order) > _SMALL:

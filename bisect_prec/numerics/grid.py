@@ -8,6 +8,41 @@ import numpy as np
 from .formats import Array
 
 
+class Unrounded(np.ndarray[Any, Any]):
+    """Codes that skipped their rounding. The zero point would absorb steps of 1e-36, so those are kept apart."""
+
+    apart: tuple[Array, Array] | None = None
+    """The steps, and the zero point. None in an array that was computed from one of these."""
+
+    @classmethod
+    def of(cls, steps: Array, zero_point: Any) -> "Unrounded":
+        codes = np.asarray(steps + np.asarray(zero_point, np.float64)).view(cls)
+        codes.apart = np.asarray(steps), np.asarray(zero_point, np.float64)
+        return codes
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else np.asarray(array)
+
+
+def centred(codes: Any, zero_point: Any) -> Array:
+    """The distance from the zero point, in float64."""
+    offset = np.asarray(0 if zero_point is None else zero_point, np.float64)
+    if isinstance(codes, Unrounded) and codes.apart:
+        codes, offset = codes.apart[0], offset - codes.apart[1]
+    values = np.asarray(codes, np.float64)
+    return values - offset if offset.ndim or offset else values
+
+
+@np.errstate(all="ignore")
+def rounded_to_range(values: Array, steps: int, axis: int | None = None, ends: tuple[Any, Any] | None = None) -> Array:
+    """To a grid from one end to the other and through zero. By default they are those of each slice along `axis`."""
+    others = tuple(each for each in range(values.ndim) if axis is None or each != axis % values.ndim)
+    low, high = ends or (values.min(others, keepdims=True), values.max(others, keepdims=True))
+    low, high = np.minimum(low, 0), np.maximum(high, 0)
+    step = np.where(high > low, (high - low) / steps, 1.0)
+    return np.asarray(np.rint(np.clip(values, low, high) / step) * step)
+
+
 @dataclass(frozen=True, eq=False)
 class Grid:
     """The values (code - zero_point) * step. Step and zero point are numbers, or arrays that broadcast."""
@@ -32,7 +67,13 @@ class Grid:
         return cls(_usable_step(magnitude / 127), 0, thresholds=(-magnitude, magnitude))
 
     def real(self, codes: Any) -> Array:
-        return np.asarray((np.asarray(codes, np.float64) - self.zero_point) * self.step)
+        return np.asarray(centred(codes, self.zero_point) * self.step)
+
+    def nearest(self, values: Array) -> Array:
+        """In float64."""
+        return np.asarray(
+            np.clip(np.rint(values / self.step) * self.step, self.real(self.lowest), self.real(self.highest))
+        )
 
     def codes(self, values: Array) -> Array:
         """The codes as float32, by QuantizeLinear's own arithmetic."""

@@ -9,8 +9,10 @@ import numpy as np
 from ..errors import InputError, Unsupported
 from ..graph.evaluate import Iteration
 from ..graph.model import Node, Value
+from ..graph.roles import keeps_steps
 from ..graph.types import FORMAT_OF_TYPE
-from ..numerics.formats import FLOAT32, widen
+from ..numerics.formats import FLOAT32, is_float, widen
+from ..numerics.grid import Unrounded
 from ..runtime.kernels import Kernels
 from ..runtime.precision import AsStored
 from ..runtime.rounded import RoundedKernels
@@ -67,6 +69,10 @@ class Reference:
         result = operator.function(*inputs, **keywords)
         results = result if isinstance(result, tuple) else (result,)
         outputs = [np.asarray(value) if np.isscalar(value) else value for value in results]
+        codes = inputs[0] if inputs and isinstance(inputs[0], Unrounded) else None
+        if codes is not None and codes.apart and not codes.apart[1].ndim and keeps_steps(node):
+            steps = self.compute(node, [codes.apart[0], *inputs[1:]], iteration)
+            outputs = [Unrounded.of(x, codes.apart[1]) if is_float(x) else x for x in steps]
         return [outputs[slot] if name else None for slot, name in enumerate(node.outputs)]
 
     def _context(self, key: str, node: Node, iteration: Iteration, rounding: bool) -> Any:

@@ -11,14 +11,14 @@ from ..errors import Unsupported
 from ..graph.convert import Precision
 from ..graph.evaluate import Engine, Iteration, Step
 from ..graph.model import Model, Node, Value, Weight
-from ..graph.roles import is_quantized, is_random
+from ..graph.roles import is_quantized, is_random, quantizes_inside
 from ..graph.types import FORMAT_OF_TYPE
 from ..numerics.formats import FLOAT32, FLOAT64, Array, Format, Rounder, is_float, widen
 from ..numerics.grid import Grid
 from ..reference.engine import Reference
 from ..runtime.precision import Uniform
 from ..runtime.rounded import RoundedKernels, to_codes
-from .codes import written_grid
+from .codes import inner_grid, written_grid
 
 
 class Variant(Flag):
@@ -62,6 +62,20 @@ class Gridded(NamedTuple):
     tensor: str
     values: Array
     grid: Grid
+    node: Node
+    slot: int
+    is_output: bool
+    role: Literal["weight", "input", "result"]
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether the scale comes from the batch itself."""
+        return self.node.op.startswith("DynamicQuantize")
+
+    @property
+    def is_requested(self) -> bool:
+        """Whether an attribute of a float operator asks for it."""
+        return self.node.op == "MatMulNBits"
 
 
 class Ideal:
@@ -170,15 +184,20 @@ class Emulated(Ideal):
         if node.is_size or node.bodies:
             return
         if stored := written_grid(exact, self.model):
-            tensor = node.inputs[0] if "QuantizeLinear" in node.op else node.outputs[0]
-            yield Gridded(tensor, stored.real(exact.outputs[0]), stored)
+            values, result = stored.real(exact.outputs[0]), node.outputs[0].removesuffix("_quantized")
+            if "QuantizeLinear" in node.op:
+                yield Gridded(node.inputs[0], values, stored, node, 0, True, "input")
+            else:
+                yield Gridded(result, values, stored, node, 0, True, "result")
+        if quantizes_inside(node) and exact.inputs[0].size:
+            yield Gridded(node.inputs[0], widen(exact.inputs[0]), inner_grid(exact), node, 0, False, "input")
         for slot, (name, value) in enumerate(zip(node.inputs, exact.inputs, strict=True)):
             is_source = name not in self.model.producer and is_float(value) and np.size(value) > 1
             if is_source and isinstance(grid := self.precision.reads(node, slot), Grid):
-                yield Gridded(name, value, grid)
+                yield Gridded(name, value, grid, node, slot, False, "weight" if name in self.model.weights else "input")
         for slot, value in enumerate(() if operator and operator.moves else exact.outputs):
             if is_float(value) and isinstance(grid := self.precision.writes(node, slot), Grid):
-                yield Gridded(node.outputs[slot], value, grid)
+                yield Gridded(node.outputs[slot], value, grid, node, slot, True, "result")
 
     def inside(self, node: Node) -> Model | None:
         """The real nodes, if this one stands for several."""
@@ -186,6 +205,10 @@ class Emulated(Ideal):
 
     def replaced(self, node: Node) -> Model:
         """What the original model has in the place of such a node."""
+        raise NotImplementedError
+
+    def original_with(self, segment: Node, weights: Mapping[str, Array]) -> Engine:
+        """The truth, with some weights of such a node changed."""
         raise NotImplementedError
 
     def opened(self, model: Model, segment: Node) -> Model:

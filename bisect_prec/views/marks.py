@@ -54,9 +54,14 @@ def handed_on(nodes: Sequence[NodeResult]) -> float | None:
     return next(reversed(_drifts(nodes)), None)
 
 
-def drift_style(drift: float | None, report: Report) -> str:
+def limit_of(report: Report) -> float:
+    """The relative error that the outputs may have, or one rounding if they may have none."""
     limits = [output.soundness.limit for output in report.outputs if output.soundness]
-    return ratio_style(drift and drift / (max(limits, default=report.setup.rtol) or _rounding(report)))
+    return max(limits, default=report.setup.rtol) or _rounding(report)
+
+
+def drift_style(drift: float | None, report: Report) -> str:
+    return ratio_style(drift and drift / limit_of(report))
 
 
 def _rounding(report: Report) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..report import NodeResult, Report
-from .marks import drift_of
+from .marks import drift_of, limit_of
 
 NO_INTERMEDIATES = "The subject shows no intermediates, so no node was measured. See the probes."
 
@@ -16,12 +16,6 @@ class Column(NamedTuple):
     error: float | None
     """The worst that is finite. An infinity has no height."""
     is_infinite: bool
-
-
-def limit_of(report: Report) -> float:
-    """The relative error that the outputs may have, or a rounding of float32 if they may have none."""
-    limits = [output.soundness.limit for output in report.outputs if output.soundness]
-    return max(limits, default=report.setup.rtol) or 2.0**-24
 
 
 def columns_for(nodes: Sequence[NodeResult], columns: int) -> list[Column]:

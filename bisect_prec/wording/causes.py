@@ -9,10 +9,8 @@ from ..diagnose import finding as data
 from ..diagnose.finding import Changed, Finding, Lost, Remedy
 from ..errors import NodeError
 from ..graph.model import Node
-from ..numerics.error import decibels
 from ..numerics.formats import FLOAT32, Format
-from ..phrases import listed, number, percent, relative, told_apart
-from ..report import Quantization
+from ..phrases import instead_of, listed, number, percent, relative, told_apart
 
 _SYMBOLS = {"Add": " + ", "Sub": " - ", "Mul": " * ", "Div": " / ", "Pow": "^"}
 _REMEDIES: dict[Remedy, str] = {
@@ -24,9 +22,13 @@ _REMEDIES: dict[Remedy, str] = {
     "raise_constant": "raise the constant to {normal} or more",
     "log_domain": "stay in the log domain: use LogSoftmax, Softplus or ReduceLogSumExp, not the Log of a tiny value",
     "normalise_first": "divide by the largest magnitude before this node",
-    "recalibrate": "calibrate with minmax on data that covers these values",
-    "split_scales": "give values of different sizes their own scales",
-    "finer_weights": "quantise the weights per channel, in smaller blocks or with more bits",
+    "recalibrate": "calibrate with minmax on data like this{seen}",
+    "split_scales": "give the large channels their own scales, by splitting the tensor or scaling them down{seen}",
+    "finer_weights": "quantise its weights per channel, in 8 bits{seen}",
+    "smaller_mask": "use a mask constant of {mask} and calibrate again{seen}",
+    "single_rows": "run one row at a time{seen}",
+    "more_bits": "quantise this tensor in 16 bits{seen}",
+    "float_activations": "set accuracy_level to 1, which keeps its input in float32",
     "leave_in_float": "leave this node in float",
     "other_operators": "write this step with other operators",
     "report": "report it to onnxruntime with --repro",
@@ -50,10 +52,18 @@ def remedy_of(finding: Finding) -> str:
     text = ", or ".join(_REMEDIES[remedy] for remedy in finding.remedies).format(
         wider="float64" if fmt.fraction_bits >= FLOAT32.fraction_bits else "float32",
         there=finding.shown_by.name if finding.shown_by else "the outputs",
+        seen=_seen(evidence),
+        mask=number(evidence.mask or 0) if isinstance(evidence, data.Coarse) else "",
         normal=number(fmt.smallest_normal * 1.001),
         optimizers=list(evidence.optimizers) if isinstance(evidence, data.Fusion) else [],
     )
     return f"{text[:1].upper()}{text[1:]}."
+
+
+def _seen(evidence: data.Evidence) -> str:
+    if not isinstance(evidence, data.Coarse | data.CoarseWeight) or evidence.after is None:
+        return ""
+    return f" (tried: the outputs' error from it falls from {relative(evidence.before)} to {relative(evidence.after)})"
 
 
 def evidence_of(finding: Finding, share: float | None = None) -> str:
@@ -85,8 +95,13 @@ def _evidence(finding: Finding) -> str:
             return f"onnxruntime's {node.op} gives {got} where a correctly rounded one gives {ideal}{apart}."
         case NodeError(reason=reason):
             return f"onnxruntime's {node.op} refuses inputs that the operator allows: {reason}"
-        case Quantization() as fit:
-            return _grid(fit)
+        case data.Coarse() as coarse:
+            return _grid(coarse)
+        case data.CoarseWeight(tensor, largest, typical, l2):
+            sizes = f"{tensor} reaches {number(largest)}, with a median size of {number(typical)}"
+            return f"The grid of its weights is too coarse: {sizes}. That alone moves its result by {relative(l2)}."
+        case data.Biased(tensor, got, right):
+            return f"Its bias {tensor} did not fit its grid: on an input of zeros, it gives {instead_of(got, right)}."
         case data.Absorbed(small, large):
             return f"{number(small)} is added to {number(large)}, where {_spacing(large, fmt)}, so its digits are lost."
         case data.Flipped(None, raised):
@@ -99,9 +114,6 @@ def _evidence(finding: Finding) -> str:
             return f"{text}{''.join(moved)}{f'. Then {raised}' if raised else ''}."
         case data.Grown(roundings):
             return _grown(finding, roundings)
-        case data.Replaced(l2, _) if finding.cause == "quantization":
-            moves = f"that alone moves the result by {relative(l2)} (SQNR {number(decibels(l2))} dB)"
-            return f"The grid of its weights is too coarse: {moves}."
         case data.Replaced(l2, nodes):
             return f"The converter replaced it by {listed(nodes)}, which even in float64 is off by {relative(l2)}."
         case data.Fusion(deployed, node_by_node, _):
@@ -166,12 +178,19 @@ def _magnified(finding: Finding) -> str:
     return f" {_named(magnifier.node)} magnifies that {_times(magnifier.gain)}{f', in {formula}' if formula else ''}."
 
 
-def _grid(fit: Quantization) -> str:
-    text = f"and its grid's step is {number(fit.step)}, too coarse for its smaller values"
+def _grid(coarse: data.Coarse) -> str:
+    fit = coarse.fit
+    span = f"The {coarse.role} {fit.tensor} runs from {number(fit.true_low)} to {number(fit.true_high)}"
+    step = f"is {number(fit.step)}, beside a median size of {number(coarse.typical)}"
+    if coarse.is_requested:
+        return f"accuracy_level=4 asks for int8 activations. {span}, and the step of its worst block {step}."
+    if coarse.mask:
+        return f"{span}. That mask constant stretches its grid, whose step {step} for the other values."
+    if coarse.row is not None:
+        return f"{span}. All rows share one scale, and row {coarse.row:,} stretches it: the step {step}."
     if fit.clipping_loss > 0.5:
-        text = f"and its grid clips {percent(fit.clipped)} of it, at {number(fit.low)} and {number(fit.high)}"
-    span = f"{fit.tensor} runs from {number(fit.true_low)} to {number(fit.true_high)}"
-    return f"{span}, {text} (SQNR {number(fit.sqnr)} dB)."
+        return f"{span}, and its grid clips {percent(fit.clipped)} of it, at {number(fit.low)} and {number(fit.high)}."
+    return f"{span}, and its grid's step {step}."
 
 
 def _named(node: Node) -> str:

@@ -161,11 +161,11 @@ def test_narrow_types(stored, saturate):
         (U8(0), [0, 0.2, 600]),
         (I8(-128), [-128, -127.8, 472]),
         (I8(0), [-600, 0.2, 600]),
-        (U8(255), [-345, 255, 255]),
+        (U8(255), [-345, 255.2, 855]),
         (None, [0, 0.2, 600]),
     ],
 )
-def test_without_rounding_only_a_clamp_at_real_zero_is_kept(zero_point, expected):
+def test_without_rounding_only_a_floor_at_real_zero_is_kept(zero_point, expected):
     got = quantize_linear(np.array([-300, 0.1, 300]), np.array(0.5), zero_point, rounding=False)
     np.testing.assert_allclose(got, expected, rtol=1e-15)
 

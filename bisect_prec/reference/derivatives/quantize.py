@@ -47,8 +47,8 @@ def _quantising(at: Point, scale: Array, zero_point: Maybe = None) -> Linear:
     dtype = tensor_dtype_to_np_dtype(at.reference.model.types[at.node.outputs[0]])
     limits = ml_dtypes.iinfo(dtype) if "int" in dtype.name else ml_dtypes.finfo(dtype)
     lowest, highest = float(limits.min), float(limits.max)
-    # A grid that ends at real zero clamps there even without rounding.
-    free = (codes != zero) | ((zero != lowest) & (zero != highest))
+    # A grid that begins at real zero clamps there even without rounding.
+    free = np.asarray((codes != zero) | (zero != lowest))
     if at.outputs[0].dtype != np.float64:  # A run that skipped the rounding did not saturate either.
         free &= (lowest - 0.5 <= codes) & (codes <= highest + 0.5)
     return at.times(free / at.real(scale))

@@ -12,15 +12,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from bisect_prec.numerics.grid import Unrounded, centred
 from bisect_prec.reference.ops.conv import conv
 from bisect_prec.reference.ops.linalg import matmul
 from bisect_prec.reference.registry import Array, operator
-
-
-def centred(quantised: Array, zero_point: Array | None) -> Array:
-    """The distance from the zero point, in float64."""
-    values = np.asarray(quantised, np.float64)
-    return values if zero_point is None else values - np.asarray(zero_point, np.float64)
 
 
 def from_grid(quantised: Array, scale: Array, zero_point: Array | None) -> Array:
@@ -33,7 +28,7 @@ def to_grid(real: Array, scale: Array, zero_point: Array, rounding: bool, satura
     offset, dtype = np.asarray(zero_point, np.float64), zero_point.dtype
     if "int" not in dtype.name:
         if not rounding:
-            return steps + offset
+            return Unrounded.of(steps, offset)
         largest = float(ml_dtypes.finfo(dtype).max) if saturate else np.inf
         return np.clip(steps + offset, -largest, largest).astype(dtype)
     limits = ml_dtypes.iinfo(dtype)
@@ -41,9 +36,8 @@ def to_grid(real: Array, scale: Array, zero_point: Array, rounding: bool, satura
     if rounding:
         # fmax sends NaN to the lowest value, as onnxruntime does.
         return np.minimum(np.fmax(np.rint(steps) + offset, lowest), highest).astype(dtype)
-    # A grid that ends at real zero may stand for a Relu that the quantiser removed, so that end is kept.
-    floor, ceiling = np.where(offset == lowest, 0.0, -np.inf), np.where(offset == highest, 0.0, np.inf)
-    return np.clip(steps, floor, ceiling) + offset
+    # A grid that begins at real zero may stand for a Relu that the quantiser removed, so that end is kept.
+    return Unrounded.of(np.maximum(steps, np.where(offset == lowest, 0.0, -np.inf)), offset)
 
 
 def along_axis(parameter: Array, shape: tuple[int, ...], axis: int, block_size: int = 0) -> Array:
@@ -104,7 +98,7 @@ def dynamic_quantize_linear(x: Array, *, rounding: bool = True) -> tuple[Array, 
     lowest, highest = x.min(initial=0.0), x.max(initial=0.0)
     scale = np.array(1.0 if lowest == highest else (highest - lowest) / 255)
     zero_point = np.asarray(to_grid(-lowest, scale, np.zeros((), np.uint8), rounding=True))
-    y = to_grid(x, scale, zero_point, rounding=True) if rounding else x / scale + zero_point
+    y = to_grid(x, scale, zero_point, rounding=True) if rounding else Unrounded.of(x / scale, zero_point)
     return y, scale, zero_point
 
 

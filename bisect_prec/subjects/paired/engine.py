@@ -8,7 +8,7 @@ from ...graph.build import UniqueNames
 from ...graph.cut import with_nodes
 from ...graph.evaluate import Engine, Iteration, Run, Step
 from ...graph.model import Model, Node, Value, Weight
-from ...graph.roles import is_quantized
+from ...graph.roles import is_quantized, quantizes_inside
 from ...numerics.formats import Array, Format
 from ...reference.engine import Reference
 from ...reference.registry import find_operator, operator_of
@@ -67,6 +67,10 @@ class Paired(Emulated):
     def replaced(self, node: Node) -> Model:
         return self._pairing.segments[node.name].original
 
+    def original_with(self, segment: Node, weights: Mapping[str, Array]) -> Engine:
+        original, changed = self.replaced(segment), {name: Weight.of(x) for name, x in weights.items()}
+        return replace(self._truth, graphs={segment.name: replace(original, weights=original.weights | changed)})
+
     def opened(self, model: Model, segment: Node) -> Model:
         return self._flattened(model, {segment.name}, frozenset())
 
@@ -92,9 +96,17 @@ class Paired(Emulated):
         inside = self.inside(exact.node)
         if inside is None:
             yield from super().grids(exact)
-        elif any(map(is_quantized, inside.nodes)):
+        elif any(is_quantized(node) or quantizes_inside(node) for node in inside.nodes):
+
+            def is_last(gridded: Gridded) -> bool:
+                readers = inside.consumers.get(gridded.node.outputs[0], ())
+                return any(
+                    node.op == "DequantizeLinear" and node.outputs[0] in inside.graph.outputs for node in readers
+                )
+
             for step in start_of(inside, exact.inputs).steps(lambda node: self.reference):
-                yield from super().grids(step)
+                for gridded in super().grids(step):
+                    yield gridded._replace(role="result") if is_last(gridded) else gridded
 
     def as_stored(self, model: Model, wide: frozenset[str] = frozenset()) -> Model:
         """A wide node gets the original's weights, and a wide segment becomes the original's nodes."""

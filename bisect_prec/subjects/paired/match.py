@@ -94,7 +94,9 @@ class _Matcher:
 
     def joint_node(self, node: Node) -> Node | None:
         """The node itself, the segment that ends with it, or None if it is inside a segment."""
-        if self._is_real(node, None, self.same):
+        # The grid of a result goes with the node that writes it.
+        is_gridded = not node.bodies and _is_quantized_next(node.outputs[0], self.ours)
+        if not is_gridded and self._is_real(node, None, self.same):
             return replace(node, name=self._names.claim(node.name))
         found = {name: other for name in node.outputs if name and (other := self._counterpart(name))}
         return self._segment(node, found) if found else None
@@ -165,12 +167,10 @@ class _Matcher:
             fits = name in theirs and theirs[name].shape == sample.shape
             if fits and _type_of(tensor, self.ours) == _type_of(name, self.theirs):
                 other = self.source(name, self.theirs)
-                return (
-                    other
-                    if (other in self.theirs.producer and other not in self.same.values())
-                    or tensor in self.ours.graph.outputs
-                    else None
-                )
+                if tensor in self.ours.graph.outputs:
+                    return other
+                other = self._after_folded(other, sample)
+                return other if other in self.theirs.producer and other not in self.same.values() else None
         if self.ours.types[tensor] not in FLOAT_TYPES or not np.ptp(sample.values) > 0:
             return None
         renamed = (
@@ -181,6 +181,18 @@ class _Matcher:
         }
         nearest = self.source(min(distances, key=distances.__getitem__, default=""), self.theirs)
         return nearest if distances.get(nearest, 1) < _ALIKE and nearest not in self.same.values() else None
+
+    def _after_folded(self, tensor: str, sample: _Sample) -> str:
+        """A tensor can keep its name although the next node, such as a Relu, was folded into it."""
+        theirs = self._samples[1]
+        while len(readers := self.theirs.consumers.get(tensor, [])) == 1 and is_float(sample.values):
+            later = readers[0].outputs[0]
+            if later not in theirs or later in self.ours.producer or theirs[later].shape != sample.shape:
+                break
+            if not _distance(sample.values, theirs[later].values) < _distance(sample.values, theirs[tensor].values) / 2:
+                break
+            tensor = later
+        return tensor
 
     def _segment(self, last: Node, found: dict[str, str]) -> Node:
         known = {other: name for name, other in self.same.items() if name not in self.ours.weights}

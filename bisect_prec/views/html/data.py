@@ -19,6 +19,7 @@ from ..marks import (
     error_text,
     handed_on,
     has_shares,
+    limit_of,
     news_of_a_crossing,
     share_of,
     share_text,
@@ -26,7 +27,7 @@ from ..marks import (
     worst,
     worst_grids,
 )
-from ..profile import NO_INTERMEDIATES, decades, limit_of
+from ..profile import NO_INTERMEDIATES, decades
 from ..terms import TERMS
 
 _STRIP = 16

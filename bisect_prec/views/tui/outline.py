@@ -7,8 +7,7 @@ from typing import NamedTuple
 from ...grouping import Group, group_nodes, members_of
 from ...report import NodeResult, Report
 from ..details import Details
-from ..marks import drift_of, handed_on, has_shares, share_of, worst
-from ..profile import limit_of
+from ..marks import drift_of, handed_on, has_shares, limit_of, share_of, worst
 
 Item = Group | int
 # A node is quiet under this share of the noise or, without shares, this part of the limit.

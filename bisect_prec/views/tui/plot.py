@@ -9,8 +9,8 @@ from textual import events
 
 from ...phrases import number
 from ...report import Report
-from ..marks import BARS, drift_of, news_of_a_crossing
-from ..profile import NO_INTERMEDIATES, Column, columns_for, columns_of, decades, limit_of
+from ..marks import BARS, drift_of, limit_of, news_of_a_crossing
+from ..profile import NO_INTERMEDIATES, Column, columns_for, columns_of, decades
 from .lines import HIGHLIGHT, Painted
 from .outline import Outline
 
