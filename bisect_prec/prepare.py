@@ -58,7 +58,11 @@ def prepare(model: Model, dataset: Dataset, settings: Settings) -> Bench:
     reference = Reference(Kernels(model, libraries), settings.seed)
     precision, facts = _emulated(reference, dataset, settings) if settings.precision else _as_stored(model, settings)
     wide = FLOAT64 if facts.format in (FLOAT32, FLOAT64) and not facts.on_grids else FLOAT32
-    subject = Subject(model, Emulated(reference, precision, wide), facts, Deployment(level="none", libraries=libraries))
+    inner = _accumulator(settings, facts)
+    facts = replace(facts, name=f"{facts.name} with {inner.name} kernels") if inner else facts
+    subject = Subject(
+        model, Emulated(reference, precision, wide, inner), facts, Deployment(level="none", libraries=libraries)
+    )
     judge = choose_judge(model, settings, facts.format, facts.usual_format, facts.on_grids)
     files = [*libraries, *(path for path in map(Path, settings.plugins) if path.suffix == ".py")]
     if settings.reference:
@@ -82,7 +86,7 @@ def prepare(model: Model, dataset: Dataset, settings: Settings) -> Bench:
 
 def _check(model: Model, settings: Settings) -> None:
     check_opsets(model)
-    for flag in ("precision", "reference", "against", "rank", "strict") * settings.is_deployed:
+    for flag in ("precision", "accumulate", "reference", "against", "rank", "strict") * settings.is_deployed:
         if getattr(settings, flag):
             raise InputError(f"--{flag} needs a run node by node, and --deployed runs one session. Leave one out.")
     if settings.against and settings.reference:
@@ -100,6 +104,17 @@ def _check(model: Model, settings: Settings) -> None:
         raise InputError("--calibration is for simulated int8. Add --precision int8.")
     if settings.seed < 0:
         raise InputError("--seed cannot be negative.")
+
+
+def _accumulator(settings: Settings, facts: Facts) -> Format | None:
+    if not settings.accumulate:
+        return None
+    if (name := precision_named(settings.accumulate)) not in ("float16", "bfloat16") or name != facts.format.name:
+        raise InputError(
+            f"--accumulate takes the model's own 16-bit format, and this model runs in {facts.name}. "
+            "Write --precision float16 --accumulate float16, or bfloat16 for both."
+        )
+    return FORMATS[name]
 
 
 def _as_stored(model: Model, settings: Settings) -> tuple[Precision, Facts]:

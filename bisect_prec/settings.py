@@ -21,6 +21,7 @@ class Options(TypedDict, total=False):
     """The keyword arguments of the API. docs/cli.md says what each one does."""
 
     precision: str | None
+    accumulate: str | None
     rtol: Limit
     atol: Limit
     metric: Metrics
@@ -55,6 +56,7 @@ class Settings:
     """Options with their defaults filled in."""
 
     precision: str | None = None
+    accumulate: str | None = None
     rtol: Limit = None
     atol: Limit = None
     metric: Metrics = ()

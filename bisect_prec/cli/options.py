@@ -70,6 +70,7 @@ def _as_given(texts: list[str], flag: str) -> list[str]:
 
 _FLAGS = {
     "precision": _Flag(str, "P", "Run as float32, float16, bfloat16, tf32, a float8 type or int8. Default: as stored."),
+    "accumulate": _Flag(str, "P", "Kernels work in float16 or bfloat16 inside too, as some on GPUs and NPUs do."),
     "rtol": _Flag(str, "[NAME:]R", "Judge each element, with this relative tolerance.", _limits),
     "atol": _Flag(str, "[NAME:]A", "Judge each element, with this absolute tolerance.", _limits),
     "metric": _Flag(
@@ -106,7 +107,7 @@ _FLAGS = {
     "max_depth": _Flag(int, "N", "The deepest nesting of subgraphs and functions."),
 }
 
-JUDGING = ("precision", "rtol", "atol", "metric", "judge", "unordered", "mask", "calibration")
+JUDGING = ("precision", "accumulate", "rtol", "atol", "metric", "judge", "unordered", "mask", "calibration")
 GENERATING = ("seed", "input_shapes", "val_range")
 LOADING = ("plugins", "custom_ops", "max_elements", "max_iterations", "max_depth")
 DEPLOYING = ("deployed", "provider", "provider_options", "opt_level")

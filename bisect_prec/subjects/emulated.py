@@ -119,9 +119,13 @@ class Ideal:
 
 
 class Emulated(Ideal):
-    def __init__(self, reference: Reference, precision: Precision, wide: Format = FLOAT32) -> None:
+    def __init__(
+        self, reference: Reference, precision: Precision, wide: Format = FLOAT32, inner: Format | None = None
+    ) -> None:
         super().__init__(reference, precision)
         self.model, self.wide = reference.model, wide
+        self.inner = inner
+        """What the kernels work in, if that is not float32."""
         self.truth: Engine = reference
         """What it is compared with."""
         self.without_kernel: dict[str, str] = {}

@@ -42,7 +42,7 @@ class _Side:
 
 class Paired(Emulated):
     def __init__(self, converted: Emulated, original: Reference, pairing: Pairing) -> None:
-        super().__init__(converted.reference, converted.precision, converted.wide)
+        super().__init__(converted.reference, converted.precision, converted.wide, converted.inner)
         self._converted, self._original, self._pairing = converted, original, pairing
         self.without_kernel, self.original_weights = converted.without_kernel, pairing.weights
         self._graphs = {name: segment.converted for name, segment in pairing.segments.items()}
