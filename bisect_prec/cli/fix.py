@@ -23,22 +23,30 @@ def fix(
         list[str] | None,
         typer.Option("--narrow-io", metavar="GLOB", help="These inputs and outputs take the narrow type."),
     ] = None,
+    scheme: Annotated[
+        str | None, typer.Option("--scheme", metavar="NAME", help="For int8: static (the default) or dynamic.")
+    ] = None,
+    symmetric: Annotated[
+        bool, typer.Option("--symmetric", help="For int8 and int4: grids without a zero point, as TensorRT needs.")
+    ] = False,
     json: Json = None,
 ) -> None:
     """Convert a model to --precision, with few nodes kept wide, and verify the file on unseen data.
 
+    int8 and int4 use onnxruntime's quantisers. With --reference, a quantised MODEL is repaired in its own scheme.
+
     Ctrl-C keeps the best set found so far. Exit codes: 0 written, 1 nothing can pass, 2 inconclusive or bad input.
     """
-    from ..files import check_writable, write_atomically
-    from ..session import Session
-    from ..views.fix import fix_paragraphs
+    from ..api import run_fix
+    from ..files import write_atomically
+    from ..views.fix import fix_paragraphs, script_lines
     from .console import Terminal
 
     with Terminal() as terminal:
-        session = Session(model, data, settings, terminal)
-        check_writable([output, json], session.input_files)
-        result = session.fix(output, rewrite, narrow_io or ())
+        result = run_fix(model, data, settings, output, rewrite, narrow_io or (), scheme, symmetric, terminal, json)
         if json:
             write_atomically(json, result.to_json().encode())
         terminal.say(*fix_paragraphs(result))
+        if script := script_lines(result):
+            terminal.show(script)
     raise typer.Exit(1 if not result.path else 2 if result.doubt else 0)

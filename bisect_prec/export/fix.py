@@ -8,15 +8,20 @@ from ..jsonform import to_json
 from ..repair.rewrite import Rewrite
 from ..report import FORMAT, Doubt
 
+TOKEN_SHARE = 0.1
+"""With less than this share of its weights in integers, a model does not count as quantised."""
+
 
 @dataclass(frozen=True)
 class Tradeoff:
-    """One set of wide nodes that was tried against noise."""
+    """One set of wide nodes that was tried against noise, or one quantised file."""
 
     nodes: int
     cost: float
-    """Its share of the model: half by weights, and half by count."""
+    """Its share of the model: half by weights, and half by count. For a quantised file, by weights alone."""
     ratio: float
+    bytes: int | None = None
+    options: str = ""
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,31 @@ class Verified:
     on: Literal["held out", "nudged"]
     copies: int
     ratio: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantized:
+    """How onnxruntime's quantisers wrote the file."""
+
+    scheme: Literal["static", "dynamic", "blocks"]
+    options: str = ""
+    share: float = 0.0
+    """Of the original's float weights, those that are integers now."""
+    excluded: tuple[str, ...] = ()
+    """The layers in `keep` that the search left out, with the most harm for each byte first."""
+    eight_bit: tuple[str, ...] = ()
+    """The layers of an int4 model that have 8 bits."""
+    repaired: bool = False
+    """If so, `ratio_before` is that of the quantised model that was given."""
+    seconds_before: float | None = None
+    seconds_after: float | None = None
+    """For one batch in a default session: of the float original, and of the file."""
+    script: str = ""
+    """Python that writes the same model again."""
+
+    @property
+    def is_token(self) -> bool:
+        return self.share < TOKEN_SHARE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +85,7 @@ class Fix:
     notes: tuple[str, ...] = ()
     doubt: Doubt | None = None
     """Set if float64 is no truth to verify against."""
+    quantized: Quantized | None = None
 
     def to_json(self) -> str:
         return json.dumps(to_json(self), allow_nan=False)

@@ -20,6 +20,12 @@ from .sessions import reason_of
 _REFUSED = 3
 
 
+def command_for(module: str) -> list[str]:
+    """Runs the module's `main`. The working directory may hold anything, so it stays off the child's path."""
+    start = f"import sys; sys.path[0] = {str(Path(__file__).parents[2])!r}; import {module} as m; m.main()"
+    return [sys.executable, "-c", start]
+
+
 def failure_of(path: Path, feeds: Values | None, libraries: Sequence[Path], checker: bool) -> str | None:
     """The reason, if it fails. Without feeds it is only checked, and with a sequence among them only opened."""
     with tempfile.TemporaryDirectory() as folder:
@@ -27,17 +33,7 @@ def failure_of(path: Path, feeds: Values | None, libraries: Sequence[Path], chec
         if feeds is not None:
             arrays = [x.astype(str) if x.dtype.hasobject else x for x in feeds.values() if isinstance(x, np.ndarray)]
             np.savez(data, *arrays, names=np.array(list(feeds), str))
-        # The working directory may hold anything, so it stays off the child's path.
-        start = f"import sys; sys.path[0] = {str(Path(__file__).parents[2])!r}; import {__name__} as m; m.main()"
-        arguments = [
-            sys.executable,
-            "-c",
-            start,
-            path,
-            data,
-            int(checker),
-            *(library.absolute() for library in libraries),
-        ]
+        arguments = [*command_for(__name__), path, data, int(checker), *(library.absolute() for library in libraries)]
         done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, errors="replace")
     if done.returncode == -signal.SIGINT:
         raise KeyboardInterrupt

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
-from ..export.fix import Fix
+from rich.text import Text
+
+from ..export.fix import Fix, Quantized
 from ..phrases import counted, listed, number, percent
 from .findings import Paragraph, doubts
+from .marks import plain
 
 
 def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
@@ -13,6 +16,9 @@ def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
         yield from (Paragraph("", note) for note in fix.notes)
         yield from _curve(fix)
         yield from doubts(fix.doubt)
+        return
+    if fix.quantized:
+        yield from _quantized(fix, fix.quantized)
         return
     passes = fix.ratio_after is not None and fix.ratio_after <= 1
     verdict = "FAIL" if not passes else "INCONCLUSIVE" if fix.doubt else "PASS"
@@ -44,9 +50,51 @@ def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
     yield from (Paragraph("Note", note) for note in fix.notes)
 
 
-def _errors(fix: Fix) -> Iterator[Paragraph]:
-    after = f"{_times(fix.ratio_after or 0)} in the written file, with real rounding at each node"
-    yield Paragraph("Error", f"{_times(fix.ratio_before).capitalize()} as it was, and {after}.")
+def script_lines(fix: Fix) -> list[Text]:
+    """At the margin, so that Python takes them as they are copied."""
+    script = fix.quantized.script if fix.quantized else ""
+    return [plain(line, "cyan") for line in script.splitlines()]
+
+
+def _quantized(fix: Fix, how: Quantized) -> Iterator[Paragraph]:
+    share = f"{percent(how.share)} of its weights quantised" if how.share else "nothing quantised"
+    if how.is_token:
+        yield Paragraph("WRITTEN", f"Wrote {fix.path} with {share}, which says nothing of {fix.precision}.")
+    else:
+        yield Paragraph("PASS", f"Wrote {fix.path} in {fix.precision} ({how.options}), with {share}.")
+        before = "as it was" if how.repaired else "with plain options"
+        yield from _errors(fix, before, "in a default onnxruntime session")
+    if fix.bytes_after:
+        was = f", where the original has {_megabytes(fix.bytes_before)}" if fix.bytes_before else ""
+        yield Paragraph("Size", f"{_megabytes(fix.bytes_after)}{was}.")
+    if how.seconds_before and how.seconds_after:
+        after, before = (f"{number(1000 * seconds)} ms" for seconds in (how.seconds_after, how.seconds_before))
+        speed = f"{how.seconds_before / how.seconds_after:.1f}x the speed on this CPU"
+        yield Paragraph("Speed", f"{after} for a batch, where the original takes {before}: {speed}.")
+    if how.eight_bit:
+        yield Paragraph("8 bits", f"{listed(how.eight_bit)}.")
+    if how.excluded:
+        yield Paragraph("Left out", f"{listed(how.excluded)}.")
+    if others := [name for name in fix.keep if name not in how.excluded]:
+        many = f"{len(others):,} nodes that need no grid, such as masks and norms, stay in float32"
+        yield Paragraph("Kept", f"{listed(others, 8) if len(others) <= 8 else many}.")
+    yield from _curve(fix)
+    if not fix.finished:
+        yield Paragraph(
+            "Note", "Unfinished: the search was stopped. This file is verified, but a smaller one may pass."
+        )
+    yield from (Paragraph("Note", note) for note in fix.notes)
+    if how.script:
+        yield Paragraph("Again", "This Python writes the same model:")
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size:,} bytes"
+
+
+def _errors(fix: Fix, before: str = "as it was", run: str = "with real rounding at each node") -> Iterator[Paragraph]:
+    after = f"{_times(fix.ratio_after or 0)} in the written file, {run}"
+    yield Paragraph("Error", f"{_times(fix.ratio_before).capitalize()} {before}, and {after}.")
     if not (unseen := fix.unseen):
         yield Paragraph("", "The data is too little to hold out or to nudge, so other data was not tried.")
         return
@@ -57,7 +105,12 @@ def _errors(fix: Fix) -> Iterator[Paragraph]:
 
 
 def _curve(fix: Fix) -> Iterator[Paragraph]:
-    if len(fix.curve) > 1:
+    if len(fix.curve) > 1 and fix.quantized:
+        yield Paragraph("Trade", f"{'size':>13}{'error':>8}   options", is_command=True)
+        for point in fix.curve:
+            error = f"{number(point.ratio, 2)}x" if point.ratio < float("inf") else "wrong"
+            yield Paragraph("", f"{_megabytes(point.bytes or 0):>13}{error:>8}   {point.options}", is_command=True)
+    elif len(fix.curve) > 1:
         yield Paragraph("Trade", f"{'wide nodes':>10}{'of the model':>14}   error", is_command=True)
         for point in fix.curve:
             yield Paragraph("", f"{point.nodes:>10,}{point.cost:>14.0%}   {_times(point.ratio)}", is_command=True)

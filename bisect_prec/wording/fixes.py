@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from ..graph.export import bytes_of
 from ..graph.model import Model, Node
 from ..graph.types import FLOAT_TYPES
-from ..phrases import counted, listed, number
+from ..phrases import counted, listed, number, percent
+from ..repair.quantize.layers import OPERATORS
+from ..repair.quantize.recipe import FLOAT, Recipe
 from ..repair.widen import Widening
 
 
@@ -59,3 +61,65 @@ def on_nothing_passing(widening: Widening, ratio: float, by_inputs: bool, by_out
     if names := widening.never_wide:
         return f"{text} onnxruntime has no float64 form of {listed(names)}. Write that step with other operators."
     return f"{text} Run bisect-prec without --precision to find that fault, or loosen the tolerance."
+
+
+def on_trial(recipe: Recipe) -> str:
+    options = {
+        f"blocks of {recipe.block_size}" if recipe.scheme == "blocks" else recipe.scheme: True,
+        "QOperator": recipe.as_operators,
+        "symmetric": recipe.symmetric,
+        "per channel": recipe.per_channel,
+        "7-bit weights": recipe.reduce_range,
+        "float results": recipe.float_products,
+        "float inputs": recipe.scheme == "blocks" and not recipe.int8_activations,
+        recipe.calibration: recipe.calibration != "minmax",
+    }
+    widths = [recipe.bits_of(weight) for weight in {weight for weight, _ in recipe.raised}]
+    steps = [(widths.count(8), "in 8 bits"), (widths.count(FLOAT), "left out")]
+    chosen = [option for option, is_on in options.items() if is_on]
+    return ", ".join([*chosen, *(f"{counted(count, 'layer')} {what}" for count, what in steps if count)])
+
+
+def on_few_layers(recipe: Recipe, share: float) -> str:
+    return (
+        f"{f'Only {percent(share)}' if share else 'None'} of the model's weights can be quantised in this scheme. It "
+        f"takes the float32 weights of {', '.join(OPERATORS[recipe.scheme])}"
+        f"{', outside If, Loop and Scan' * (recipe.scheme == 'static')}. Try another scheme, or --precision float16."
+    )
+
+
+def on_untaken(nodes: Sequence[Node]) -> str:
+    return (
+        f"The data never takes the branch with {listed([node.name for node in nodes])}, so it stays in float. "
+        "Nothing could calibrate or verify it."
+    )
+
+
+def on_bodies(nodes: Sequence[Node]) -> str:
+    return (
+        f"onnxruntime's static quantiser does not enter If, Loop or Scan, so {listed([node.name for node in nodes])} "
+        "stayed in float. --scheme dynamic does."
+    )
+
+
+def on_saturation() -> str:
+    return "On x86 without VNNI, sums of int8 products can saturate, which this CPU does not show. Run fix there too."
+
+
+def on_refusal(reason: str) -> str:
+    return f"onnxruntime cannot write or run the quantised model: {reason}"
+
+
+def on_float_failing(ratio: float) -> str:
+    error = f"{number(ratio, 2)} times the tolerance" if ratio < float("inf") else "not finite"
+    return f"Even in float, the error of a default session is {error}. Run bisect-prec --deployed to find that fault."
+
+
+def on_no_quantized_model(recipe: Recipe, least_share: float, finished: bool) -> str:
+    if not finished:
+        return "The search was stopped before any file passed. Raise --budget, or the tolerance."
+    other = "--scheme dynamic or " * (recipe.scheme == "static")
+    return (
+        f"No file passes with at least {percent(least_share)} of its layers' weights quantised, and less would gain "
+        f"next to nothing. Loosen the tolerance, judge by a metric of the task, or try {other}--precision float16."
+    )

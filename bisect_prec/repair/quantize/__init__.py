@@ -1,0 +1,1 @@
+"""Quantising a whole model with onnxruntime's quantisers, and finding the options that meet a tolerance."""

@@ -1,0 +1,134 @@
+"""The data in two parts: for calibration and the search, and held out."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from onnx import helper
+
+from ...data.dataset import Batch, Dataset
+from ...errors import InputError
+from ...experiment import Bench, Case
+from ...graph.model import Model, Node, Values
+from ...locate.undefined import has_unexplained_nan, nothing_compared
+from ...numerics.formats import is_float
+from ...progress import Progress
+from ..draws import PARTS
+
+# The search holds this much of the data, with its reference. The written file is judged on all of it.
+_MOST_BATCHES, _MOST_BYTES = 256, 512 << 20
+# The elements are those of all the tensors of a run.
+_SAMPLE_BATCHES, _SAMPLE_ELEMENTS = 8, 40_000_000
+
+
+class Parts:
+    def __init__(
+        self, bench: Bench, dataset: Dataset, batches: Callable[[], Iterator[Batch]], progress: Progress
+    ) -> None:
+        self._dataset, self._batches, self._progress = dataset, batches, progress
+        self._ran: dict[Batch, set[Node]] = {}
+        self._elements: Counter[Batch] = Counter()
+        head, size = [], 0
+        for batch in itertools.islice(batches(), _MOST_BATCHES):
+            head.append(case := self._case(bench, batch))
+            size += sum(getattr(x, "nbytes", 0) for x in (*batch.feeds.values(), *case.expected.values()))
+            if size > _MOST_BYTES and len(head) >= PARTS:
+                break
+        if unchecked := head[0].emulation.reference.unchecked:
+            raise _unverifiable(f"{next(iter(unchecked))} has no float64 reference.")
+        self._bench = replace(bench, judge=bench.judge.based_on([case.target for case in head]))
+        self.head = [case.on(self._bench) for case in head]
+        if any(map(has_unexplained_nan, self.head)):
+            raise _unverifiable("the model gives NaN even in float64.")
+        if all(reasons := [nothing_compared(case.assess(case.expected), case) for case in self.head]):
+            raise _unverifiable(str(reasons[0]))
+        self.seen, self.held_out = self._divided()
+
+    def _case(self, bench: Bench, batch: Batch) -> Case:
+        case = Case(bench, batch, self._progress)
+        ran = self._ran[batch] = set()
+        for step in case.reference_steps():
+            self._progress("Running in float64", step.node.index, len(case.model.nodes))
+            ran.add(step.node)
+            self._elements[batch] += sum(x.size for x in step.outputs if isinstance(x, np.ndarray))
+        return case
+
+    def _divided(self) -> tuple[list[Case], list[Case]]:
+        """Every fourth batch is held out or, of fewer batches, every fourth row."""
+        if len(self.head) >= PARTS:
+            return [c for count, c in enumerate(self.head, 1) if count % PARTS], self.head[PARTS - 1 :: PARTS]
+        counts = [self._free_rows(case.batch) for case in self.head]
+        ends = np.cumsum(counts)
+        held = [np.arange(end - count + 1, end + 1) % PARTS == 0 for count, end in zip(counts, ends, strict=True)]
+        try:
+            if all(counts) and ends[-1] >= PARTS:
+                pairs = list(zip(self.head, held, strict=True))
+                seen = [self._rows(case, ~rows) for case, rows in pairs if not rows.all()]
+                return seen, [self._rows(case, rows) for case, rows in pairs if rows.any()]
+        except InputError:
+            pass  # the first axis is no batch
+        return self.head, []
+
+    def _free_rows(self, batch: Batch) -> int:
+        arrays = {name: x for name, x in batch.feeds.items() if isinstance(x, np.ndarray) and x.ndim}
+        return max((len(x) for name, x in arrays.items() if self._dataset.fixed_rows(name) is None), default=0)
+
+    def _rows(self, case: Case, chosen: np.ndarray) -> Case:
+        batch = case.batch
+        names = [name for name in batch.inputs_with(len(chosen)) if self._dataset.fixed_rows(name) is None]
+        part = replace(batch, feeds=batch.feeds | {name: batch.feeds[name][chosen] for name in names})
+        return self._case(self._bench, part)
+
+    def given(self) -> Iterator[Case]:
+        """All the data, in its own batches."""
+        rest = itertools.islice(self._batches(), len(self.head), None)
+        return itertools.chain(self.head, (Case(self._bench, batch, self._progress) for batch in rest))
+
+    def sample(self) -> list[Case]:
+        """A little of the search's data, for work that is too slow for all of it."""
+        cases, elements = [], 0
+        for case in self.seen[:_SAMPLE_BATCHES]:
+            rows, size = self._free_rows(case.batch), self._elements[case.batch]
+            wanted = max(rows * _SAMPLE_ELEMENTS // max(size, 1), 1)
+            with contextlib.suppress(InputError):
+                case = self._rows(case, np.arange(rows) < wanted) if wanted < rows else case
+            cases.append(case)
+            if (elements := elements + size) > _SAMPLE_ELEMENTS:
+                break
+        return cases
+
+    @property
+    def taken(self) -> set[Node]:
+        """The nodes that the search's data reaches."""
+        return set().union(*(self._ran[case.batch] for case in self.seen))
+
+    def distinct_rows(self, enough: int) -> int:
+        """Of the input that has most, counted until there are enough."""
+        found: dict[str, set[bytes]] = {}
+        for name, x in (item for case in self.head for item in case.batch.feeds.items()):
+            rows = found.setdefault(name, set())
+            for row in np.atleast_1d(x) if isinstance(x, np.ndarray) else ():
+                rows.add(np.asarray(row).tobytes())
+                if len(rows) >= enough:
+                    return enough
+        return max(map(len, found.values()), default=0)
+
+
+def _unverifiable(why: str) -> InputError:
+    return InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
+
+
+def feeds_of(cases: Sequence[Case]) -> list[Values]:
+    return [as_fed(case.batch.feeds, case.model) for case in cases]
+
+
+def as_fed(feeds: Values, model: Model) -> Values:
+    """In the types that a session takes."""
+    return {
+        name: np.asarray(x, helper.tensor_dtype_to_np_dtype(model.types[name])) if is_float(x) else x
+        for name, x in feeds.items()
+        if name in model.graph.inputs or name in model.overridable
+    }
