@@ -14,7 +14,7 @@ from ..numerics.formats import is_float
 from ..reference.registry import operator_of
 from ..report import NodeResult
 from ..subjects.emulated import Variant
-from .finding import Biased, CoarseWeight, Finding, Lost, Miss, Replaced, Squared
+from .finding import Biased, CoarseWeight, Finding, Inside, Lost, Miss, Replaced, Squared
 
 Cure = dict[Variant, set[Node]]
 Results = Mapping[str, NodeResult]
@@ -22,7 +22,7 @@ Results = Mapping[str, NodeResult]
 
 def cure_for(finding: Finding, model: Model, results: Results) -> Cure:
     node, evidence = finding.node, finding.evidence
-    if isinstance(evidence, Miss | Squared) or finding.cause == "kernel":
+    if isinstance(evidence, Miss | Squared | Inside) or finding.cause == "kernel":
         return {Variant.IDEAL: {node}}
     if finding.cause == "overflow":
         return {

@@ -8,13 +8,14 @@ from ..graph.evaluate import Iteration
 from ..graph.model import Node
 from ..numerics.formats import Format
 from ..report import Cause, Quantization
+from ..subjects.inside import Inner
 
 Remedy = Literal[
     "widen", "widen_path", "scale_down", "scale_up", "fit_mask", "raise_constant", "log_domain", "normalise_first",
     "recalibrate", "split_scales", "finer_weights", "leave_in_float", "other_operators", "report", "sum_in_stages",
     "integers", "accept_ties", "subtract_first", "small_terms_first", "shift", "reformulate", "convert_again",
     "loosen", "widen_leaders", "disable_optimizers", "lower_optimization", "smaller_mask", "single_rows", "more_bits",
-    "float_activations",
+    "float_activations", "widen_kernel", "no_tf32", "reduce_range",
 ]  # fmt: skip
 
 
@@ -47,6 +48,14 @@ class Lost(NamedTuple):
     """For the result of an elementwise operator."""
     by_converter: bool = False
     then: Changed | NodeError | None = None
+
+
+class Inside(NamedTuple):
+    """A kernel that works in 16 bits, beside one that works in float32."""
+
+    beyond: Inner | None
+    got: float
+    ideal: float
 
 
 class Squared(NamedTuple):
@@ -143,6 +152,7 @@ class Fusion(NamedTuple):
 Evidence = (
     Lost
     | Squared
+    | Inside
     | Miss
     | NodeError
     | Coarse

@@ -12,22 +12,6 @@ from ..search.subset import minimize
 from .causes import diagnose
 from .finding import Finding, Fusion, Remedy
 
-# onnxruntime has no call that lists its optimisers. It ignores the names that it does not know.
-OPTIMIZERS = (
-    "QDQSelectorActionTransformer QDQS8ToU8Transformer QDQPropagationTransformer DoubleQDQPairsRemover "
-    "QDQFinalCleanupTransformer WeightBiasQuantization ReluQuantRewrite ClipQuantRewrite WhereDummyDq "
-    "DQMatMulNBitsFusion Avx2WeightS8ToU8Transformer DynamicQuantizeMatMulFusion MatMulIntegerToFloatFusion "
-    "MatMulNBitsFusion ConstantFolding ConstantSharing CommonSubexpressionElimination CastElimination "
-    "CastChainElimination NoopElimination DivMulFusion FuseReluClip GemmSumFusion GemmTransposeFusion "
-    "NotWhereFusion ConvAddFusion ConvMulFusion ConvBNFusion Pad_Fusion MatMul_BatchNormalization_Fusion "
-    "LabelEncoderFusion MatMulAddFusion ReshapeFusion TransposeOptimizer GemmActivationFusion "
-    "ConvActivationFusion ConvAddActivationFusion GeluFusionL1 GeluFusionL2 LayerNormFusionL1 LayerNormFusionL2 "
-    "SimplifiedLayerNormFusion AttentionFusion EmbedLayerNormFusion MatmulTransposeFusion BiasGeluFusion "
-    "GroupQueryAttentionFusion SkipLayerNormFusion BiasSkipLayerNormFusion FastGeluFusion QuickGeluFusion "
-    "BiasSoftmaxFusion MatMulScaleFusion MatMulActivationFusion GeluApproximation NchwcTransformer "
-    "NhwcTransformer FuseFp16InitializerToFp32NodeTransformer"
-).split()
-
 
 def diagnose_session(prober: Prober, node: Node) -> Finding:
     case, subject, place = prober.case, prober.case.subject, prober.place_of(node)
@@ -43,16 +27,18 @@ def diagnose_session(prober: Prober, node: Node) -> Finding:
             node = case.model.nodes[find_boundary(fails, before, place)[1]]
         return replace(diagnose(by_nodes, node), fused_into=fused)
 
-    def passes_without(optimizers: Sequence[str]) -> bool:
+    def passes_without(optimizers: Sequence[str], **options: str) -> bool:
         case.progress("Trying optimisers", 0, None)
-        other, rest = subject.without(optimizers), case.rule(IN_FLOAT64)
+        other, rest = subject.without(optimizers, **options), case.rule(IN_FLOAT64)
         try:
             outcome = case.attempt(lambda: other.run_prefix(case.start(), case.model.position[node] + 1).finish(rest))
         except CannotProbe:
             return False
         return not outcome.fails or outcome.size < probe.size / 10
 
-    cure = minimize(OPTIMIZERS, passes_without) if passes_without(OPTIMIZERS) else []
+    names, is_tf32 = list(subject.optimizers), subject.deployment.uses_tf32 and passes_without((), use_tf32="0")
+    cure = minimize(names, passes_without) if not is_tf32 and passes_without(names) else []
     remedies: tuple[Remedy, ...] = ("disable_optimizers",) if cure else ("lower_optimization", "report")
+    remedies = ("no_tf32",) if is_tf32 else remedies
     evidence = Fusion(probe.raised or probe.ratio, here.ratio, tuple(cure))
     return Finding("kernel", node, case.format, evidence, remedies, fused_into=fused)

@@ -12,7 +12,7 @@ from ..judge.judgement import Outcome
 from ..judge.soundness import Limits
 from ..locate.bisect import Prober
 from ..numerics.error import unravel
-from ..numerics.formats import Array, Format, is_float
+from ..numerics.formats import TF32, Array, Format, is_float
 from ..report import Cause
 from ..subjects.emulated import Rounding, Variant
 from .finding import Evidence, Finding, Magnifier, Remedy
@@ -51,6 +51,8 @@ class Inquiry:
 
     def found(self, cause: Cause, evidence: Evidence, *remedies: Remedy, magnified: bool = False) -> Finding:
         magnifier = self.magnifier if magnified else None
+        if self.format is TF32:
+            remedies = ("no_tf32", *(remedy for remedy in remedies if not remedy.startswith("widen")))
         iteration = self.ripple.origin.iteration if self.ripple.origin else ()
         return Finding(cause, self.node, self.format, evidence, remedies, magnifier, iteration)
 

@@ -1,12 +1,16 @@
 """The test for a kernel that does worse than its format explains."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..numerics.error import are_real, as_tensor, distances, finite_magnitudes, ulps
 from ..numerics.formats import FLOAT32, is_float
+from ..reference.formulas import formula_of
 from ..reference.registry import has_trait, terms_of
 from ..subjects.emulated import Variant
-from .finding import Finding, Miss, Squared
+from ..subjects.saturating import may_saturate
+from .finding import Finding, Inside, Miss, Squared
 from .inquiry import Inquiry
 
 # A sound kernel rounds a few times inside.
@@ -29,10 +33,29 @@ def kernel(at: Inquiry) -> Finding | None:
                 if misses.any()
             ]
             if first and at.is_cured_by(Variant.IDEAL):
-                return at.found("kernel", Miss(first[0], first[1]), "other_operators", "report")
+                found = at.found("kernel", Miss(first[0], first[1]), "other_operators", "report")
+                return replace(found, remedies=("reduce_range",)) if may_saturate(at.node, at.origin.inputs) else found
         elif distances(a, b).any() and at.is_cured_by(Variant.IDEAL):
-            return _squared(at) or _missed(at, slot, a, b)
+            return _inside(at, slot, a, b) or _squared(at) or _missed(at, slot, a, b)
     return None
+
+
+def _inside(at: Inquiry, slot: int, got: np.ndarray, ideal: np.ndarray) -> Finding | None:
+    """Under --accumulate, a value of its formula left the format, or its sums lost their small terms."""
+    emulation = at.case.emulation
+    if not (emulation.inner and formula_of(at.node)):
+        return None
+    beyond = emulation.beyond_inside(at.node, at.origin.inputs)
+    index = at.element_that_matters(distances(got, ideal), slot)[0]
+    evidence = Inside(beyond, got.item(index), ideal.item(index))
+    if beyond:
+        return at.found("overflow", evidence, "widen_kernel", "scale_down")
+    if (
+        has_trait(at.node, "squares")
+        and finite_magnitudes(at.origin.inputs[0]).max() ** 2 < emulation.inner.smallest_normal
+    ):
+        return at.found("underflow", evidence, "widen_kernel", "scale_up")
+    return replace(at.found("absorption", evidence, "widen_kernel"), is_fault=at.stands_out)
 
 
 def _squared(at: Inquiry) -> Finding | None:

@@ -40,7 +40,8 @@ class Written:
     @cached_property
     def _engine(self) -> Emulated:
         original = self.source.emulation.reference
-        return Emulated(Reference(Kernels(self.model, original.kernels.libraries), original.seed), AsStored(self.model))
+        reference = Reference(Kernels(self.model, original.kernels.libraries), original.seed)
+        return Emulated(reference, AsStored(self.model), inner=self.source.emulation.inner)
 
     def trial(self, case: Case) -> Outcome:
         """The file as stored, with real rounding at each node, against the case's reference."""

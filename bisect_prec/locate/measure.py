@@ -63,6 +63,7 @@ class Meter:
         slots = [0] if node.op == "DynamicQuantizeLinear" else [i for i, name in enumerate(node.outputs) if name]
         if not slots:
             return outline(node, self._case.model)
+        self._emulation.note_risk(rounded)
         alone = self._without_own_error(exact, rounded)
         results = [self._measure_output(exact, rounded, alone, slot) for slot in slots]
         worst = max(results, key=lambda result: (result["ratio"], result["total"]))

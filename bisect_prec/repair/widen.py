@@ -55,7 +55,11 @@ class Widening:
 
     @property
     def required(self) -> list[str]:
-        return [*self.formless, *self.unloadable]
+        return [*self.formless, *self.ruined_on_cuda, *self.unloadable]
+
+    @cached_property
+    def ruined_on_cuda(self) -> list[str]:
+        return [name for name, risk in self.case.emulation.risks.items() if risk.is_so_on_cuda]
 
     @cached_property
     def candidates(self) -> frozenset[str]:

@@ -1,5 +1,6 @@
 """Single nodes on onnxruntime's CPU kernels, bit for bit as in an unoptimised session."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,15 @@ class Kernels:
         try:
             results = iter(session.run(None, feeds))
         except Exception as error:
+            # A function body with a loop needs the shapes that a whole model would have given it.
+            shaped = {
+                name: (*kind, np.shape(x) if kind[0] == "tensor" else None)
+                for (name, x), kind in zip(feeds.items(), types, strict=True)
+            }
+            with contextlib.suppress(Exception):
+                weights = {f"in{slot}": read(slot) for slot in packed}
+                results = iter(self._create(node, shaped, weights, double).run(None, feeds))
+                return [next(results) if name else None for name in node.outputs]
             reason = reason_of(error)
             if "does not support double" in reason or "NOT_IMPLEMENTED" in str(error):
                 raise Unsupported(reason) from error
@@ -79,7 +89,7 @@ class Kernels:
 
     def _create(self, node: Node, feeds: dict[str, tuple[Any, ...]], weights: dict[str, Value], double: bool) -> Any:
         """A session, or the reason why there is none."""
-        dtypes = [*(kind[-1] for kind in feeds.values()), *(weight.dtype for weight in weights.values())]
+        dtypes = [*(kind[1] for kind in feeds.values()), *(weight.dtype for weight in weights.values())]
         written = (self.model.types[name] for name in node.outputs if name)
         if any(dtype.isbuiltin == 2 for dtype in dtypes) or any(t > TensorProto.BFLOAT16 for t in written):
             return "onnxruntime cannot exchange float8 or 4-bit tensors with numpy"
@@ -113,8 +123,8 @@ def _describe(value: Value) -> tuple[Any, ...]:
     raise Unsupported("onnxruntime cannot be given a map, an empty sequence or an empty optional here")
 
 
-def _type_proto(kind: str, dtype: np.dtype[Any]) -> onnx.TypeProto:
-    tensor = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), None)
+def _type_proto(kind: str, dtype: np.dtype[Any], shape: tuple[int, ...] | None = None) -> onnx.TypeProto:
+    tensor = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
     return tensor if kind == "tensor" else helper.make_sequence_type_proto(tensor)
 
 

@@ -13,6 +13,12 @@ from ..numerics.formats import FLOAT32, FLOAT64, TF32, Format, Rounder
 
 # Tensor cores round the two factors of a product, and write float32.
 _TF32_OPS = frozenset("MatMul Gemm Conv ConvTranspose Einsum FusedMatMul FusedGemm FusedConv".split())
+# Attention multiplies its query, key and value. Microsoft's projects them from its first two inputs.
+_TF32_FACTORS = {
+    ("", "Attention"): 3,
+    ("com.microsoft", "Attention"): 2,
+    **dict.fromkeys((("com.microsoft", "MultiHeadAttention"), ("com.microsoft", "GroupQueryAttention")), 3),
+}
 
 
 class AsStored:
@@ -43,7 +49,7 @@ class Uniform:
 
     def reads(self, node: Node, slot: int) -> Format:
         if self.format is TF32:
-            return TF32 if node.op in _TF32_OPS and slot < 2 else FLOAT32
+            return TF32 if slot < _TF32_FACTORS.get((node.domain, node.op), 2 * (node.op in _TF32_OPS)) else FLOAT32
         if is_size_input(node, slot):
             return FLOAT32
         signature = signature_of(node, NEWEST)

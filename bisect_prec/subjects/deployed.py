@@ -2,9 +2,11 @@
 
 import json
 import tempfile
+import threading
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,13 +19,18 @@ from ..errors import CannotProbe, InputError, NodeError
 from ..graph.evaluate import Run
 from ..graph.export import Exported, export
 from ..graph.load import is_text
-from ..graph.model import Graph, Node, Values
+from ..graph.model import Graph, Node, Value, Values
 from ..graph.roles import is_random
-from ..numerics.formats import is_float
+from ..numerics.formats import FLOAT32, is_float
 from ..phrases import counted, listed
-from ..runtime.deployment import CPU
+from ..runtime.deployment import CPU, OPTIMIZERS
+from ..runtime.rehearsal import rehearse
 from ..runtime.sessions import reason_of
+from ..search.subset import minimize
 from .subject import Ability, Subject
+
+# DirectML allows one run of a session at a time, and a second thread gains nothing on one device.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -44,9 +51,11 @@ class Deployed(Subject):
         if graph.outputs:
             feeds = feeds | self._draws(run, stop)
             is_whole = stop == len(self.model.graph.nodes) and not feeds.keys() & self.model.overridable
+            self._rehearse(run)
             session = self._whole if is_whole else self.deployment.open(self.exported(graph))
             try:
-                results = session.run(self._fetches(graph), self._session_feeds(session, feeds))
+                with nullcontext() if self.deployment.provider == CPU else _ONE_AT_A_TIME:
+                    results = session.run(self._fetches(graph), self._session_feeds(session, feeds))
             except Exception as error:
                 last = self.model.graph.nodes[stop - 1]
                 raise NodeError(last.name, last.op, reason_of(error)) from error
@@ -58,6 +67,31 @@ class Deployed(Subject):
             run.usual_trips,
             run.feeds,
         )
+
+    def _rehearse(self, run: Run) -> None:
+        """Once, and only for the model as the user deploys it."""
+        if self.optimizers or self.deployment.disabled:
+            return
+        self.optimizers.update(dict.fromkeys(OPTIMIZERS))
+        with tempfile.TemporaryDirectory() as folder:
+            source, path = self._whole_source(), Path(folder, "model.onnx")
+            if isinstance(source, Exported):
+                source.save(path)
+            path = source if isinstance(source, Path) else path
+            given = run.feeds | self._draws(run, len(self.model.graph.nodes))
+            feeds = {self._outer_name(name): self._as_fed(name, value) for name, value in given.items()}
+            first = rehearse(self.deployment, path, feeds)
+            self.optimizers.update(dict.fromkeys(first.optimizers))
+
+            def survives(disabled: Sequence[str]) -> bool:
+                return not rehearse(replace(self.deployment, disabled=tuple(disabled)), path, feeds).crash
+
+            if first.crash:
+                names = list(self.optimizers)
+                self.optimizers.clear()
+                cure = minimize(names, survives) if survives(names) else None
+                advice = f"It does not with disabled_optimizers={cure}." if cure else "Try a lower --opt-level."
+                raise InputError(f"onnxruntime crashes on this model (exit status {first.crash}). {advice}")
 
     def _live(self, stop: int) -> list[str]:
         graph = self.model.graph
@@ -106,14 +140,15 @@ class Deployed(Subject):
 
     def _session_feeds(self, session: Any, feeds: Values) -> Values:
         wanted = {value.name for value in session.get_inputs()}
-        converted = {}
-        for name, value in feeds.items():
-            if is_float(value):
-                dtype = helper.tensor_dtype_to_np_dtype(self.model.types[name])
-                with np.errstate(over="ignore"):
-                    value = value.astype(np.float32 if self._outer_name(name) != name else dtype, copy=False)
-            converted[self._outer_name(name)] = value
+        converted = {self._outer_name(name): self._as_fed(name, value) for name, value in feeds.items()}
         return {name: value for name, value in converted.items() if name in wanted}
+
+    @np.errstate(over="ignore")
+    def _as_fed(self, name: str, value: Value) -> Value:
+        if not is_float(value):
+            return value
+        dtype = helper.tensor_dtype_to_np_dtype(self.model.types[name])
+        return value.astype(np.float32 if self._outer_name(name) != name else dtype, copy=False)
 
     @cached_property
     def _whole(self) -> Any:
@@ -134,6 +169,13 @@ class Deployed(Subject):
     def caveats(self, start: Run) -> Iterator[str]:
         yield from super().caveats(start)
         provider, fmt = self.deployment.provider, self.facts.format
+        if self.deployment.options and (ignored := self.deployment.ignored_options(self._whole)):
+            yield f"{provider} does not list {listed(ignored)} among its options, so it seems to ignore that."
+        if self.deployment.uses_tf32 and fmt is FLOAT32:
+            yield (
+                "On recent GPUs, CUDA multiplies float32 in TF32, whose noise alone can fail a sound model by "
+                "float32's limits. To rule that out, add --provider-option use_tf32=0."
+            )
         if provider == CPU:
             if fmt.fraction_bits < 23:
                 yield (

@@ -1,5 +1,6 @@
 """A format emulated node by node: round what is read, run the float32 kernel, round what is written."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Flag, auto
@@ -13,12 +14,16 @@ from ..graph.evaluate import Engine, Iteration, Step
 from ..graph.model import Model, Node, Value, Weight
 from ..graph.roles import is_quantized, is_random, quantizes_inside
 from ..graph.types import FORMAT_OF_TYPE
-from ..numerics.formats import FLOAT32, FLOAT64, Array, Format, Rounder, is_float, widen
+from ..numerics.formats import FLOAT16, FLOAT32, FLOAT64, Array, Format, Rounder, is_float, widen
 from ..numerics.grid import Grid
 from ..reference.engine import Reference
+from ..reference.formulas import formula_of
+from ..reference.registry import has_trait
 from ..runtime.precision import Uniform
 from ..runtime.rounded import RoundedKernels, to_codes
 from .codes import inner_grid, written_grid
+from .inside import Inner, Rounded
+from .risks import COSTLY, Risk, risk_of
 
 
 class Variant(Flag):
@@ -126,6 +131,10 @@ class Emulated(Ideal):
         self.model, self.wide = reference.model, wide
         self.inner = inner
         """What the kernels work in, if that is not float32."""
+        self.without_formula: dict[str, None] = {}
+        """The operators with sums that still work in float32 inside."""
+        self.risks: dict[str, Risk] = {}
+        """The nodes of the trace that a float16 kernel would ruin."""
         self.truth: Engine = reference
         """What it is compared with."""
         self.without_kernel: dict[str, str] = {}
@@ -135,6 +144,11 @@ class Emulated(Ideal):
         self._variants: dict[Variant, Engine] = {}
 
     def _compute(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
+        if self.inner and (formula_of(node) or _has_long_sums(node)) and self.written_format(node, 0) is self.inner:
+            try:
+                return self._rounded.write_all(node, Rounded(self.inner).run(node, self.all_read(node, inputs)))
+            except Unsupported:
+                self.without_formula[node.op] = None
         if not is_random(node):  # onnxruntime would draw other numbers than the reference
             try:
                 return self._rounded.run(node, inputs, iteration)
@@ -159,6 +173,26 @@ class Emulated(Ideal):
 
     def as_read(self, node: Node, slot: int, value: Value) -> Value:
         return value if node.is_size else self._rounded.read(node, slot, value)
+
+    def all_read(self, node: Node, inputs: list[Value]) -> list[Value]:
+        return [self.as_read(node, slot, x) for slot, x in enumerate(inputs)]
+
+    def beyond_inside(self, node: Node, inputs: list[Value]) -> Inner | None:
+        """The first value of the node's formula that leaves the kernel's format."""
+        if not (self.inner and formula_of(node) and is_float(inputs[0])):
+            return None
+        arithmetic = Rounded(self.inner)
+        with contextlib.suppress(Unsupported):
+            arithmetic.run(node, self.all_read(node, inputs))
+        return arithmetic.beyond
+
+    def note_risk(self, rounded: Step) -> None:
+        """From a step of the subject."""
+        node = rounded.node
+        is_half = formula_of(node) and is_float(rounded.outputs[0]) and self.written_format(node, 0) is FLOAT16
+        if is_half and not (self.inner or node.is_size or node.name in self.risks or node.op in COSTLY):
+            risk = risk_of(node, self.all_read(node, rounded.inputs), rounded.outputs[0])
+            self.risks.update({node.name: risk} if risk else {})
 
     def as_written(self, node: Node, slot: int, value: Array) -> Array:
         """A float64 result as this subject would hold it, unless that would make it infinite."""
@@ -222,6 +256,10 @@ class Emulated(Ideal):
     def as_stored(self, model: Model, wide: frozenset[str] = frozenset()) -> Model:
         """The model, or a piece of it, as a file can hold it. The `wide` nodes are to keep all their digits."""
         return model
+
+
+def _has_long_sums(node: Node) -> bool:
+    return has_trait(node, "sums") and not has_trait(node, "adds")
 
 
 @dataclass(frozen=True)

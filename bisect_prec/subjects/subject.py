@@ -1,7 +1,7 @@
 """What is under test, what is known of it, and what it can do."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Self
 
 from ..data.dataset import Batch
@@ -9,7 +9,8 @@ from ..graph.evaluate import Run
 from ..graph.model import Model, Node, Values
 from ..graph.roles import is_random
 from ..numerics.formats import Format
-from ..phrases import listed
+from ..phrases import listed, number, relative
+from ..runtime.builds import clash
 from ..runtime.deployment import Deployment
 from .emulated import Emulated
 from .foreign.implementation import Implementation
@@ -45,6 +46,8 @@ class Subject:
     facts: Facts
     deployment: Deployment
     """The session in which a repro must show the fault."""
+    optimizers: dict[str, None] = field(default_factory=dict, kw_only=True)
+    """Those that a session can run without. They are known once it has run."""
 
     can: ClassVar[frozenset[Ability]] = frozenset({"prefixes", "nodes"})
 
@@ -63,8 +66,11 @@ class Subject:
         """Run the main graph's nodes from where `run` stands up to `stop`, and give the live tensors."""
         return run.copy().advance(lambda node: self.emulation, stop)
 
-    def without(self, optimizers: Sequence[str]) -> Self:
-        return replace(self, deployment=replace(self.deployment, disabled=tuple(optimizers)))
+    def without(self, optimizers: Sequence[str] = (), **options: str) -> Self:
+        deployment = replace(
+            self.deployment, disabled=tuple(optimizers), options={**self.deployment.options, **options}
+        )
+        return replace(self, deployment=deployment)
 
     def fused_into(self, node: Node) -> str | None:
         """The operator that writes this node's output in an optimised session, if it is another one."""
@@ -78,11 +84,26 @@ class Subject:
     def caveats(self, start: Run) -> Iterator[str]:
         """What a reader must know to trust a result. Some of it shows only once the model has run."""
         yield from self.facts.caveats
+        yield from filter(None, [clash()])
         if lacking := self.emulation.without_kernel:
             name, why = next(iter(lacking.items()))
             yield (
                 f"onnxruntime has no kernel to test for {listed(list(lacking), 2)}, so only the rounding of inputs and "
                 f"outputs counts there. For {name}: {why}"
+            )
+        if others := self.emulation.without_formula:
+            yield f"--accumulate has no formula for {listed(list(others))}, which still works in float32 inside."
+        if risks := self.emulation.risks:
+            name, risk = next(iter(risks.items()))
+            first, on_cuda = f"in {name}, " * (len(risks) > 1), " That is how CUDA runs it." * risk.is_so_on_cuda
+            why = (
+                f"its {risk.beyond.means} reaches {number(risk.beyond.value)}"
+                if risk.beyond
+                else f"it would be off by {relative(risk.l2)}"
+            )
+            yield (
+                f"A kernel that works in float16 inside would ruin {listed(list(risks), 3)}: {first}{why}.{on_cuda} "
+                "To test such hardware, add --accumulate float16."
             )
         if random := [node.name for node in self.model.nodes if is_random(node)]:
             yield f"Every run shares one draw (--seed {self.emulation.reference.seed}) of {listed(random, 2)}."

@@ -28,6 +28,9 @@ _REMEDIES: dict[Remedy, str] = {
     "smaller_mask": "use a mask constant of {mask} and calibrate again{seen}",
     "single_rows": "run one row at a time{seen}",
     "more_bits": "quantise this tensor in 16 bits{seen}",
+    "widen_kernel": "keep this node in float32",
+    "no_tf32": "turn TF32 off, with the CUDA provider's option use_tf32=0",
+    "reduce_range": "quantise with reduce_range=True, as this processor adds pairs of int8 products in 16 bits",
     "float_activations": "set accuracy_level to 1, which keeps its input in float32",
     "leave_in_float": "leave this node in float",
     "other_operators": "write this step with other operators",
@@ -83,6 +86,10 @@ def _evidence(finding: Finding) -> str:
     match finding.evidence:
         case Lost() as lost:
             return _lost(finding, lost) + _then(lost.then, node, fmt)
+        case data.Inside(beyond, got, ideal):
+            why = "its squares underflow" if finding.cause == "underflow" else "its totals drop the small terms' digits"
+            why = f"its {beyond.means} of {number(beyond.value)} overflows" if beyond else why
+            return f"Its kernel works in {fmt.name}, where {why}, so it gives {instead_of(got, ideal)}."
         case data.Squared(value):
             limit = "beyond float32's largest" if value > 1 else "below float32's smallest normal"
             return f"The kernel squares {number(value)}, which is {limit} value."

@@ -7,13 +7,17 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ...graph.evaluate import Iteration
+from ...graph.model import Node, Value
 from ...graph.roles import is_random
 from ...locate.replay import Measured, Replay
 from ...numerics.error import deviation, distances, finite_magnitudes, unravel
 from ...numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, is_float
 from ...phrases import counted, number, percent, shape_text, told_apart
 from ...runtime.precision import Uniform
-from ...subjects.emulated import Ideal, Variant
+from ...subjects.emulated import Emulated, Ideal, Variant
+from ...subjects.inside import Inner
+from ...subjects.saturating import Saturating, may_saturate
 from .coarse import Steps, coarse_engines
 
 
@@ -47,6 +51,21 @@ def explain_difference(replay: Replay, measured: Measured, has_known_format: boo
         return Difference("unknown", "float64 cannot go on from its earlier values, so this layer cannot be tested.")
     with np.errstate(all="ignore"):
         return _Inquiry(replay, measured, ideal, has_known_format).answer()
+
+
+class _Watched:
+    """An engine, and what its nodes were at risk of."""
+
+    def __init__(self, engine: Emulated | Saturating) -> None:
+        self._engine, self.may_saturate_elsewhere = engine, False
+        self.beyond: Inner | None = None
+
+    def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
+        engine = self._engine
+        self.may_saturate_elsewhere |= node.op != "MatMulInteger" and may_saturate(node, [None, *inputs])
+        if isinstance(engine, Emulated) and engine.inner and not self.beyond:
+            self.beyond = engine.beyond_inside(node, inputs)
+        return engine.run(node, inputs, iteration)
 
 
 class _Inquiry:
@@ -85,6 +104,8 @@ class _Inquiry:
                 f"{self._figures} That is more than rounding usually does here, but near what onnxruntime does.",
             )
         is_reordered = self._is_reordered()
+        if not is_reordered and (inside := self._inside_the_kernel()):
+            return inside
         if not is_reordered and (hidden := self._hidden_format(unusual)):
             return Difference(
                 "unknown",
@@ -109,6 +130,31 @@ class _Inquiry:
             f"{self._example(beyond)}",
         )
 
+    def _inside_the_kernel(self) -> Difference | None:
+        """Whether a kernel that works in 16 bits gives its values, or is as far off."""
+        own, fmt = self._case.emulation, self._case.format
+        inner = fmt if fmt in (FLOAT16, BFLOAT16) else next(filter(self._is_written_in, self._narrower[:1]), None)
+        if inner not in (FLOAT16, BFLOAT16) or own.inner:
+            return None
+        assert inner
+        engine = _Watched(Emulated(own.reference, Uniform(inner), inner=inner))
+        result = self._replay.rerun(self._measured.tensor, engine)
+        if result is None or result.shape != self._got.shape or self._l2(result) < self._l2(self._got) / _SLACK:
+            return None
+        why = f", where its {engine.beyond.means} of {number(engine.beyond.value)} overflows" if engine.beyond else ""
+        is_same = self._gives(result)
+        text = (
+            f"A kernel that works in {inner.name} inside {'gives these values' if is_same else 'is as far off'}{why}."
+        )
+        return Difference(
+            "rounding" if is_same else "unknown", f"{self._figures} {text} See --accumulate {inner.name}."
+        )
+
+    def _gives(self, result: Array | None) -> bool:
+        """Whether this other run accounts for most of its error."""
+        apart = np.inf if result is None else deviation(self._got, result, self._measured.size, (1, 1)).l2
+        return apart <= self._l2(self._got) / _SLACK and apart < np.inf
+
     def _hidden_format(self, unusual: Array) -> Format | None:
         """A narrower format inside it would disturb nearly every element, each in its own way."""
         if not self._narrower or unusual.sum() <= np.count_nonzero(self._ideal) / 2 or self._is_systematic():
@@ -132,6 +178,14 @@ class _Inquiry:
         text = f"Its relative L2 error here is {number(theirs, 2)}, and onnxruntime's is {number(ours, 2)}."
         if theirs <= _SLACK * ours < np.inf:
             return Difference("rounding", text)
+        engine = _Watched(Saturating(self._case.emulation, self._case.emulation.variant(Variant.IDEAL)))
+        cure = (
+            "pairs of uint8 x int8 products saturate at 16 bits on x86 without VNNI. Quantise with reduce_range=True."
+        )
+        if self._gives(self._replay.rerun(self._measured.tensor, engine)):
+            return Difference("rounding", f"{text} These values come out when {cure}")
+        if engine.may_saturate_elsewhere:
+            return Difference("unknown", f"{text} It may be that {cure}")
         return Difference("logic" if theirs > max(_SLACK * _ALIKE * ours, 0.1) else "unknown", text)
 
     @cached_property
@@ -212,4 +266,4 @@ class _Inquiry:
         at = int(np.where(chosen, self._distance, -1).argmax())
         values = self._got.item(at), self._ideal.item(at)
         got, ideal = told_apart(*values) if is_float(self._ideal) else values
-        return f"At {list(unravel(at, self._got.shape))} it has {got} for {ideal}."
+        return f"At {list(unravel(at, self._got.shape))} it has {got} where {ideal} is right."

@@ -45,6 +45,7 @@ class Paired(Emulated):
         super().__init__(converted.reference, converted.precision, converted.wide, converted.inner)
         self._converted, self._original, self._pairing = converted, original, pairing
         self.without_kernel, self.original_weights = converted.without_kernel, pairing.weights
+        self.without_formula = converted.without_formula
         self._graphs = {name: segment.converted for name, segment in pairing.segments.items()}
         originals = {name: segment.original for name, segment in pairing.segments.items()}
         self.truth = self._truth = _Side(self.reference, pairing.weights, originals, original)
