@@ -1,10 +1,12 @@
 """The command line. It reads flags, calls a session and prints; it analyses nothing itself."""
 
 import importlib
+import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..errors import InputError
 from ..phrases import printable
@@ -15,6 +17,8 @@ _BAD_INPUT, _INTERRUPTED = 2, 130
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     limit_blas_threads()
+    _mend_streams()
+    _unwind_when_terminated()
     sys.exit(run(sys.argv[1:] if arguments is None else arguments))
 
 
@@ -22,6 +26,33 @@ def limit_blas_threads() -> None:
     """One for each physical core. Between products they spin, which slows a thread that shares their core."""
     if "OMP_NUM_THREADS" not in os.environ:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // 2)))
+
+
+class _Lossy(io.FileIO):
+    """A message that nobody can read must not change the exit code."""
+
+    def write(self, content: Any, /) -> int:
+        try:
+            return super().write(content)
+        except OSError:
+            return len(content)
+
+
+def _mend_streams() -> None:
+    """A closed stream gets the null device, or the next file to be opened would take its number."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdout = sys.stdout or io.TextIOWrapper(_Lossy(1, "w", closefd=False))
+    if not (sys.stderr and sys.stderr.isatty()):
+        sys.stderr = io.TextIOWrapper(_Lossy(2, "w", closefd=False), errors="backslashreplace", write_through=True)
+
+
+def _unwind_when_terminated() -> None:
+    """So that scratch folders are removed. A signal that is ignored, as under nohup, stays so."""
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -35,7 +66,7 @@ def run(arguments: Sequence[str]) -> int:
     except OSError as error:
         message = printable(f"{error}. Check the disk and the paths.")
     except MemoryError:
-        message = "Out of memory. Try a smaller input, or --batch-size."
+        message = "Out of memory, within --max-elements. Try a smaller input, or --batch-size."
     except Exception as error:
         if os.environ.get("BISECT_PREC_DEBUG"):
             raise

@@ -1,6 +1,5 @@
-"""The terminal: results on stdout, and progress on stderr."""
+"""The terminal: results on stdout, unless a file is being written there, and progress on stderr."""
 
-import contextlib
 import io
 import os
 import sys
@@ -11,17 +10,19 @@ from typing import Self
 from rich.console import Console
 from rich.text import Text
 
+from ..files import taken_descriptors
 from ..views.findings import Paragraph
 from ..views.terminal import paragraph_lines
 
 _QUIET_SECONDS = 1.5
 _LOG_SECONDS = 5.0
+# The views need this much. A narrower terminal wraps their lines.
+_LEAST_WIDTH = 40
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         """The reader has seen enough. The files are still written, and the exit code is still the verdict."""
-        self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -31,9 +32,15 @@ class Terminal:
     def __init__(self) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
-        self.console = _Console(highlight=False)
+        taken_descriptors.clear()
         self._next = time.monotonic() + (_QUIET_SECONDS if sys.stderr.isatty() else _LOG_SECONDS)
         self._width = 0
+
+    @property
+    def console(self) -> Console:
+        console = _Console(highlight=False, stderr=1 in taken_descriptors)
+        console.width = max(console.width, _LEAST_WIDTH)
+        return console
 
     def __enter__(self) -> Self:
         return self
@@ -63,5 +70,4 @@ class Terminal:
             self._width = 0
 
     def _write(self, text: str) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            print(text, end="", file=sys.stderr, flush=True)
+        print(text, end="", file=sys.stderr, flush=True)
