@@ -27,7 +27,7 @@ def cure_for(finding: Finding, model: Model, results: Results) -> Cure:
     if finding.cause == "overflow":
         return {
             Variant.NO_OVERFLOW: _with_readers(
-                node, model, lambda n: _extreme(results[n.name]) ** 2 > finding.format.largest**2
+                node, model, lambda n: abs(extreme_of(results[n.name])) > finding.format.largest
             )
         }
     # The readers would round its result again.
@@ -56,26 +56,26 @@ def _with_readers(node: Node, model: Model, passes_on: Callable[[Node], bool]) -
     return found
 
 
-def _extreme(result: NodeResult) -> float:
+def extreme_of(result: NodeResult) -> float:
     return max(result.low or 0.0, result.high or 0.0, key=abs)
 
 
-def _site(result: NodeResult) -> Hashable:
+def site_of(result: NodeResult) -> Hashable:
     """Its line of source or, without one, its name in any layer."""
     return result.op, result.source or re.sub(r"_?\d+", "", result.name)
 
 
 def kind_of(finding: Finding, results: Results) -> Hashable:
-    return finding.cause, _site(results[finding.node.name])
+    return finding.cause, site_of(results[finding.node.name])
 
 
 def repeats_of(finding: Finding, model: Model, results: Results) -> Iterator[Finding]:
     """The other nodes of its line whose result, or whose weight, overflows in float64 too."""
-    lost, site = finding.evidence, _site(results[finding.node.name])
+    lost, site = finding.evidence, site_of(results[finding.node.name])
     if finding.cause != "overflow" or not isinstance(lost, Lost) or lost.role == "input":
         return
-    for node in (node for node in model.nodes if node is not finding.node and _site(results[node.name]) == site):
-        tensor, value = node.outputs[0], _extreme(results[node.name])
+    for node in (node for node in model.nodes if node is not finding.node and site_of(results[node.name]) == site):
+        tensor, value = node.outputs[0], extreme_of(results[node.name])
         if lost.role == "weight":
             weights = {
                 name: x for name in node.inputs if name in model.weights and is_float(x := model.weights[name].read())

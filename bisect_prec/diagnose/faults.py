@@ -21,6 +21,8 @@ from .inquiry import judged_plainly
 _WORK, _LEAST_ROUNDS, _MOST_ROUNDS = 6000, 6, 60
 # A probe that is no worse than this many times the one before it adds only noise.
 _JUMP = 1.5
+# Once a cure has grown past this many nodes, all that feed its magnifier are cured at once.
+_LONG_PATH = 8
 
 
 @dataclass
@@ -158,13 +160,10 @@ class _Search:
             if all(nodes <= same.cure.get(variant, set()) for variant, nodes in cure.items()):
                 cure = {Variant.EXACT: {finding.node}}
             elif (
-                finding.shown_by
-                and finding.cause not in ("overflow", "underflow")
-                and len(same.cure.get(Variant.ALL_DIGITS, ())) > 8
+                finding.shown_by and not finding.is_of_range and len(same.cure.get(Variant.ALL_DIGITS, ())) > _LONG_PATH
             ):
-                cure[Variant.ALL_DIGITS] = {
-                    n for top in case.model.ancestors(finding.shown_by.top.outputs) for n in top.walk()
-                }
+                feeding = case.model.ancestors(finding.shown_by.top.outputs)
+                cure[Variant.ALL_DIGITS] = {node for top in feeding for node in top.walk()}
             for variant, nodes in cure.items():
                 same.cure[variant] = same.cure.get(variant, set()) | nodes
             return False
@@ -192,7 +191,7 @@ def _continues(finding: Finding, fault: Fault, case: Case) -> bool:
     """A cure moves a rounding on to the readers, and several roundings can meet one magnifier."""
     earlier, lost = fault.finding, finding.evidence
     cured = {node for nodes in fault.cure.values() for node in nodes}
-    is_range = [each.cause in ("overflow", "underflow") for each in (earlier, finding)]
+    is_range = [earlier.is_of_range, finding.is_of_range]
     if isinstance(lost, Lost) and lost.role == "input" and lost.tensor not in case.model.graph.inputs:
         is_moved = case.model.producer.get(lost.tensor, earlier.node) in cured or finding.node.top is earlier.node.top
         if is_moved and (finding.cause == earlier.cause or not any(is_range)):

@@ -182,6 +182,11 @@ class Finding:
     fused_into: str | None = None
 
     @property
+    def is_of_range(self) -> bool:
+        """Whether the format's range was too small, and not its digits."""
+        return self.cause in ("overflow", "underflow")
+
+    @property
     def shown_by(self) -> Node | None:
         """The later node that turns this one's error into the failure."""
         later: Any = self.magnifier

@@ -1,15 +1,15 @@
 """The sets of nodes that are kept wide together: the cures of the faults, then what buys noise down cheaply."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from itertools import groupby
 
+from ..diagnose.cure import extreme_of, site_of
 from ..graph.model import Model, Node
 from ..numerics.formats import Format
 from ..reference.registry import operator_of
-from ..report import NodeResult, Report
+from ..report import Report
 from ..search.keep import Level, Unit
 
 # A repeat within this factor of the format's largest value would overflow on other data.
@@ -25,21 +25,13 @@ def cures(report: Report, candidates: Collection[str], fmt: Format) -> list[Unit
         names = [name for fault in faults for name in (fault.node, *fault.keep)]
         sites: dict[Hashable, set[str]] = defaultdict(set)
         for name in names:
-            sites[_site(report.by_name[name]) if faults[1:] else name].add(name)
+            sites[site_of(report.by_name[name]) if faults[1:] else name].add(name)
         for node in report.nodes if faults[1:] and faults[0].cause == "overflow" else ():
             touched = (node, *map(report.by_name.__getitem__, node.producers))
-            if _site(node) in sites and max(map(_extreme, touched)) * _HEADROOM > fmt.largest:
-                sites[_site(node)].add(node.name)
+            if site_of(node) in sites and max(abs(extreme_of(each)) for each in touched) * _HEADROOM > fmt.largest:
+                sites[site_of(node)].add(node.name)
         units += (frozenset(name for name in site if name in candidates) for site in sites.values())
     return list(dict.fromkeys(filter(None, units)))
-
-
-def _site(node: NodeResult) -> Hashable:
-    return node.op, node.source or re.sub(r"_?\d+", "", node.name)
-
-
-def _extreme(node: NodeResult) -> float:
-    return max(abs(node.low or 0), abs(node.high or 0))
 
 
 def costs_of(model: Model, candidates: Collection[str]) -> dict[str, float]:
@@ -55,7 +47,7 @@ def costs_of(model: Model, candidates: Collection[str]) -> dict[str, float]:
 
 def levels(model: Model, report: Report, shares: Mapping[Node, float], costs: Mapping[str, float]) -> list[Level]:
     """Ever more nodes, in order of share per cost, up to all. Without shares, large local errors go first."""
-    units = {name: _with_readers(model.by_name[name], model) & costs.keys() for name in costs}
+    units = {name: _unit_of(model.by_name[name], model) & costs.keys() for name in costs}
 
     def worth(name: str) -> tuple[float, float, int]:
         node = model.by_name[name]
@@ -77,7 +69,7 @@ def _suspicion(name: str, report: Report) -> float:
     return math.inf if report.by_name[name].overflows else report.by_name[name].local or 0.0
 
 
-def _with_readers(node: Node, model: Model) -> set[str]:
+def _unit_of(node: Node, model: Model) -> set[str]:
     """A narrow reader would round the result after all. A weight comes through the nodes that only move it."""
     found, pending = {node.name}, [node]
     while pending:

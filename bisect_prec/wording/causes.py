@@ -1,7 +1,7 @@
 """A Finding in words: the numbers that show it, and what to change."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -132,7 +132,10 @@ def _evidence(finding: Finding) -> str:
             )
             alone = f"Node by node, it uses {percent(node_by_node)} of the tolerance."
             return f"{became} prefix that ends here {result}. {alone}"
-    return f"Its {fmt.name} rounding is ordinary."
+        case data.Ordinary() | data.Unopened() | data.Flipped():
+            return f"Its {fmt.name} rounding is ordinary."
+        case unknown:
+            assert_never(unknown)
 
 
 def _lost(finding: Finding, lost: Lost) -> str:
