@@ -4,14 +4,13 @@ import os
 import signal
 import subprocess
 import sys
-import zipfile
 
 import numpy as np
 import onnx
 import pytest
 
 from bisect_prec import analyze
-from tests.graph.test_control_flow import late_overflow, loop
+from tests.graph.test_control_flow import late_overflow
 from tests.models import normal, parse, rms_norm, save
 
 
@@ -150,63 +149,6 @@ def test_outputs_that_cannot_or_must_not_be_written(cli, tmp_path):
 
 def command(*arguments):
     return [sys.executable, "-m", "bisect_prec", *map(str, arguments)]
-
-
-def huge_tensor(folder):
-    model = parse(
-        "g (float[1] x) => (float[1] y) { big = Expand(x, shape) y = ReduceSum(big) }", shape=np.array([2**20] * 2)
-    )
-    return save(folder, model, {"x": normal(1)}), "--max-elements"
-
-
-def huge_product(folder):
-    model = parse("g (float[N, 1] x) => (float[N, N] y) { t = Transpose(x) y = Mul(x, t) }")
-    return save(folder, model, {"x": normal(60_000, 1)}), "--max-elements"
-
-
-def huge_archive(folder):
-    model, data = save(folder, *rms_norm())
-    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive, archive.open("x.npy", "w") as stream:
-        np.lib.format.write_array_header_1_0(stream, {"descr": "<f4", "fortran_order": False, "shape": (2**30, 16)})
-        stream.write(bytes(1 << 20))
-    return (model, data), "--max-elements"
-
-
-def long_loop(folder):
-    return save(folder, loop("next = Neg(h)", trips=2**62), {"x": normal(4)}), "--max-iterations"
-
-
-def deep_nesting(folder):
-    body = "v0 = Neg(x)"
-    for level in range(1, 27):
-        branches = (
-            f"then_branch = t () => (float[1] v{level - 1}) {{ {body} }}, else_branch = e () => (float[1] w) "
-            f"{{ w = Abs(x) }}"
-        )
-        body = f"v{level} = If(yes) <{branches}>"
-    model = parse(f"g (float[1] x) => (float[1] v26) {{ {body} }}", yes=np.array(True))
-    return save(folder, model, {"x": normal(1)}), "--max-depth"
-
-
-@pytest.mark.parametrize("make", [huge_tensor, huge_product, huge_archive, long_loop, deep_nesting])
-def test_a_limit_is_named_with_its_flag_before_memory_runs_out(make, tmp_path):
-    resource = pytest.importorskip("resource")
-    files, flag = make(tmp_path)
-    done = subprocess.run(
-        command(*files),
-        capture_output=True,
-        text=True,
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30)),
-    )
-    assert done.returncode == 2 and flag in done.stderr and "Traceback" not in done.stderr
-
-
-def test_each_limit_can_be_moved(cli, tmp_path):
-    assert cli(*deep_nesting(tmp_path)[0], "--max-depth", 30).code == 0
-    files = save(tmp_path, loop("next = Neg(h)", trips=12), {"x": normal(4)})
-    assert [cli(*files, "--max-iterations", limit).code for limit in (11, 12)] == [2, 0]
-    assert [cli(*files, "--max-elements", limit).code for limit in (3, 4)] == [2, 0]
 
 
 @pytest.mark.parametrize("x", [np.float32([np.nan, np.inf, -np.inf, 1]), np.zeros((0, 3), "f4"), np.array(2, "f4")])

@@ -121,11 +121,11 @@ def test_channels_last_is_not_guessed():
         analyze(model, normal(1, 8, 8, 3))
 
 
-@pytest.mark.parametrize("name", ["it's data.csv", "data.pkl"])
-def test_a_csv_or_a_pickle_gets_a_line_that_converts_it(name, cli, tmp_path):
+@pytest.mark.parametrize("name", ["it's data.txt", "data.pkl"])
+def test_bare_numbers_or_a_pickle_gets_a_line_that_converts_it(name, cli, tmp_path):
     model, _ = save(tmp_path, *rms_norm())
-    if name.endswith("csv"):
-        np.savetxt(tmp_path / name, X, delimiter=",", encoding="utf-8-sig", newline="\r\n")
+    if name.endswith("txt"):
+        np.savetxt(tmp_path / name, X, encoding="utf-8-sig", newline="\r\n")
     else:
         (tmp_path / name).write_bytes(pickle.dumps(X))
     done = cli(model, tmp_path / name)

@@ -2,8 +2,10 @@
 
 import base64
 import io
+import itertools
 import json
 import math
+import re
 import shlex
 import tokenize
 import zipfile
@@ -12,13 +14,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import unquote
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from ..errors import InputError
 from ..graph.limits import Limits, check_elements
+from ..graph.mapping import array_in_file
 from ..numerics.formats import Array
 
 Sample = Array | Mapping[str, Array]
@@ -28,6 +32,29 @@ _DAMAGE = (
     *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, EOFError, SyntaxError, RuntimeError),
     *(tokenize.TokenError, zipfile.BadZipFile, zlib.error, DecodeError),
 )
+_NPY_MAGIC = b"\x93NUMPY"
+# What would lead out of the folder that an archive is unpacked in, or would read as such an escape.
+_UNSAFE_IN_ARCHIVE = re.compile(r"^/|(?<![^/])\.\.(?![^/])|[\\\x00-\x1f]|(?<=^[A-Za-z]):(?=/|\.\.)|%(?=[0-7][0-9A-F])")
+_CONTAINERS: dict[str, tuple[Any, Any]] = {
+    "sequence_type": (onnx.SequenceProto, onnx.numpy_helper.to_list),
+    "optional_type": (onnx.OptionalProto, onnx.numpy_helper.to_optional),
+    "map_type": (onnx.MapProto, onnx.numpy_helper.to_dict),
+}
+
+
+def table_format(path: Path) -> str | None:
+    """The suffix alone says whether a file is a table, and how it is separated."""
+    found = re.search(r"(\.[ct]sv)(?:\.gz)?$|(\.parquet)$", path.name.lower())
+    return found and (found[1] or found[2])
+
+
+def member_name(name: str) -> str:
+    """An array's name inside an .npz file, where `../up` is `%2E%2E/up`."""
+    return _UNSAFE_IN_ARCHIVE.sub(lambda found: "".join(f"%{ord(letter):02X}" for letter in found[0]), name)
+
+
+def _array_name(member: str) -> str:
+    return unquote(member) if member_name(unquote(member)) == member else member
 
 
 @contextmanager
@@ -40,26 +67,63 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is damaged or cut short ({error}). Save it again.") from error
 
 
-def read_sample(path: Path, limits: Limits) -> Sample:
+def read_samples(path: Path, limits: Limits, declared: onnx.TypeProto | None = None) -> Iterator[Sample]:
+    """Several, if numpy.save was called more than once on one open file. `declared` is what a .pb file holds."""
     with reading(path):
         with path.open("rb") as stream:
             start = stream.read(64)
-            if start.startswith(b"\x93NUMPY"):
-                stream.seek(0)
-                _check_header(stream, str(path), limits)
-                return np.asarray(np.load(path, mmap_mode="r"))
-        if start.startswith(b"PK") and path.suffix not in (".pt", ".pth", ".xlsx"):
-            return _Archive(path, limits)
-        if path.suffix == ".pb" and start:
-            return read_tensor_proto(path)[1]
-    raise _refusal(start, path)
+        if start.startswith(_NPY_MAGIC):
+            yield from _saved_in_turn(path, limits)
+        elif start.startswith(b"PK") and path.suffix not in (".pt", ".pth", ".xlsx", ".ods"):
+            yield _Archive(path, limits)
+        elif path.suffix == ".pb" and start:
+            yield read_proto(path, declared)[1]
+        else:
+            raise _refusal(start, path)
+
+
+def read_sample(path: Path, limits: Limits, declared: onnx.TypeProto | None = None) -> Sample:
+    first, *more = itertools.islice(read_samples(path, limits, declared), 2)
+    if more:
+        raise InputError(f"{path} holds several arrays, one after another. Save each in its own file, or in an .npz.")
+    return first
+
+
+def _saved_in_turn(path: Path, limits: Limits) -> Iterator[Array]:
+    with path.open("rb") as stream:
+        while stream.read(len(_NPY_MAGIC)) == _NPY_MAGIC:
+            stream.seek(-len(_NPY_MAGIC), io.SEEK_CUR)
+            shape, is_fortran, dtype = _read_header(stream, str(path), limits)
+            array = array_in_file(path, stream.tell(), shape, dtype, "F" if is_fortran else "C")
+            stream.seek(array.nbytes, io.SEEK_CUR)
+            yield array
+
+
+def read_proto(path: Path, declared: onnx.TypeProto | None) -> tuple[str, Any]:
+    """A name and a value. The bytes do not say whether they are a tensor or a container, so the model must."""
+    kind = declared.WhichOneof("value") if declared else None
+    if kind not in _CONTAINERS:
+        return read_tensor_proto(path)
+    message, decode = _CONTAINERS[kind]
+    with reading(path):
+        proto = message.FromString(path.read_bytes())
+        _check_inside(proto, path)
+        return proto.name, decode(proto)
+
+
+def _check_inside(proto: Any, path: Path) -> None:
+    if isinstance(proto, onnx.TensorProto) and proto.data_location == onnx.TensorProto.EXTERNAL:
+        raise InputError(f"{path} keeps its values in another file. Save it with them inside.")
+    for field, value in proto.ListFields():
+        if field.message_type:
+            for part in [value] if isinstance(value, Message) else value:
+                _check_inside(part, path)
 
 
 def read_tensor_proto(path: Path) -> tuple[str, Array]:
     with reading(path):
         tensor = onnx.TensorProto.FromString(path.read_bytes())
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            raise InputError(f"{path} keeps its values in another file. Save it with them inside.")
+        _check_inside(tensor, path)
         return tensor.name, onnx.numpy_helper.to_array(tensor)
 
 
@@ -81,9 +145,8 @@ class _Archive(Mapping[str, Array]):
 
     def __init__(self, path: Path, limits: Limits) -> None:
         self._path, self._limits = path, limits
-        self._members: dict[str, str] = {}
         with zipfile.ZipFile(path) as archive:
-            self._members = {name[:-4]: name for name in archive.namelist() if name.endswith(".npy")}
+            self._members = {_array_name(name[:-4]): name for name in archive.namelist() if name.endswith(".npy")}
         if not self._members:
             raise InputError(f"{path} holds no arrays. Save them with numpy.savez(file, NAME=array).")
 
@@ -103,21 +166,22 @@ class _Archive(Mapping[str, Array]):
 
 
 def _read_npy(stream: IO[bytes], label: str, limits: Limits) -> Array:
-    _check_header(stream, label, limits)
+    _read_header(stream, label, limits)
     stream.seek(0)
     return np.lib.format.read_array(stream, allow_pickle=False)
 
 
-def _check_header(stream: IO[bytes], label: str, limits: Limits) -> None:
+def _read_header(stream: IO[bytes], label: str, limits: Limits) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     major, _ = np.lib.format.read_magic(stream)
     read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-    shape, _, dtype = read(stream)
+    shape, is_fortran, dtype = read(stream)
     if dtype.hasobject:
         raise InputError(
             f"{label} holds pickled Python objects, which are never loaded. Save plain arrays: "
             "numpy.savez(file, **arrays) for a dict, and array.astype(str) for text."
         )
     check_elements(math.prod(shape) * max(1, dtype.itemsize // 8), limits, label)
+    return shape, is_fortran, dtype
 
 
 def _refusal(start: bytes, path: Path) -> InputError:
@@ -136,8 +200,11 @@ def _refusal(start: bytes, path: Path) -> InputError:
     if start.startswith(b"\x80") or path.suffix in (".pkl", ".pickle"):
         load = 'pickle.load(open(sys.argv[1], "rb"))'
         return convert("is a pickle, which is never loaded. If you trust it, convert it:", "numpy, pickle", load)
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        delimiter = {".csv": '","', ".tsv": '"\\t"'}.get(path.suffix.lower(), "None")
-        load = f'numpy.loadtxt(sys.argv[1], delimiter={delimiter}, ndmin=2, encoding="utf-8-sig", skiprows=0)'
-        return convert("is text. Convert it (with skiprows=1 if it has a header):", "numpy", load)
-    return InputError(f"{path} is not a .npy, .npz, .pb or Polygraphy .json file. Save the data with numpy.save.")
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        return InputError(f"{path} is a workbook. Save its sheet as CSV UTF-8.")
+    if path.suffix.lower() == ".txt":
+        load = 'numpy.loadtxt(sys.argv[1], ndmin=2, encoding="utf-8-sig")'
+        return convert("is text. If it is a table with a header, name it .csv or .tsv. Or convert it:", "numpy", load)
+    return InputError(
+        f"{path} is not a .npy, .npz, .csv, .tsv, .parquet, .pb or Polygraphy .json file. Save the data as one."
+    )

@@ -1,10 +1,12 @@
 """All the data of an analysis, as a stream of batches."""
 
+import itertools
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -18,8 +20,19 @@ from .fit import fit_sample, shape_error
 from .generate import InputSpace
 from .sources import Part, parts_of
 
+if TYPE_CHECKING:
+    from .table_feeds import TableFeeds
+
+
+class Frame(Protocol):
+    """A DataFrame of pandas or polars, or any other table with Arrow's interface."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
 PathLike = str | os.PathLike[str]
-DataSource = PathLike | Array | Mapping[str, Any] | Sequence[PathLike | Array | Mapping[str, Any]] | None
+_Item = PathLike | Array | Mapping[str, Any] | Frame
+DataSource = _Item | Sequence[_Item] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +58,8 @@ class Dataset:
     def __init__(self, source: DataSource, model: Model, settings: Settings) -> None:
         self.model = model
         self.notes: dict[str, None] = {}
+        self._batch_size = settings.batch_size
+        self._last_table: tuple[Part, TableFeeds] | None = None
         items = [] if source is None else source if isinstance(source, list | tuple) else [source]
         paths = [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
         self.arguments = tuple(paths) if len(paths) == len(items) else None
@@ -54,11 +69,11 @@ class Dataset:
         elif settings.input_shapes or settings.val_range:
             raise InputError("--input-shapes and --val-range are for generated inputs. Leave out them or the data.")
         elif self.arguments:
-            self.parts = parts_of(self.arguments, model)
-        elif all(isinstance(item, np.ndarray | Mapping) for item in items):
+            self.parts = parts_of(self.arguments, model, self.note)
+        elif all(isinstance(item, np.ndarray | Mapping) or is_frame(item) for item in items):
             self.parts = [_in_memory(item, i, len(items)) for i, item in enumerate(items)]
         else:
-            raise InputError("Give the data as paths, as a numpy array, or as a dict of arrays by input name.")
+            raise InputError("Give the data as paths, a numpy array, a DataFrame, or a dict of arrays by input name.")
 
     def _generated(self, settings: Settings) -> Part:
         space = InputSpace(self.model, settings.input_shapes, settings.val_range)
@@ -67,7 +82,7 @@ class Dataset:
                 f"No data was given, so the inputs are random (--seed {settings.seed}): {space.describe()}. "
                 "Real data may behave differently."
             )
-        return Part("the random inputs", lambda: space.draw(settings.seed))
+        return Part("the random inputs", lambda: [space.draw(settings.seed)])
 
     @property
     def files(self) -> list[Path]:
@@ -76,10 +91,28 @@ class Dataset:
     def note(self, text: str) -> None:
         self.notes[text] = None
 
+    @property
+    def columns(self) -> dict[str, list[str]]:
+        """For data that is a table, the names of the columns that feed each input."""
+        return {} if self.parts[0].table is None else self._table(self.parts[0]).columns
+
     def samples(self) -> Iterator[Batch]:
-        """Each file as it is, however many rows it has."""
+        """Each array as it is, however many rows it has. A large table comes in pieces."""
         for part in self.parts:
-            yield Batch(fit_sample(part.read(), part.label, self.model, self.note), part.label)
+            labelled = _numbered(part) if part.table is None else ((part.label, x) for x in self._pieces(part))
+            for label, sample in labelled:
+                yield Batch(fit_sample(sample, label, self.model, self.note), label)
+
+    def _table(self, part: Part) -> "TableFeeds":
+        from .table_feeds import TableFeeds
+
+        if self._last_table is None or self._last_table[0] is not part:
+            self._last_table = part, TableFeeds(part.table, self.model, self.note)
+        return self._last_table[1]
+
+    def _pieces(self, part: Part) -> Iterator[Values]:
+        sizes = (self._batch_size, *map(self.fixed_rows, self.model.graph.inputs))
+        return self._table(part).samples(math.lcm(*filter(None, sizes)))
 
     def split(self, sample: Batch, batch_size: int | None) -> Iterator[Batch]:
         """Cut a sample into the model's fixed batch size, or else into `batch_size` rows."""
@@ -111,5 +144,17 @@ class Dataset:
         return first if isinstance(first, int) else None
 
 
+def is_frame(item: object) -> bool:
+    return hasattr(item, "__arrow_c_stream__")
+
+
 def _in_memory(item: Any, position: int, count: int) -> Part:
-    return Part(f"sample {position}" if count > 1 else "The data", lambda: item)
+    return Part(f"sample {position}" if count > 1 else "The data", lambda: [item], (), item if is_frame(item) else None)
+
+
+def _numbered(part: Part) -> Iterator[tuple[str, Any]]:
+    """FILE[0], FILE[1] and so on, if it holds several samples."""
+    samples = iter(part.read())
+    first = list(itertools.islice(samples, 2))
+    for position, sample in enumerate(itertools.chain(first, samples)):
+        yield f"{part.label}[{position}]" if len(first) > 1 else part.label, sample

@@ -1,5 +1,6 @@
 """Fitting a sample to the model's inputs. Whatever has to be assumed is exact, and is noted."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..numerics.formats import Array, is_float
 from ..phrases import listed, shape_text
 
 Note = Callable[[str], None]
+_MOST_SPARE_AXES = 12
 
 
 def fit_sample(sample: Any, label: str, model: Model, note: Note) -> Values:
@@ -55,7 +57,7 @@ def _fit_container(name: str, value: Any, declared: onnx.TypeProto) -> Any:
     if declared.HasField("sequence_type"):
         return [np.asarray(item) for item in value]
     if declared.HasField("map_type") and not isinstance(value, dict):
-        raise InputError(f"The input {name} is a map, which no file can hold. Pass a dict to the Python API.")
+        raise InputError(f"The input {name} is a map. Give ONNX test data, or a dict to the Python API.")
     return value
 
 
@@ -99,8 +101,11 @@ def _fit_shape(name: str, array: Array, model: Model, note: Note) -> Array:
     readings = [(1, *array.shape)]
     if wanted[-1:] == (1,):
         readings.append((*array.shape, 1))
-    if array.shape[:1] == (1,):
-        readings.append(array.shape[1:])
+    if array.ndim > len(wanted):
+        ones = [axis for axis, size in enumerate(array.shape) if size == 1][:_MOST_SPARE_AXES]
+        readings += (array.squeeze(axes).shape for axes in itertools.combinations(ones, array.ndim - len(wanted)))
+    elif len(wanted) > 2 and array.ndim == 1 + sum(size != 1 for size in wanted[1:]):
+        readings.append(np.expand_dims(array, [i for i, size in enumerate(wanted) if i and size == 1]).shape)
     if array.ndim and array.shape[1:2] == wanted[:1]:
         readings.append((array.shape[0] * array.shape[1], *array.shape[2:]) if wanted else ())
     fitting = list(dict.fromkeys(s for s in readings if fits(s) and np.prod(s) == array.size))

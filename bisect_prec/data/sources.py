@@ -3,35 +3,49 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..graph.model import Model
 from ..numerics.formats import Array
 from ..phrases import listed
-from .arrays import Sample, polygraphy_array, read_json, read_sample, read_tensor_proto
+from .arrays import Sample, polygraphy_array, read_json, read_proto, read_sample, read_samples, table_format
+from .fit import Note
+
+_ARRAY_SUFFIXES = (".npy", ".npz")
 
 
 class Part(NamedTuple):
     label: str
-    read: Callable[[], Sample]
+    read: Callable[[], Iterable[Sample]]
     files: tuple[Path, ...] = ()
+    table: Path | Any = None
+    """A table's file or DataFrame, which is read in place of `read`."""
 
 
-def parts_of(arguments: Sequence[str], model: Model) -> list[Part]:
+def parts_of(arguments: Sequence[str], model: Model, note: Note) -> list[Part]:
     named = [_split_name(argument, model) for argument in arguments]
-    if not any(named):
-        return [part for argument in arguments for path in _expand(argument) for part in _parts_in(path, model)]
-    if not all(named):
+    if any(named) and not all(named):
         raise InputError("Give every data file as NAME=file.npy, or none of them.")
     files: dict[str, list[Path]] = {}
-    for name, pattern in filter(None, named):
+    parts, folders = [], []
+    for argument, pair in zip(arguments, named, strict=True):
+        name, pattern = pair or ("", argument)
         for path in _expand(pattern):
-            files.setdefault(name, []).extend(_array_files(path) if path.is_dir() else [path])
-    return _by_name(files, model)
+            folders += [path] * path.is_dir()
+            found = _parts_in_folder(path, model) if path.is_dir() else [_part_of(path, model)]
+            if not found:
+                raise InputError(f"{path} holds no .npy, .npz, input_N.pb, .json or table files. Check the path.")
+            parts += found
+            files.setdefault(name, []).extend(file for part in found for file in part.files)
+    parts = _by_name(files, model) if any(named) else parts
+    read = {file for part in parts for file in part.files}
+    if left := [path for folder in folders for path in _left_in(folder, read)]:
+        note(f"Not read: {listed(left)}. To add them, give them as DATA too.")
+    return parts
 
 
 def _split_name(argument: str, model: Model) -> tuple[str, str] | None:
@@ -60,50 +74,74 @@ def in_natural_order(paths: list[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))
 
 
-def _array_files(folder: Path) -> list[Path]:
-    files = [path for path in folder.glob("[!.]*") if path.suffix.lower() in (".npy", ".npz")]
-    if not files:
-        raise InputError(f"{folder} holds no .npy, .npz or input_N.pb files. Check the path.")
-    return in_natural_order(files)
+def _part_of(path: Path, model: Model) -> Part:
+    if table_format(path):
+        return Part(str(path), list, (path,), table=path)
+    if path.suffix.lower() == ".json":
+        return Part(str(path), partial(_iterations, path, model), (path,))
+    declared = model.declared.get(next(iter(model.graph.inputs), ""))
+    return Part(str(path), partial(read_samples, path, model.limits, declared), (path,))
 
 
-def _parts_in(path: Path, model: Model) -> list[Part]:
-    if path.is_dir():
-        return _parts_in_folder(path, model)
-    if path.suffix.lower() != ".json":
-        return [Part(str(path), partial(read_sample, path, model.limits), (path,))]
-    iterations = read_json(path)
-    if not (isinstance(iterations, list) and iterations and all(isinstance(i, dict) for i in iterations)):
+def _iterations(path: Path, model: Model) -> Iterator[Sample]:
+    """Polygraphy saves a list of them in one file, or each in a file of its own."""
+    content = read_json(path)
+    iterations = content if isinstance(content, list) else [content]
+    if not (iterations and all(isinstance(i, dict) and "polygraphy_class" not in i for i in iterations)):
         raise InputError(f"{path} is not a Polygraphy inputs file (--save-inputs). Use that, or an .npz file.")
+    for iteration in iterations:
+        yield {name: polygraphy_array(value, path, model.limits) for name, value in iteration.items()}
 
-    def decode(iteration: dict[str, object]) -> Sample:
-        return {name: polygraphy_array(value, path, model.limits) for name, value in iteration.items()}
 
-    return [Part(f"{path}[{i}]", partial(decode, item), (path,)) for i, item in enumerate(iterations)]
+def _entries(folder: Path) -> list[Path]:
+    """Without hidden ones, and without links that lead back to a folder above."""
+    above = [path for path in (folder, *folder.absolute().parents) if path.exists()]
+    return in_natural_order([p for p in folder.glob("[!.]*") if not (p.is_dir() and any(map(p.samefile, above)))])
+
+
+def _rank(path: Path) -> int | None:
+    """A folder is read for its best kind of file: a table or a .json beside arrays is more likely their labels."""
+    kinds = [path.suffix.lower() in _ARRAY_SUFFIXES, bool(table_format(path)), path.suffix.lower() == ".json"]
+    return kinds.index(True) if any(kinds) and not path.is_dir() else None
 
 
 def _parts_in_folder(folder: Path, model: Model) -> list[Part]:
-    if sets := in_natural_order([path for path in folder.glob("test_data_set_*") if path.is_dir()]):
+    entries = _entries(folder)
+    if sets := [path for path in entries if path.match("test_data_set_*") and path.is_dir()]:
         return [part for path in sets for part in _parts_in_folder(path, model)]
     if protos := numbered_protos(folder, "input"):
-        return [Part(str(folder), partial(read_numbered, protos, model.graph.inputs), tuple(protos))]
-    files = _array_files(folder)
+        return [Part(str(folder), lambda: [_read_numbered(protos, model)], tuple(protos))]
+    ranks = {path: rank for path in entries if (rank := _rank(path)) is not None}
+    best = min(ranks.values(), default=None)
+    files = [path for path, rank in ranks.items() if rank == best]
     by_stem = {path.stem: [path] for path in files if path.suffix == ".npy"}
     if len(model.graph.inputs) > 1 and by_stem.keys() >= set(model.graph.inputs):
         return _by_name(by_stem, model)
-    return [part for path in files for part in _parts_in(path, model)]
+    below = [part for path in entries if path.is_dir() and best != 0 for part in _parts_in_folder(path, model)]
+    return below or [_part_of(path, model) for path in files]
+
+
+def _left_in(folder: Path, read: set[Path]) -> Iterator[Path]:
+    for path in _entries(folder):
+        if path.is_dir():
+            yield from _left_in(path, read)
+        elif path not in read and (_rank(path) is not None or path.match("input_*.pb")):
+            yield path
 
 
 def numbered_protos(folder: Path, kind: str) -> list[Path]:
     return in_natural_order(list(folder.glob(f"{kind}_*.pb")))
 
 
-def read_numbered(paths: Sequence[Path], names: Sequence[str]) -> Mapping[str, Array]:
+def _read_numbered(paths: Sequence[Path], model: Model) -> Mapping[str, Array]:
     """ONNX test data goes by position, unless the tensors carry the model's own names."""
-    tensors = [read_tensor_proto(path) for path in paths]
+    names = model.graph.inputs
+    declared = dict(enumerate(map(model.declared.get, names)))
+    tensors = [read_proto(path, declared.get(position)) for position, path in enumerate(paths)]
     if {name for name, _ in tensors} >= set(names):
         return dict(tensors)
-    return {name: array for name, (_, array) in zip(names, tensors, strict=False)}
+    keys = [*names, *(path.name for path in paths[len(names) :])]
+    return {key: value for key, (_, value) in zip(keys, tensors, strict=False)}
 
 
 def _by_name(files: dict[str, list[Path]], model: Model) -> list[Part]:
@@ -113,15 +151,17 @@ def _by_name(files: dict[str, list[Path]], model: Model) -> list[Part]:
         counts = ", ".join(f"{len(paths)} for {name}" for name, paths in files.items())
         raise InputError(f"The inputs have different numbers of files: {counts}. Give each the same number.")
 
-    def read(paths: dict[str, Path]) -> Sample:
-        return {name: _one_array(name, path, model) for name, path in paths.items()}
+    def read(paths: dict[str, Path]) -> list[Sample]:
+        return [{name: _one_array(name, path, model) for name, path in paths.items()}]
 
     rows = [{name: paths[i % len(paths)] for name, paths in files.items()} for i in range(count)]
     return [Part(", ".join(map(str, row.values())), partial(read, row), tuple(row.values())) for row in rows]
 
 
 def _one_array(name: str, path: Path, model: Model) -> Array:
-    sample = read_sample(path, model.limits)
+    if table_format(path):
+        raise InputError(f"{path} is a table, whose columns name the inputs. Give it without {name}=.")
+    sample = read_sample(path, model.limits, model.declared.get(name))
     if not isinstance(sample, Mapping):
         return sample
     if name not in sample and len(sample) > 1:

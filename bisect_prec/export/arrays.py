@@ -1,12 +1,13 @@
-"""Writing .npz files: the reference's outputs, chosen intermediates, and the rows that fail."""
+"""Writing .npz files and tables: the reference's outputs, chosen intermediates, and the rows that fail."""
 
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
 
+from ..data.arrays import member_name, table_format
 from ..data.dataset import Batch
 from ..errors import InputError, NodeError
 from ..experiment import Case
@@ -22,13 +23,18 @@ def write_npz(path: Path, arrays: Iterable[tuple[str, Value]]) -> int:
         for name, value in arrays:
             array = as_tensor(value)
             array = array.astype(str if array.dtype.hasobject else float) if array.dtype.kind in "OV" else array
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
+            with archive.open(f"{member_name(name)}.npy", "w", force_zip64=True) as stream:
                 np.lib.format.write_array(stream, array, allow_pickle=False)
         return len(archive.namelist())
 
 
-def save_npz(path: Path, arrays: Iterable[tuple[str, Value]]) -> int:
+def save_npz(path: Path, arrays: Iterable[tuple[str, Value]], columns: Mapping[str, Sequence[str]] = {}) -> int:
+    """Or a table, if the suffix says so. `columns` then names the columns of each array."""
     with new_file(path) as scratch:
+        if suffix := table_format(path):
+            from .tables import write_table
+
+            return write_table(scratch, suffix, arrays, columns)
         return write_npz(scratch, arrays)
 
 

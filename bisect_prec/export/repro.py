@@ -1,10 +1,11 @@
 """Folders that hold a piece of a model with its inputs and its float64 outputs: repros and cuts."""
 
 import platform
+import re
 import subprocess
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
@@ -15,9 +16,11 @@ import onnx
 import onnxruntime as ort
 
 from .. import __version__
+from ..data.arrays import member_name
 from ..errors import InputError
 from ..experiment import IN_FLOAT64, Case
 from ..files import check_new_folder, new_folder
+from ..graph.build import UniqueNames
 from ..graph.convert import convert, rounding_opset
 from ..graph.cut import at_opset, subgraph, with_interface
 from ..graph.export import export
@@ -95,16 +98,18 @@ def _write(piece: Piece, case: Case, judge: Judge, folder: Path, culprit: Culpri
         if culprit and node.name in blamed:
             node.doc_string = f"bisect-prec: {culprit.node}, {culprit.cause}. {culprit.evidence} {culprit.remedy}"
     names = tuple(inner.name for node in piece.graph.nodes for inner in node.walk())
+    plain = _plain_names(model)
+    _rename(exported.proto.graph, plain)
     with new_folder(folder) as scratch:
         exported.save(scratch / "model.onnx")
-        write_npz(scratch / "inputs.npz", piece.feeds.items())
-        write_npz(scratch / "expected.npz", ((name, widen(value)) for name, value in alone.expected.items()))
+        write_npz(scratch / "inputs.npz", ((plain.get(name, name), x) for name, x in piece.feeds.items()))
+        write_npz(scratch / "expected.npz", ((plain.get(name, name), widen(x)) for name, x in alone.expected.items()))
         checks, rules, limits = as_script(
-            {name: rules_of(alone.judge, alone.target, name) for name in piece.graph.outputs}
+            {plain.get(name, name): rules_of(alone.judge, alone.target, name) for name in piece.graph.outputs}
         )
         if limits:
             write_npz(scratch / "limits.npz", limits.items())
-        (scratch / "repro.py").write_text(_script(model, checks, rules, deployment), encoding="ascii")
+        (scratch / "repro.py").write_text(_script(model, plain, checks, rules, deployment), encoding="ascii")
         fails, output = _run_script(scratch)
         if _RAISES in output and not alone.whole().raised:
             raise InputError(
@@ -115,7 +120,7 @@ def _write(piece: Piece, case: Case, judge: Judge, folder: Path, culprit: Culpri
                 "The shrunk subgraph fails in the analysis and not on plain onnxruntime, so nothing was written. "
                 "`bisect-prec cut` saves the nodes as they are."
             )
-        readme = _readme(model, names, case, culprit, output)
+        readme = _readme(model, plain, names, case, culprit, output)
         (scratch / "README.md").write_text(readme, encoding="utf-8")
         size = sum(file.stat().st_size for file in scratch.iterdir())
     return Saved(folder, names, size, fails)
@@ -143,13 +148,31 @@ def _standalone(piece: Piece, case: Case) -> Model:
     )
 
 
-def _script(model: Model, checks: str, rules: str, deployment: Deployment) -> str:
+def _plain_names(model: Model) -> dict[str, str]:
+    """For the inputs and outputs that an .npz cannot name, so that its keys are still the saved model's names."""
+    names, ends = UniqueNames(model.types), dict.fromkeys((*model.graph.inputs, *model.graph.outputs))
+    unsafe = [name for name in ends if member_name(name) != name and name not in model.weights]
+    return {name: names.claim(re.sub(r"%[0-7][0-9A-F]", "_", member_name(name))) for name in unsafe}
+
+
+def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for value in (*graph.input, *graph.output):
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        for tensors in node.input, node.output:
+            tensors[:] = [names.get(name, name) for name in tensors]
+        for attribute in node.attribute:
+            _rename(attribute.g, names)
+
+
+def _script(model: Model, plain: Mapping[str, str], checks: str, rules: str, deployment: Deployment) -> str:
     """Every value goes in as an ASCII literal, so no name from the model can become code."""
     values = {
         "provider": deployment.provider,
         "provider_options": dict(deployment.options),
         "input_types": {
-            name: onnx.helper.tensor_dtype_to_np_dtype(model.types[name]).name for name in model.graph.inputs
+            plain.get(name, name): onnx.helper.tensor_dtype_to_np_dtype(model.types[name]).name
+            for name in model.graph.inputs
         },
         "libraries": [str(path.absolute()) for path in deployment.libraries],
     }
@@ -166,7 +189,9 @@ def _run_script(folder: Path) -> tuple[bool, str]:
     return done.returncode == 1, done.stdout
 
 
-def _readme(model: Model, names: Sequence[str], case: Case, culprit: Culprit | None, output: str) -> str:
+def _readme(
+    model: Model, plain: Mapping[str, str], names: Sequence[str], case: Case, culprit: Culprit | None, output: str
+) -> str:
     """Text from the model appears only in indented code blocks, where Markdown reads nothing."""
 
     def block(*lines: str) -> str:
@@ -196,6 +221,9 @@ def _readme(model: Model, names: Sequence[str], case: Case, culprit: Culprit | N
         ),
         "`inputs.npz` holds values recorded in the full model, and `expected.npz` its result in float64.",
     ]
+    if plain:
+        parts.append("These tensors are renamed in the files, since their names would be paths inside an archive:")
+        parts.append(block(*(f"{old} is {new}" for old, new in list(plain.items())[:20])))
     if case.reference is not case.emulation.reference:
         parts.append("That result is the original model's, from before the conversion.")
     if len(model.nodes) > len(names):

@@ -13,7 +13,7 @@ from .limits import LimitError, Limits
 from .model import Graph, Node, Weight
 from .weights import WeightReader
 
-# Functions that call each other twice double the graph at each level; no real model comes near this.
+# No real model comes near this.
 _MAX_INLINED_NODES = 2_000_000
 
 
@@ -57,9 +57,34 @@ class GraphBuilder:
         self._reader, self._limits = reader, limits
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
         self._tensor_names = UniqueNames()
-        self._inlined = 0
+        self._expansions: dict[tuple[str, str, str], tuple[int, int]] = {}
+        self._check_expansion(proto.graph)
         self.graph = self._graph(proto.graph, _Scope(ChainMap(), dict(self.opsets)))
         number_and_name([inner for node in self.graph.nodes for inner in node.walk()])
+
+    def _check_expansion(self, graph: GraphProto) -> None:
+        """Functions that call each other twice double the graph at each level, so it is counted before it is built."""
+        calls, nodes = self._expansion(graph.node, _Scope({}, {})) if self._functions else (0, 0)
+        if calls > self._limits.max_iterations:
+            raise LimitError(
+                f"The model's functions make {calls:,} calls, over the limit of {self._limits.max_iterations:,}. "
+                "If that is intended, raise it with --max-iterations."
+            )
+        if nodes > _MAX_INLINED_NODES:
+            raise InputError(f"The model's functions expand to over {_MAX_INLINED_NODES:,} nodes. Cut out a part.")
+
+    def _expansion(self, protos: Iterable[NodeProto], scope: _Scope) -> tuple[int, int]:
+        """How many calls these nodes make, and how many nodes they become."""
+        parts = []
+        for proto in protos:
+            bodies = (attribute.g for attribute in proto.attribute if attribute.type == AttributeProto.GRAPH)
+            parts += [self._expansion(body.node, self._deeper(scope)) for body in bodies]
+            key = (proto.domain, proto.op_type, proto.overload)
+            if key in self._functions and key not in self._expansions:
+                calls, nodes = self._expansion(self._functions[key].node, self._deeper(scope))
+                self._expansions[key] = calls + 1, nodes
+            parts.append(self._expansions.get(key, (0, 1)))
+        return sum(calls for calls, _ in parts), sum(nodes for _, nodes in parts)
 
     def _graph(self, proto: GraphProto, outer: _Scope) -> Graph:
         scope = replace(outer, tensors=ChainMap({}, outer.tensors))
@@ -110,9 +135,6 @@ class GraphBuilder:
         return [node]
 
     def _inline(self, call: Node, function: FunctionProto, outer: _Scope) -> list[Node]:
-        self._inlined += len(function.node)
-        if self._inlined > _MAX_INLINED_NODES:
-            raise InputError(f"The model's functions expand to over {_MAX_INLINED_NODES:,} nodes.")
         arguments = {a.name: a for a in (*function.attribute_proto, *call.proto.attribute)}
         opsets = {**outer.opsets, **opsets_of(function)}
         prefix = f"{call.name or outer.prefix + call.op}/"

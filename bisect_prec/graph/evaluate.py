@@ -10,8 +10,12 @@ import numpy as np
 
 from ..errors import Cancelled, InputError, NodeError
 from .control import CONTROL_FLOW, BodyCall, too_many_trips
-from .limits import LimitError, check_elements, expected_elements
+from .limits import LimitError, check_tensor
 from .model import Graph, Model, Node, Value, Values
+from .sizes import elements_in, expected_elements
+
+# Smaller tensors are not worth adding up the others for.
+_LARGE = 1 << 20
 
 Iteration = tuple[int, ...]
 """The iteration of each loop around a node, outermost first."""
@@ -94,20 +98,27 @@ class Run:
                 outputs, path = yield from self._control(node, inputs, values, rule, key, iteration)
                 key = (*key, np.inf)
             else:
-                size = 0 if node.domain else expected_elements(node.op, inputs, node.attributes)
-                check_elements(size, self.model.limits, f"The output of {node.name}")
+                self._check_size(node, expected_elements(node, inputs, self.model), values)
                 with np.errstate(all="ignore"):
                     outputs = rule(node).run(node, inputs, iteration)
+            self._check_size(node, max(map(elements_in, outputs), default=0), values)
             values.update((name, outputs[slot]) for slot, name in enumerate(node.outputs) if name)
         except (InputError, NodeError, Cancelled):
             raise
         except MemoryError as error:
-            raise LimitError(f"Out of memory at {node.name}. Try a smaller input or --batch-size.") from error
+            raise LimitError(
+                f"Out of memory at {node.name}, within --max-elements. Try a smaller input or --batch-size."
+            ) from error
         except Exception as error:
             raise NodeError(node.name, node.op, str(error) or type(error).__name__) from error
         for name in graph.dead_after[position]:
             values.pop(name, None)
         yield Step(key, node, iteration, inputs, outputs, path)
+
+    def _check_size(self, node: Node, size: int, values: Mapping[str, Value]) -> None:
+        if size > min(_LARGE, self.model.limits.max_elements):
+            waiting = sum(elements_in(x) for name, x in values.items() if name in self.model.producer)
+            check_tensor(size, self.model.limits, f"The output of {node.name}", waiting)
 
     def _control(
         self,
@@ -123,6 +134,7 @@ class Run:
         driver = CONTROL_FLOW[node.op](node, inputs, self.model)
         results: list[Value] | None = None
         call, trips = BodyCall("", []), 0
+        gathered = 0
         while True:
             try:
                 call = driver.send(results)  # type: ignore[arg-type]
@@ -136,6 +148,8 @@ class Run:
                 yield from self._node(body, position, values, rule, (*key, trips), inner)
             results = [self._read(name, values) for name in body.outputs]
             trips += 1
+            gathered += max(map(elements_in, results[_carried(node) :]), default=0)
+            self._check_size(node, gathered, outer)
 
     def _count_trip(self, node: Node, trips: int) -> None:
         usual = self.usual_trips.get(node)
@@ -144,6 +158,13 @@ class Run:
         self._iterations += node.op != "If"
         if self._iterations > self.model.limits.max_iterations:
             raise too_many_trips(node, self.model)
+
+
+def _carried(node: Node) -> int:
+    """How many of a body's results only go on to the next trip. The others are gathered."""
+    if node.op == "Scan":
+        return len(node.inputs) - node.attributes["num_scan_inputs"] - (node.opset < 9)
+    return max(len(node.inputs) - 1, 1) if node.op == "Loop" else 0
 
 
 def in_step(first: Iterator[Step], second: Iterator[Step]) -> Iterator[tuple[Step | None, Step | None]]:

@@ -1,14 +1,18 @@
 """Bounds on what a model may ask for, so that a damaged or hostile one ends with a message."""
 
 import math
-from collections.abc import Callable, Sequence
+import os
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from functools import cache
+from pathlib import Path
 
 from ..errors import InputError
 from ..settings import Settings
+
+# Measured: a tensor that waits is held in float64 and as the subject's. One that is compared has several copies.
+_WAITING_BYTES, _WORKING_BYTES = 12, 32
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -30,54 +34,28 @@ def check_elements(count: float, limits: Limits, what: str) -> None:
         )
 
 
-def _product(dims: Any) -> float:
-    return math.prod(float(dim) for dim in np.ravel(dims))
+def check_tensor(count: float, limits: Limits, what: str, waiting: int = 0) -> None:
+    """It must also fit in memory, beside the `waiting` elements of others, unless the user has set the limit."""
+    check_elements(count, limits, what)
+    needed = _WORKING_BYTES * count + _WAITING_BYTES * waiting
+    if needed > usable_memory() and limits.max_elements == Limits.max_elements:
+        raise LimitError(
+            f"{what} would hold {count:,.0f} elements, for which the analysis needs about {needed / 2**30:,.1f} GB of "
+            f"memory, and there is {usable_memory() / 2**30:,.1f} GB. Try a smaller input or --batch-size. "
+            f"To try anyway, pass --max-elements {2 * int(limits.max_elements)}."
+        )
 
 
-def _broadcast(*shapes: Sequence[int]) -> float:
-    rank = max(map(len, shapes))
-    padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
-    return _product([0 if 0 in dims else max(dims) for dims in zip(*padded, strict=True)])
+@cache
+def usable_memory() -> float:
+    """In bytes: the machine's, or less in a container or under ulimit. Windows has none of these to ask."""
+    bounds = [math.inf]
+    with suppress(ImportError):
+        import resource
 
-
-def _resized(x: Any, *rest: Any, **_: Any) -> float:
-    target = next(value for value in reversed(rest) if value is not None and value.size)
-    return _product(target) * (1 if target.dtype.kind == "i" else x.size)
-
-
-def _padded(x: Any, pads: Any = None, *_: Any, **attributes: Any) -> float:
-    amounts = np.reshape(attributes["pads"] if pads is None else pads, (2, -1)).sum(0, dtype=float)
-    return _product(amounts + x.shape) if len(amounts) == x.ndim else _product(amounts + 1)
-
-
-_BROADCASTING = "Add Sub Mul Div Pow Mod Min Max Sum Mean Where Equal Less Greater And Or Xor PRelu"
-
-# The output size of each operator that can make a huge tensor from small ones.
-_OUTPUT_SIZE: dict[str, Callable[..., float]] = {
-    "ConstantOfShape": lambda shape, **_: _product(shape),
-    "Expand": lambda x, shape: _broadcast(x.shape, shape.tolist()),
-    "Tile": lambda x, repeats: x.size * _product(repeats),
-    "Range": lambda start, limit, delta, **_: (limit.item() - start.item()) / delta.item(),
-    "OneHot": lambda indices, depth, _, **__: indices.size * _product(depth),
-    "Gather": lambda x, indices, axis=0: x.size / x.shape[axis] * indices.size,
-    "MatMul": lambda a, b: _broadcast(a.shape[:-2], b.shape[:-2]) * a.shape[-2] * b.shape[-1] * (b.ndim > 1),
-    "Resize": _resized,
-    "Upsample": _resized,
-    "Pad": _padded,
-    **dict.fromkeys(("RandomNormal", "RandomUniform"), lambda shape, **_: _product(shape)),
-    **dict.fromkeys(("HannWindow", "HammingWindow", "BlackmanWindow"), lambda length, **_: _product(length)),
-    **dict.fromkeys(
-        _BROADCASTING.split(),
-        lambda *xs, **_: _broadcast(*(x.shape for x in xs)) if math.prod(x.size for x in xs) > 1000 else 0,
-    ),
-}
-
-
-def expected_elements(op: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> float:
-    """The size of a node's output before it is allocated, or 0 where that needs no check."""
-    if op not in _OUTPUT_SIZE:
-        return 0
-    try:
-        return _OUTPUT_SIZE[op](*inputs, **attributes)
-    except (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError):
-        return 0  # malformed inputs: the operator itself says what is wrong with them
+        bounds += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+        bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            bounds.append(int(Path(path).read_text()))
+    return min(bound for bound in bounds if bound > 0)

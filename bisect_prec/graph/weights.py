@@ -1,7 +1,6 @@
 """Stored tensors to weights, with external data read lazily and only from the model's folder."""
 
 import math
-import mmap
 import os
 import weakref
 from collections.abc import Mapping
@@ -15,7 +14,8 @@ from onnx import NodeProto, SparseTensorProto, TensorProto
 from ..errors import InputError
 from ..numerics.formats import Array
 from .embedded import place_in_file
-from .limits import Limits, check_elements
+from .limits import Limits, check_tensor
+from .mapping import array_in_file
 from .model import Weight
 
 # Types that ONNX packs several to a byte, by their width in bits.
@@ -43,7 +43,7 @@ class WeightReader:
 
     def sparse(self, tensor: SparseTensorProto) -> Weight:
         shape = tuple(tensor.dims)
-        check_elements(math.prod(shape), self._limits, f"The sparse weight {tensor.values.name}")
+        check_tensor(math.prod(shape), self._limits, f"The sparse weight {tensor.values.name}")
         values, indices = self.dense(tensor.values).read(), self.dense(tensor.indices).read()
         dense = np.zeros(shape, values.dtype)
         if indices.ndim == 1:
@@ -86,7 +86,7 @@ class WeightReader:
                 "in. Pass the model's path instead."
             )
         path = self._model_path.absolute()
-        file = (path.parent / location).resolve()
+        file = Path(os.path.realpath(path.parent / location))
         # In the Hugging Face cache the model and its data are links to files side by side in blobs/.
         inside = file.is_relative_to(path.parent.resolve()) or file.parent == path.resolve().parent
         if not inside or os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == "..":
@@ -131,10 +131,4 @@ def _mapped(tensor: TensorProto, file: Path, offset: int) -> Weight:
 
 
 def _map(file: Path, offset: int, length: int) -> Array:
-    """Bytes of a file. Their pages leave resident memory when the last view of them is dropped."""
-    if length < 1 << 16:
-        return np.fromfile(file, np.uint8, length, offset=offset)
-    skipped = offset % mmap.ALLOCATIONGRANULARITY
-    with file.open("rb") as stream:
-        pages = mmap.mmap(stream.fileno(), skipped + length, access=mmap.ACCESS_READ, offset=offset - skipped)
-    return np.frombuffer(pages, np.uint8, length, skipped)
+    return array_in_file(file, offset, (length,), np.dtype(np.uint8))
