@@ -12,6 +12,7 @@ from .diagnose.finding import Coarse, Finding, Fusion, Unopened
 from .diagnose.fusions import diagnose_session
 from .experiment import Case
 from .graph.model import Graph, Model, Node
+from .graph.stepped import SteppedRun
 from .grouping import group_nodes
 from .judge.judgement import Outcome
 from .judge.metrics import ELEMENTWISE, Metric
@@ -101,7 +102,9 @@ def _noise(outcome: Outcome) -> Noise | None:
 def _up_to_the_crossing(case: Case, traced: Trace) -> Case | None:
     """Under --strict, the graph that ends at the first crossing is bisected."""
     node = case.model.by_name[traced.first_crossing.node] if traced.first_crossing else None
-    if node is None or node.parent or not (tensor := traced.nodes[node.index].tensor):
+    if node is None or node.parent or isinstance(case.start(), SteppedRun):
+        return None
+    if not (tensor := traced.nodes[node.index].tensor):
         return None
     model, limit = case.model, case.judge.inner_l2_limit
     piece = replace(model, graph=Graph(model.graph.nodes[: model.position[node] + 1], model.graph.inputs, [tensor]))

@@ -17,6 +17,7 @@ from .errors import InputError, NodeError
 from .graph.evaluate import Engine, Rule, Run, Step
 from .graph.model import Model, Node, Values
 from .graph.roles import place_of
+from .graph.stepped import SteppedRun
 from .judge.judge import Expected, Judge
 from .judge.judgement import Outcome
 from .judge.scales import Scales, tail_of
@@ -47,6 +48,22 @@ class Plan:
 
 
 AS_SUBJECT, IN_FLOAT64 = Plan(), Plan(others=Variant.EXACT)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Course(Batch):
+    """A batch that says itself how a model runs on it. It has no independent rows."""
+
+    counted: Array | None = None
+    """The positions of the outputs that count."""
+    traced: frozenset[int] | None = None
+    """The steps at which nodes are measured, if not at all of them."""
+
+    def start(self, model: Model, feeds: Values) -> Run:
+        raise NotImplementedError
+
+    def rows_of(self, outputs: Values) -> int | None:
+        return None
 
 
 @dataclass(frozen=True)
@@ -92,6 +109,8 @@ class Case:
 
     def start(self, feeds: Values | None = None, piece: Model | None = None) -> Run:
         feeds = self.batch.feeds if feeds is None else feeds
+        if isinstance(self.batch, Course):
+            return replace(self.batch.start(piece or self.model, feeds), usual_trips=self._usual_trips)
         return Run(piece or self.model, dict(feeds), usual_trips=self._usual_trips, feeds=feeds)
 
     def rule(self, plan: Plan) -> Rule:
@@ -105,15 +124,20 @@ class Case:
         return rule
 
     def reference_steps(self) -> Iterator[Step]:
-        run, tail = Run(self.model, dict(self.batch.feeds)), tail_of(self.model)
+        run, tail = replace(self.start(), usual_trips={}), tail_of(self.model)
         scales = self.scales = Scales()
+        if isinstance(run, SteppedRun):
+            scales.floors = run.companions
         with blaming_the_data():
             for step in run.steps(lambda node: self.reference):
                 scales.see(step, self.model, self.reference, tail)
                 if step.path:
                     self._usual_trips[step.node] = max(step.path[1], self._usual_trips.get(step.node, 0))
                 yield step
-        self._target = self._target or Expected(run.outputs, scales, self.mask, self.batch.real_rows)
+        if isinstance(run, SteppedRun):
+            scales.floors = run.stacked(companions=True)
+        mask = self.batch.counted if isinstance(self.batch, Course) else self.mask
+        self._target = self._target or Expected(run.outputs, scales, mask, self.batch.real_rows)
 
     @property
     def target(self) -> Expected:

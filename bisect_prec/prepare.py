@@ -48,14 +48,20 @@ def precision_named(text: str) -> str:
     return name
 
 
-def prepare(model: Model, dataset: Dataset, settings: Settings) -> Bench:
+def reference_of(model: Model, settings: Settings, kernels: type[Kernels] = Kernels) -> Reference:
     _check(model, settings)
     model = with_real_values(model) if settings.reference else model
     for plugin in settings.plugins:
         import_user_code(str(plugin))
     libraries = [Path(library) for library in settings.custom_ops]
     session_options(libraries=libraries)  # a library that does not load is refused now, not at its first node
-    reference = Reference(Kernels(model, libraries), settings.seed)
+    return Reference(kernels(model, libraries), settings.seed)
+
+
+def prepare(model: Model, dataset: Dataset, settings: Settings, reference: Reference | None = None) -> Bench:
+    """For one call of the model."""
+    reference = reference or reference_of(model, settings)
+    model, libraries = reference.model, list(reference.kernels.libraries)
     precision, facts = _emulated(reference, dataset, settings) if settings.precision else _as_stored(model, settings)
     wide = FLOAT64 if facts.format in (FLOAT32, FLOAT64) and not facts.on_grids else FLOAT32
     inner = _accumulator(settings, facts)

@@ -150,7 +150,10 @@ class _Quantizer:
 
     def _search(self) -> None:
         recipe, probe, goal = self._request.recipe, self._trials.probe, self._goal
-        least = max(_LEAST_SHARE * sum(layer.elements for layer in self._layers), TOKEN_SHARE * self._elements)
+        # A copy of a tied weight is only paid for by quantising 4/3 as many others.
+        copied = max(self._elements - float_elements(self._original), 0)
+        own = sum(layer.elements for layer in self._layers) - copied
+        least = max(_LEAST_SHARE * own + 4 / 3 * copied, TOKEN_SHARE * self._elements)
         has_products = any(node.op in ("MatMul", "Gemm") for layer in self._layers for node in layer.nodes)
         try:
             recipe = cured(recipe, cures_for(recipe, has_products, recipe.calibration == "minmax"), probe, goal)

@@ -233,6 +233,33 @@ class RowGroup:
 
 
 @dataclass(frozen=True)
+class StepResult:
+    """One call of a model that runs in steps. The fields from `token` on are for --decode."""
+
+    step: int
+    sample: int = 0
+    """Which prompt."""
+    output: str | None = None
+    l2: float = 0.0
+    """The output with the largest relative L2 error, and that error."""
+    ratio: float = 0.0
+    """Above 1, the step fails."""
+    token: int | None = None
+    subject_token: int | None = None
+    """None if its logits choose no token."""
+    kl: float | None = None
+    margin: float | None = None
+    gap: float | None = None
+    """How far the reference's best logit is above its second best, and above that of the subject's token."""
+    probability: float | None = None
+    subject_probability: float | None = None
+    """Both are the reference's: for its own token, and for the subject's."""
+    change: Literal["near tie", "damage"] | None = None
+    text: str | None = None
+    subject_text: str | None = None
+
+
+@dataclass(frozen=True)
 class Comparison:
     """Another implementation against onnxruntime and float64, at its first tensor that differs."""
 
@@ -297,6 +324,13 @@ class Report:
     rows: int | None = None
     failing_rows: tuple[int, ...] | None = None
     row_groups: tuple[RowGroup, ...] = ()
+    steps: tuple[StepResult, ...] = ()
+    first_divergent_step: int | None = None
+    """The first whose token changes with --decode, and the first that fails with --state."""
+    steps_were_searched: bool = False
+    """If so, the first entry of a node's iteration is its step. Tokens may have been searched in one pass."""
+    prompts: tuple[str, ...] = ()
+    """As text, if there is a tokenizer."""
     comparison: Comparison | None = None
     notes: tuple[str, ...] = ()
     probes: tuple[Probe, ...] = ()

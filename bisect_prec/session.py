@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 
 from . import __version__
 from .blame import Investigation
-from .data.dataset import Batch, Dataset, DataSource
+from .data.dataset import Batch, DataSource
 from .errors import InputError
 from .experiment import Bench, Case
 from .export import arrays
@@ -31,15 +31,22 @@ from .jsonform import to_json
 from .locate.outputs import describe_outputs
 from .locate.screen import Runner, Screening, batches_of, run_here, screen
 from .numerics.error import as_tensor
-from .numerics.formats import Array
-from .prepare import prepare
+from .numerics.formats import Array, Format
+from .prepare import prepare, reference_of
 from .progress import Progress, silent
 from .repair.draws import PARTS, Draw
 from .repair.rewrite import Rewrite, rewritten
 from .repair.widen import Widening
 from .report import OutputResult, Report, Setup, Source
+from .runtime.kernels import Kernels
 from .runtime.loadable import refusal_of
 from .settings import Limit, Settings
+from .steps.courses import Stepped
+from .steps.datasets import SteppedData, open_data
+from .steps.engines import RoomyKernels
+from .steps.looped import as_one_loop
+from .steps.screening import Steps, for_one_step
+from .steps.trials import SteppedFixer, SteppedWidening
 
 # A report identifies at most this many of its input files.
 _MAX_SOURCES = 64
@@ -69,8 +76,9 @@ class Session:
         np.empty(31 << 20, np.uint8)
         limits = Limits(settings.max_elements, settings.max_iterations, settings.max_depth)
         self.model = model if isinstance(model, Model) else load_model(model, limits)
-        self.dataset = Dataset(data, self.model, settings)
-        self.bench = prepare(self.model, self.dataset, settings)
+        reference = reference_of(self.model, settings, RoomyKernels if settings.is_stepped else Kernels)
+        self.dataset = open_data(data, reference, settings)
+        self.bench = prepare(self.model, self.dataset, for_one_step(settings, self.dataset), reference)
         if settings.against:
             self.bench = self._against(str(settings.against))
 
@@ -112,11 +120,20 @@ class Session:
         other += Path(against).glob("**/output_*.pb") if os.path.isdir(against) else ()
         return [*self.model.files, *self.dataset.files, *self.bench.files, *other]
 
+    @cached_property
+    def _steps(self) -> Steps | None:
+        dataset = self.dataset
+        return Steps(self.bench, dataset, self.settings, self._tell) if isinstance(dataset, SteppedData) else None
+
     def batches(self) -> Iterator[Batch]:
+        if self._steps:
+            return iter(self._steps.batches)
         return batches_of(self.dataset, self.bench, self.settings.batch_size)
 
     @cached_property
     def screening(self) -> Screening:
+        if self._steps:
+            return self._steps.screening
         runner: Runner = run_here
         if self.settings.scheduler:
             from .extras.cluster import run_on_cluster
@@ -130,7 +147,7 @@ class Session:
 
     @cached_property
     def report(self) -> Report:
-        report = self.investigation.report
+        report = self._steps.added_to(self.investigation.report) if self._steps else self.investigation.report
         notes = [*self.dataset.notes, *report.notes]
         if "nodes" in self.bench.subject.can and not isinstance(self._source, Model):
             reason = refusal_of(self._source, self.bench.subject.deployment.libraries)
@@ -188,10 +205,20 @@ class Session:
             flag = "--against" if self.settings.against else "--deployed"
             raise InputError(f"This subject cannot run single nodes. Run it again without {flag}.")
 
+    def _require_one_call(self, what: str) -> None:
+        if isinstance(self.case.batch, Stepped):
+            raise InputError(f"{what} does not work across steps, and this analysis needs them. Leave it out.")
+
+    def _widening(self, case: Case, narrow_io: Mapping[str, Format] | None = None) -> Widening:
+        return (SteppedWidening if self._steps else Widening)(case, narrow_io or {})
+
+    def _fixer(self, widening: Widening, report: Report, given: Draw) -> Fixer:
+        return (SteppedFixer if self._steps else Fixer)(widening, report, given)
+
     def what_if(self, wide: Collection[str]) -> WhatIf:
         """The outputs of the traced batch when these nodes run in the next wider format."""
         self._require_nodes()
-        outcome = Widening(self.case).trial(wide)(self.case)
+        outcome = self._widening(self.case).trial(wide)(self.case)
         raised = str(outcome.raised) if outcome.raised else None
         return WhatIf(outcome.ratio, describe_outputs(outcome, self.case), raised, self.case.emulation.wide.name)
 
@@ -213,9 +240,11 @@ class Session:
     def save_repro(self, folder: Path, nodes: Sequence[str] = ()) -> Saved:
         """A minimal repro of the failure or, given nodes, those nodes as they are."""
         if nodes:
+            self._require_one_call("Saving nodes as they are")
             return save_selection(self.case, [find_node(self.case.model, name) for name in nodes], folder)
         report = self.report
-        return save_repro(self.case, report, folder, self.settings.budget)
+        case = as_one_loop(self.case, self.settings) if isinstance(self.case.batch, Stepped) else self.case
+        return save_repro(case, report, folder, self.settings.budget)
 
     def save_span(self, folder: Path, first: str | None, last: str | None) -> Saved:
         ends = [find_node(self.model, name) if name else None for name in (first, last)]
@@ -224,7 +253,7 @@ class Session:
     def save_converted(self, path: Path, keep: Collection[str]) -> Fix:
         """The model in the subject's precision, with these nodes wide. The result says if it passes."""
         session, notes = self._convertible(path)
-        fix = Fixer(Widening(session.case), self.report, Draw(session.cases)).save(keep, path)
+        fix = self._fixer(self._widening(session.case), self.report, Draw(session.cases)).save(keep, path)
         return self._completed(fix, self.report, notes)
 
     def fix(self, path: Path, rewrite: bool = False, narrow_io: Sequence[str] = ()) -> Fix:
@@ -239,14 +268,18 @@ class Session:
             raise InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
         session, rewrites = original._rewritten() if rewrite else (original, ())
         found = session._without_shares.report
-        fixer = Fixer(Widening(session._case_of(found), narrow), found, original._in_parts(report))
+        fixer = self._fixer(self._widening(session._case_of(found), narrow), found, original._in_parts(report))
         fix = replace(fixer.fix(path, self.settings.budget), rewrites=rewrites)
+        notes += original._steps.limits if original._steps else ()
         return self._completed(fix, report, [*original.dataset.notes, *original.bench.subject.facts.caveats, *notes])
 
     def _rewritten(self) -> tuple["Session", tuple[Rewrite, ...]]:
         """One fault can hide another, so the rewritten model is examined again."""
         session, rewrites = self, list[Rewrite]()
+        self._require_one_call("--rewrite")
         for _ in range(_REWRITE_ROUNDS):
+            if isinstance(session.case.batch, Stepped):
+                break
             model, more = rewritten(session.case, session._without_shares.faults, session.cases)
             if not more:
                 break
@@ -276,7 +309,7 @@ class Session:
         return (self if model is self.model else self.changed(self.settings, model)), notes
 
     def save_reference(self, path: Path) -> None:
-        arrays.save_npz(path, arrays.reference_outputs(self.cases()))
+        arrays.save_npz(path, arrays.reference_outputs(self._steps.whole_cases() if self._steps else self.cases()))
 
     def save_tensors(self, path: Path, patterns: Sequence[str]) -> int:
         return arrays.save_npz(

@@ -28,6 +28,10 @@ class Options(TypedDict, total=False):
     judge: str | Sequence[str]
     unordered: bool
     mask: str | None
+    state: str | Sequence[str]
+    steps: int | None
+    decode: int | None
+    prompt: str | Sequence[str]
     strict: bool
     exhaustive: bool
     rank: bool
@@ -63,6 +67,10 @@ class Settings:
     judge: str | Sequence[str] = ()
     unordered: bool = False
     mask: str | None = None
+    state: str | Sequence[str] = ()
+    steps: int | None = None
+    decode: int | None = None
+    prompt: str | Sequence[str] = ()
     strict: bool = False
     exhaustive: bool = False
     rank: bool = False
@@ -103,6 +111,10 @@ class Settings:
     @property
     def is_deployed(self) -> bool:
         return bool(self.deployed or self.provider or self.provider_options or self.opt_level)
+
+    @property
+    def is_stepped(self) -> bool:
+        return bool(self.state or self.decode)
 
     def changed(self) -> dict[str, Any]:
         """The settings that differ from the defaults."""

@@ -70,6 +70,8 @@ def find(
         raise InputError("A deployed session shows no intermediates. Leave out --save-tensors or --deployed.")
     if tensors and settings.against:
         raise InputError("--save-tensors saves our own run, not another implementation's. Leave out it or --against.")
+    if symptoms and settings.is_stepped:
+        raise InputError("A step fails only after those before it, so no rows can be saved. Leave out --save-symptoms.")
     if tui:
         require_terminal()
     with Terminal() as terminal:

@@ -82,6 +82,10 @@ _FLAGS = {
     "judge": _Flag(str, "GLOB", "Judge only these outputs.", _as_given),
     "unordered": _Flag(bool, "", "The outputs' rows are a set, such as detections: match them first."),
     "mask": _Flag(str, "INPUT", "Leave out the positions where this input is zero."),
+    "state": _Flag(str, "OUT=IN", "Feed this output back into this input. Each sample is a step.", _as_given),
+    "steps": _Flag(int, "N", "With --state, run this many steps. The samples repeat."),
+    "decode": _Flag(int, "N", "Generate this many tokens with the model's cache, and compare each step."),
+    "prompt": _Flag(str, "TEXT", "For --decode, in place of DATA. Needs a tokenizer.json beside the model.", _as_given),
     "strict": _Flag(bool, "", "Fail on any crossing, even one that heals."),
     "exhaustive": _Flag(bool, "", "Probe every prefix, to find the shortest that fails."),
     "rank": _Flag(bool, "", "Order nodes and modules by their measured effect on the outputs."),
@@ -107,6 +111,7 @@ _FLAGS = {
     "max_depth": _Flag(int, "N", "The deepest nesting of subgraphs and functions."),
 }
 
+STEPPING = ("state", "steps", "decode", "prompt")
 JUDGING = ("precision", "accumulate", "rtol", "atol", "metric", "judge", "unordered", "mask", "calibration")
 GENERATING = ("seed", "input_shapes", "val_range")
 LOADING = ("plugins", "custom_ops", "max_elements", "max_iterations", "max_depth")
@@ -114,10 +119,13 @@ DEPLOYING = ("deployed", "provider", "provider_options", "opt_level")
 ALL = tuple(_FLAGS)
 
 
-def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_settings(*chosen: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Add these flags to a command, and hand them to it as its `settings` parameter."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        # Of the commands that judge, only `fix` also runs in steps.
+        names = tuple(dict.fromkeys((*chosen, *STEPPING * (command.__name__ == "fix"))))
+
         @functools.wraps(command)
         def with_flags(**arguments: Any) -> None:
             given = {name: value for name in names if (value := arguments.pop(name)) not in (None, [], ())}

@@ -126,8 +126,8 @@ def row_sums(
     by_class = [np.zeros(len(counts[0]))] * 3
     if got.size and any(metric.needs_classes for metric in metrics):
         choices = counted.any(-1) & ~np.isnan(reference).any(-1)
-        divergences = _divergences(got, reference) if any(metric.name == "kl" for metric in metrics) else 0.0
-        figures = choices, choices & _agreements(got, reference), np.where(choices, divergences, 0)
+        kl = divergences(got, reference) if any(metric.name == "kl" for metric in metrics) else 0.0
+        figures = choices, choices & agreements(got, reference), np.where(choices, kl, 0)
         # The elements of one vector of classes share its figures.
         by_class = [as_rows(x).sum(1) if got.ndim > 1 else np.full(len(got), x) for x in map(np.asarray, figures)]
     return np.stack([*columns, *by_class], axis=1, dtype=np.float64)
@@ -140,13 +140,13 @@ def sums_of_labels(total: int, wrong: float) -> Array:
     return sums
 
 
-def _agreements(got: Array, reference: Array) -> Array:
+def agreements(got: Array, reference: Array) -> Array:
     """A NaN picks no class, and neither do two infinities."""
     is_clear = ~np.isnan(got).any(-1) & ((got == np.inf).sum(-1) <= np.maximum((reference == np.inf).sum(-1), 1))
     return np.asarray(is_clear & (got.argmax(-1) == reference.argmax(-1)))
 
 
-def _divergences(got: Array, reference: Array) -> Array:
+def divergences(got: Array, reference: Array) -> Array:
     """KL(softmax(reference) || softmax(got)), in nats."""
 
     def log_softmax(logits: Array) -> Array:

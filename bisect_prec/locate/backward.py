@@ -13,11 +13,12 @@ from numpy.typing import DTypeLike
 from ..experiment import Case
 from ..graph.evaluate import Rule, Run, Step
 from ..graph.model import Graph, Node, Value, Values
+from ..graph.stepped import SteppedRun
 from ..numerics.formats import Array
 from ..reference.derivatives import Pullback, pullback_of
 from ..subjects.paired.engine import start_of
 
-_STRETCH_BYTES = 128 << 20
+_STRETCH_BYTES, _STEP_BYTES = 128 << 20, 1 << 10
 # A loop with more steps than this counts as having no derivative.
 _MOST_STEPS = 20_000
 
@@ -28,8 +29,11 @@ class Backward:
     """Runs forward when it is made. Only what depends on the `sources` gets a cotangent."""
 
     def __init__(self, case: Case, start: Run, rule: Rule, sources: Collection[Node]) -> None:
-        self._case, self._rule, self._active = case, rule, _downstream(case.model.graph, sources)
+        fed_back = start.schedule.states if isinstance(start, SteppedRun) else ()
+        self._case, self._rule, self._active = case, rule, _downstream(case.model.graph, sources, fed_back)
         self._checkpoints, self._run, self._steps = [start.copy()], start.copy(), list[Step]()
+        self._results: dict[int, Values] = {}
+        """In a run of several calls, the outputs of each that is held."""
         self._held: list[dict[int, Array]] = []
         self.dtype: DTypeLike = np.float64
         self.lacking: dict[str, None] = {}
@@ -38,18 +42,24 @@ class Backward:
         while self._run.position < len(case.model.graph.nodes):
             if size > _STRETCH_BYTES:
                 self._checkpoints.append(self._run.copy())
-                self._steps, size, self.dtype = [], 0, np.float32
+                self._steps, self._results, size, self.dtype = [], {}, 0, np.float32
             steps = self._advance(self._run)
             self._steps += steps
             for step in steps:
                 weights = (
                     x for name, x in zip(step.node.inputs, step.inputs, strict=True) if name in case.model.weights
                 )
-                size += sum(x.nbytes for x in (*step.outputs, *weights) if isinstance(x, np.ndarray))
+                size += _STEP_BYTES * bool(fed_back) + sum(
+                    x.nbytes for x in (*step.outputs, *weights) if isinstance(x, np.ndarray)
+                )
         self.outputs: Values = self._run.outputs
 
     def _advance(self, run: Run) -> list[Step]:
         self._case.progress("Following the error back", run.position, len(self._case.model.graph.nodes))
+        if isinstance(run, SteppedRun):
+            call = list(run.call(self._rule))
+            self._results[run.step - 1] = run.last
+            return call
         steps: list[Step] = []
         for step in run.steps(self._rule, run.position + 1):
             if len(steps) < _MOST_STEPS:
@@ -64,12 +74,15 @@ class Backward:
 
     def visits(self) -> Iterator["Visit"]:
         """The steps from last to first, each before its cotangents move on to its inputs."""
+        stacked = self._take_stacked()
         while start := self._checkpoints and self._checkpoints.pop():
             loops: list[tuple[Step, list[Step]]] = []
             while self._steps:
                 step = self._steps.pop()
                 while loops and step.key[: len(loops[-1][0].key) - 1] != loops[-1][0].key[:-1]:
                     self._leave(*loops.pop())
+                if self._results and step.iteration[0] in self._results:
+                    self._seed_call(step.iteration[0], stacked)
                 if self._active.isdisjoint(step.node.outputs):
                     continue
                 if step.node.bodies:
@@ -82,13 +95,27 @@ class Backward:
                 self._leave(*loop)
             self._go_back_from(start)
 
+    def _take_stacked(self) -> list[Values]:
+        """In a run of several calls, the cotangents of its outputs, which have a row for each."""
+        outputs = self.outputs.items() if isinstance(self._run, SteppedRun) else ()
+        return [{name: held.pop(id(x)) for name, x in outputs if id(x) in held} for held in self._held]
+
+    def _seed_call(self, call: int, stacked: list[Values]) -> None:
+        run, results = self._run, self._results.pop(call)
+        assert isinstance(run, SteppedRun)
+        for direction, cotangents in enumerate(stacked):
+            for name in (name for name in cotangents if call in run.kept[name]):
+                whole = np.zeros(np.shape(results[name]), self.dtype)
+                whole[run.schedule.part] = cotangents[name][run.kept[name][call]]
+                self.seed(direction, results[name], whole)
+
     def _go_back_from(self, start: Run) -> None:
         """Run the stretch before again, and hand the cotangents over to its arrays."""
         named = [{name: held.pop(id(x)) for name, x in start.values.items() if id(x) in held} for held in self._held]
         self._held = [{} for _ in named]
         if self._checkpoints:
             self._run = run = self._checkpoints[-1].copy()
-            self._steps = [step for _ in range(run.position, start.position) for step in self._advance(run)]
+            self._steps = [step for _ in range(_place(run), _place(start)) for step in self._advance(run)]
             for direction, cotangents in enumerate(named):
                 for name, cotangent in cotangents.items():
                     self.seed(direction, run.values[name], cotangent)
@@ -168,6 +195,10 @@ class Visit:
     @cached_property
     def pullback(self) -> Pullback | None:
         return self._backward.pullback(self.step)
+
+
+def _place(run: Run) -> int:
+    return run.step if isinstance(run, SteppedRun) else run.position
 
 
 def _chained(pulls: list[tuple[Node, Pullback]], whole: Node) -> Callable[[Sequence[Value]], Cotangents]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..errors import NodeError
-from ..experiment import Case
+from ..experiment import Case, Course
 from ..graph.evaluate import Run, Step, in_step
 from ..graph.model import Node
 from ..judge.judgement import Outcome
@@ -30,6 +30,7 @@ def trace(case: Case) -> Trace:
         return Trace([outline(node, model) for node in model.nodes], case.whole())
     results: dict[Node, NodeResult] = {}
     crossing: Crossing | None = None
+    traced = case.batch.traced if isinstance(case.batch, Course) else None
     subject, raised = case.start(), list[NodeError]()
 
     def record(node: Node, result: NodeResult, detail: str | None = None) -> None:
@@ -45,7 +46,7 @@ def trace(case: Case) -> Trace:
             and not (node in results and results[node].ratio == np.inf)
         ):
             record(node, replace(outline(node, model), total=np.inf, ratio=np.inf), f"raises: {raised[0].reason}")
-        if exact and rounded:
+        if exact and rounded and (traced is None or exact.iteration[0] in traced or exact.path != rounded.path):
             case.progress("Tracing", exact.node.index, len(model.nodes))
             result = meter.measure(exact, rounded)
             if exact.path != rounded.path:

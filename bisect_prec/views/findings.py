@@ -11,6 +11,7 @@ from ..phrases import counted, instead_of, listed, number, percent, relative, sh
 from ..report import Culprit, Doubt, NodeResult, OutputResult, Report, Soundness
 from ..settings import Settings, flags_of
 from .marks import news_of_a_crossing
+from .steps import place_of_step, sentences
 
 
 class Paragraph(NamedTuple):
@@ -35,7 +36,7 @@ def headline(report: Report) -> list[str]:
         ] * report.only_order_differs
         return [
             *lines,
-            *_failure(worst, subject, bool(report.faults)),
+            *_failure(worst, report),
             *([f"Also failing: {listed(others)}."] if others else []),
             *reordered,
         ]
@@ -82,7 +83,15 @@ def _broken(name: str, found: Soundness, subject: str) -> str:
     )
 
 
-def _failure(output: OutputResult, subject: str, has_faults: bool) -> Iterator[str]:
+def _element(index: tuple[int, ...], report: Report) -> str:
+    """In a run of steps, an output's first axis counts them."""
+    if not (index and index[0] < len(report.steps)):
+        return str(list(index))
+    return place_of_step(report.steps[index[0]], report) + f", {list(index[1:])}," * bool(index[1:])
+
+
+def _failure(output: OutputResult, report: Report) -> Iterator[str]:
+    subject, has_faults = report.setup.subject, bool(report.faults)
     if output.too_tight:
         yield output.too_tight
     if output.subject_shape is not None:
@@ -105,7 +114,8 @@ def _failure(output: OutputResult, subject: str, has_faults: bool) -> Iterator[s
         # A tolerance that a fault passes is no use. The default verdict offers one only where it lacks a scale.
         is_offered = output.passing and (output.soundness or not has_faults)
         passing = f" It would pass with {output.passing}." if is_offered else ""
-        yield f"{share}At {list(worst.index)} it gives {instead_of(worst.got, worst.reference)}{apart}.{passing}"
+        place = _element(worst.index, report)
+        yield f"{share}At {place} it gives {instead_of(worst.got, worst.reference)}{apart}.{passing}"
 
 
 def _rows(rows: Sequence[int], most: int) -> str:
@@ -116,18 +126,21 @@ def _settings(report: Report) -> Settings:
     return Settings(**{name: x for name, x in report.setup.options.items() if hasattr(Settings(), name)})
 
 
-def place_of(node: NodeResult, iteration: tuple[int, ...] = ()) -> str:
+def place_of(node: NodeResult, iteration: tuple[int, ...] = (), report: Report | None = None) -> str:
     """Such as `node_pow_5 (Pow) in block.1/layer_norm, modeling_t5.py:66`."""
     text = f"{node.name} ({node.op})"
     module = "/".join(node.module)
     if module and module not in node.name:
         text += f" in {'/'.join(node.module[-3:])}"
+    if iteration and report and report.steps_were_searched:
+        text, iteration = f"{text}, step {iteration[0]:,}", iteration[1:]
     if iteration:
         text += f", iteration {', '.join(map(str, iteration))}"
     return f"{text}, {node.source}" if node.source else text
 
 
 def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragraph]:
+    yield from (Paragraph(label, text) for label, text in sentences(report))
     if report.comparison:
         yield from _comparison(report)
     if report.culprit:
@@ -135,7 +148,7 @@ def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragra
     yield from doubts(report.doubt)
     if crossing := news_of_a_crossing(report):
         heals = f"; it heals at {crossing.heals_at}" if crossing.heals_at else ""
-        text = f"{place_of(report.by_name[crossing.node], crossing.iteration)}: {crossing.detail}{heals}"
+        text = f"{place_of(report.by_name[crossing.node], crossing.iteration, report)}: {crossing.detail}{heals}"
         yield Paragraph("Crossing", f"First at {text}")
     if report.verdict == "pass" and (overflows := [node.name for node in report.nodes if node.overflows]):
         yield Paragraph("Overflow", f"In {listed(overflows, 3)}. The outputs pass all the same.")
@@ -157,7 +170,7 @@ def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragra
     for note in report.notes:
         yield Paragraph("Note", note)
     settings = _settings(report)
-    if report.verdict == "pass" and not (settings.is_deployed or settings.against):
+    if report.verdict == "pass" and not (settings.is_deployed or settings.against or settings.is_stepped):
         yield Paragraph("Note", "This ran unoptimised. To test the optimised session, add --deployed.")
 
 
@@ -173,14 +186,14 @@ def _blame(report: Report, culprit: Culprit, most: int | None) -> Iterator[Parag
         if repeats:
             site = ", ".join(filter(None, (node.op, node.source)))
             yield Paragraph(f"Fault {count}", f"{first.cause} in {len(repeats) + 1:,} nodes of one kind: {site}")
-            yield Paragraph("  first", place_of(replace(node, source=None), first.iteration))
+            yield Paragraph("  first", place_of(replace(node, source=None), first.iteration, report))
         else:
-            yield Paragraph(f"Fault {count}", place_of(node, first.iteration))
+            yield Paragraph(f"Fault {count}", place_of(node, first.iteration, report))
         yield from _diagnosis(report, first)
     if rest := [f"{kind[0].cause} at {kind[0].node}" for kind in kinds[most or len(kinds) :]]:
         yield Paragraph("More", f"{listed(rest, 3)}. --all shows every fault.")
     if not kinds:
-        yield Paragraph("Culprit", place_of(report.by_name[culprit.node], culprit.iteration))
+        yield Paragraph("Culprit", place_of(report.by_name[culprit.node], culprit.iteration, report))
         yield from _diagnosis(report, culprit)
     if noise := report.noise:
         left = f"is off by {relative(noise.l2)}" if noise.l2 else "has no error"

@@ -10,12 +10,13 @@ from ..phrases import number, percent
 from ..report import Report
 from .findings import Paragraph, findings, headline
 from .marks import VERDICT_STYLES, error_text, plain, share_text, worst_grids
+from .step_lines import plot_lines, table_lines, text_lines
 from .tree import tree_lines
 
 _SCREEN_LINES, _LEAST_TREE_LINES, _MOST_TREE_LINES = 40, 12, 22
 _LABEL = 10
 _LABEL_STYLES = {"Culprit": "bold red", "Fault": "bold red", "UNCHECKED": "bold yellow reverse", "Note": "dim"}
-_TABLE_ROWS, _FAULTS = 5, 3
+_TABLE_ROWS, _FAULTS, _TEXTS, _PLOT_ROWS = 5, 3, 2, 3
 
 
 def paragraph_lines(paragraphs: Iterable[Paragraph], console: Console) -> list[Text]:
@@ -47,12 +48,20 @@ def report_lines(report: Report, console: Console, every_node: bool = False) -> 
     lines = answer_lines(report, console, None if every_node else _FAULTS)
     most = None if every_node else _TABLE_ROWS
     ranking = _ranking(report, console.width, most) if report.setup.options.get("rank") else []
+    for part in _steps(report, console, every_node):
+        lines += [Text(), *part] if part else []
     for table in ranking, _quantization(report, console.width, most):
         lines += [Text(), *table] if table else []
     if report.nodes and (every_node or any(node.total is not None for node in report.nodes)):
         room = None if every_node else max(min(_SCREEN_LINES - len(lines) - 1, _MOST_TREE_LINES), _LEAST_TREE_LINES)
         lines += [Text(), *tree_lines(report, console.width, room)]
     return lines
+
+
+def _steps(report: Report, console: Console, in_full: bool) -> Iterable[list[Text]]:
+    yield text_lines(report, console, console.width, None if in_full else _TEXTS)
+    yield plot_lines(report, console.width, _PLOT_ROWS) if report.steps[1:] else []
+    yield table_lines(report) if in_full else []
 
 
 def short_report(report: Report) -> str:

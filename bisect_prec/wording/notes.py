@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ..diagnose.faults import Faults
-from ..experiment import Case
+from ..experiment import Case, Course
 from ..graph.model import Node
 from ..judge.judgement import Outcome
 from ..judge.metrics import COUNT
@@ -31,7 +31,8 @@ def on_batches(screening: Screening, shown: Placed, rows: int | None) -> Iterato
 
 def on_left_out(outcome: Outcome, case: Case) -> Iterator[str]:
     """All that the verdict does not cover."""
-    if ignored := [name for name in case.model.graph.outputs if name not in case.judge.outputs]:
+    ignored = [name for name in case.model.graph.outputs if name not in case.judge.outputs]
+    if ignored and not isinstance(case.batch, Course):
         yield f"Not judged: {listed(ignored)}."
     totals = {name: math.prod(j.shapes[1]) for name, j in outcome.judgements.items()}
     counts = {name: j.sums[COUNT] for name, j in outcome.judgements.items()}

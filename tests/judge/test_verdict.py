@@ -282,7 +282,7 @@ def test_an_ordinary_network_and_values_on_a_threshold_raise_no_doubt():
         ({"judge": "logit"}, "matches no output. The model has logits, side"),
         ({"metric": "z*=l2"}, "matches no output. The model has logits, side"),
         ({"judge": "side", "metric": "logits=kl"}, "--judge leaves out"),
-        ({"precission": "float16"}, "no option precission. Choose from precision, rtol"),
+        ({"precission": "float16"}, "no option precission. Choose from precision, "),
         ({"rtol": "0.1"}, "rtol takes float"),
         ({"batch_size": 2.5}, "batch_size takes int"),
         ({"metric": [0.1]}, "metric takes str"),

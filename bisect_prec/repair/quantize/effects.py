@@ -30,9 +30,8 @@ def effects_of(case: Case, layers: Sequence[Layer], recipe: Recipe) -> Effects:
     rng = np.random.default_rng(0)
     for name in case.judge.outputs:
         if is_float(got := backward.outputs[name]):
-            weights = case.target.norm_weights(name)
             for direction in range(_DIRECTIONS):
-                backward.seed(direction, got, weights * rng.choice([-1, 1], got.shape))
+                backward.seed(direction, got, _seed(case, name, rng.choice([-1, 1], got.shape)))
     effects: Effects = defaultdict(float)
     for visit in backward.visits():
         if layer := layer_of.get(visit.step.node):
@@ -42,6 +41,18 @@ def effects_of(case: Case, layers: Sequence[Layer], recipe: Recipe) -> Effects:
                     error = np.nan_to_num(_own_error(case, visit.step, recipe, bits), posinf=0, neginf=0)
                     effects[layer.weight, bits] += _squared_effect(error, cotangents, visit.step.outputs[0])
     return effects
+
+
+def _seed(case: Case, output: str, signs: Array) -> Array:
+    """For the relative L2 error or, under a metric of classes, for the variance of the error among likely classes."""
+    weights = case.target.norm_weights(output)
+    if not any(metric.needs_classes for metric in case.judge.outputs[output]):
+        return np.asarray(weights * signs)
+    logits = np.where(weights > 0, case.expected[output], -1e300)
+    likely = np.exp(logits - logits.max(-1, keepdims=True))
+    likely /= likely.sum(-1, keepdims=True)
+    draws = np.sqrt(likely) * signs * (weights > 0)
+    return np.asarray(draws - likely * draws.sum(-1, keepdims=True))
 
 
 def _squared_effect(error: Array, cotangents: Sequence[Array], exact: Array) -> float:

@@ -83,7 +83,8 @@ def climb(rungs: Sequence[Rung], probe: Probe, goal: float) -> None:
             # Each miss shows that the effects promise too much, so the next guess aims lower.
             guess = _first_under(rungs, low, high, probe, goal * 0.9**count) if count < _GUESSES else high - 1
         else:
-            guess = _first_under(rungs, low, high, probe, goal) if count < _GUESSES else (low + high) // 2
+            # Every other probe halves the range, in case one layer does the harm that the effects spread.
+            guess = _first_under(rungs, low, high, probe, goal) if count % 2 else (low + high) // 2
         # Rungs that cost next to nothing come along.
         while guess + 1 < high and rungs[guess + 1].bytes - rungs[low + 1].bytes <= close / 2:
             guess += 1

@@ -16,6 +16,7 @@ from ..findings import findings, headline, place_of
 from ..links import Links
 from ..terms import TERMS
 from .data import page_data
+from .steps import steps_section
 
 _SCRIPTS = "items.js", "chart.js", "tree.js", "lists.js", "detail.js", "page.js"
 
@@ -34,6 +35,7 @@ def render_html(report: Report) -> str:
         verdict=report.verdict,
         headline=_text(" ".join(headline(report))),
         findings="\n".join(_findings(report, links)),
+        steps=steps_section(report),
         terms="\n".join(f"<dt>{_text(term)}</dt><dd>{_text(meaning)}</dd>" for term, meaning in TERMS.items()),
         style=style,
         script=script,

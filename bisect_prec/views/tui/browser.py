@@ -43,7 +43,8 @@ class Browser(Screen[None], inherit_bindings=False):
         super().__init__()
         self.outline = Outline(report)
         self.wide: set[int] = set()
-        self.pane = PANES[0]
+        self.pane_names = PANES if report.steps else PANES[:-1]
+        self.pane = "Steps" if report.steps else PANES[0]
         self.message = Text()
         self._history: list[Item] = []
         self._matches: Sequence[int] = ()
@@ -104,6 +105,8 @@ class Browser(Screen[None], inherit_bindings=False):
             return self.panes.probes(self.node, room.width)
         if self.pane == "Shares":
             return [*self.panes.note(about_shares(self.report), room.width), *self.shares.lines(item, room.width)]
+        if self.pane == "Steps":
+            return self.panes.steps(room.width, room.height)
         if self.pane == "Findings":
             return self.panes.findings(room.width)
         return self.panes.module(item, room.width) if isinstance(item, Group) else self.panes.node(item, room.width)
@@ -115,9 +118,10 @@ class Browser(Screen[None], inherit_bindings=False):
         return [clickable(line, f"pane({PANES.index('Findings')})")]
 
     def _tab_lines(self, room: Size) -> list[Text]:
+        gap = " " * (sum(len(name) + 4 for name in self.pane_names) <= room.width)
         tabs = (
-            clickable(Text(f" {i + 1} {name} ", "bold reverse" if name == self.pane else ""), f"pane({i})")
-            for i, name in enumerate(PANES)
+            clickable(Text(f"{gap}{i + 1} {name} ", "bold reverse" if name == self.pane else ""), f"pane({i})")
+            for i, name in enumerate(self.pane_names)
         )
         return [Text.assemble(*tabs)]
 
@@ -295,12 +299,14 @@ class Browser(Screen[None], inherit_bindings=False):
             self.action_go(index, f"n and N go through all {len(self._matches):,}." if len(self._matches) > 1 else "")
 
     def action_pane(self, position: int) -> None:
+        if position >= len(self.pane_names):
+            return self.complain("This model did not run in steps. --state and --decode do that.")
         self.pane = PANES[position]
         self.detail.show_from(0)
         self.follow()
 
     def action_next_pane(self, direction: int) -> None:
-        self.action_pane((PANES.index(self.pane) + direction) % len(PANES))
+        self.action_pane((PANES.index(self.pane) + direction) % len(self.pane_names))
 
     def action_read(self, direction: int) -> None:
         self.detail.show_from(self.detail.top + direction * max(self.detail.size.height // 2, 1))

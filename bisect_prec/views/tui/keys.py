@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from textual.binding import Binding, BindingType
 
-PANES = ("Detail", "Heat map", "Probes", "Findings", "What-if", "Shares")
+PANES = ("Detail", "Heat map", "Probes", "Findings", "What-if", "Shares", "Steps")
 
 
 class Keys(NamedTuple):
@@ -39,7 +39,7 @@ SECTIONS = {
     ),
     "View": (
         Keys(
-            "1-6 Tab",
+            "1-7 Tab",
             "choose a pane",
             {"tab": "next_pane(1)", "shift+tab": "next_pane(-1)"}
             | {str(i + 1): f"pane({i})" for i in range(len(PANES))},

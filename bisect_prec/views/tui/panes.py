@@ -10,10 +10,11 @@ from rich.text import Text
 from ...grouping import Group
 from ...phrases import counted, listed, percent
 from ...report import NodeResult, OutputResult, Report
-from .. import details
+from .. import details, step_lines
 from ..findings import Paragraph, findings, headline
 from ..links import Links
 from ..marks import BARS, VERDICT_STYLES, drift_of, drift_style, error_text, plain, share_text
+from ..steps import sentences
 from .heatmap import HeatMap
 from .lines import HIGHLIGHT, link
 
@@ -97,6 +98,16 @@ class Panes:
             if paragraph.label.startswith("Fault"):
                 lines.append(self._way_to(*next(kinds), width))
         return lines
+
+    def steps(self, width: int, height: int) -> list[Text]:
+        report = self._report
+        parts = (
+            step_lines.plot_lines(report, width, min(max(height // 3, 3), 10)),
+            self._paragraphs((Paragraph(label, text) for label, text in sentences(report)), width),
+            step_lines.text_lines(report, self._console, width),
+            step_lines.table_lines(report),
+        )
+        return [line for part in parts if part for line in (Text(), *part)][1:]
 
     def _way_to(self, kind: int, faults: Sequence[int], width: int) -> Text:
         line = Text.assemble((f"{'  go to':{_LABEL}}", "dim"))

@@ -1,0 +1,1 @@
+"""Models that run in steps: streams with a state, and language models with a cache."""

@@ -1,0 +1,68 @@
+"""A run in steps as lines of text, for the terminal and the TUI."""
+
+import math
+
+from rich.console import Console
+from rich.text import Text
+
+from ..phrases import number, printable
+from ..report import Report
+from .marks import BARS, plain
+from .steps import curve_of, generated, is_decoding, mark_of, marked, token_text
+
+_AXIS, _WIDEST_BAR, _PROMPT_END = 10, 4, 60
+_STYLES = {None: "green", "fails": "red", "damage": "red", "near tie": "yellow"}
+_MARKERS = {"damage": "▲", "near tie": "△"}
+
+
+def plot_lines(report: Report, width: int, rows: int) -> list[Text]:
+    """Error against step, on a log scale."""
+    room = max(width - _AXIS, 10)
+    curve, last = curve_of(report, room), max(step.step for step in report.steps)
+    each = min(room // len(curve.columns), _WIDEST_BAR)
+    levels = [math.ceil(8 * rows * curve.height(error)) for error in curve.errors]
+    styles = [_STYLES[mark_of(step)] for step in curve.columns]
+    worst = ", worst prompt" * bool(report.steps[-1].sample)
+    lines = [Text.assemble(("Error against step", "bold"), (f"  {curve.measure}{worst}, log scale", "dim"))]
+    for row in reversed(range(rows)):
+        label = number(10.0 ** (curve.high if row else curve.low), 1) if row in (0, rows - 1) else ""
+        cells = ((" " + BARS)[min(max(level - 8 * row, 0), 8)] * each for level in levels)
+        lines.append(Text.assemble((f"{label:>{_AXIS - 1}} ", "dim"), *zip(cells, styles, strict=True)))
+    if any(map(mark_of, curve.columns)):
+        markers = (_MARKERS.get(mark, "^" * each if mark else "").ljust(each) for mark in map(mark_of, curve.columns))  # type: ignore[arg-type]
+        label = "changed" if is_decoding(report) else "fails"
+        lines.append(Text.assemble((f"{label:>{_AXIS - 1}} ", "dim"), *zip(markers, styles, strict=True)))
+    end = f"{last:,}".rjust(max(each * len(levels) - 1, 3)) if last else ""
+    legend = [f"{marker} {mark}" for mark, marker in _MARKERS.items() if mark in map(mark_of, curve.columns)]
+    axis = f"{'step':>{_AXIS - 1}} 0{end}"
+    start, key = _AXIS + 4, "  ".join(legend)
+    if axis[start : start + len(key) + 2].isspace():
+        axis = axis[:start] + key + axis[start + len(key) :]
+    return [*lines, Text(axis, "dim")]
+
+
+def text_lines(report: Report, console: Console, width: int, most: int | None = None) -> list[Text]:
+    """The reference's text, with the subject's token beside each one that changes."""
+    lines: list[Text] = []
+    for prompt, steps in list(generated(report))[:most]:
+        end = prompt if len(prompt) <= _PROMPT_END else "…" + prompt[-_PROMPT_END:]
+        pieces = ((marked(step), f"bold {_STYLES[step.change]}" if step.change else "") for step in steps)
+        body = Text.assemble((printable(end), "dim"), *pieces).wrap(console, max(width - _AXIS, 20))
+        label = f"Text {steps[0].sample}" if steps and report.prompts[1:] else "Text"
+        lines += [Text.assemble((("" if i else label).ljust(_AXIS), "bold"), line) for i, line in enumerate(body)]
+    return lines
+
+
+def table_lines(report: Report) -> list[Text]:
+    """Every token."""
+    if not is_decoding(report):
+        return []
+    lines = [Text(f"{'step':>6}{'KL':>9}{'margin':>9}  token", "bold")]
+    for step in report.steps:
+        place = f"{step.sample}:{step.step}" if report.steps[-1].sample else step.step
+        figures = f"{place:>6}{number(step.kl or 0, 2):>9}{number(step.margin or 0, 2):>9}"
+        change = f" → {token_text(step.subject_token, step.subject_text)}, {step.change}" if step.change else ""
+        lines.append(
+            plain(f"{figures}  {token_text(step.token, step.text)}{change}", _STYLES[step.change] * bool(change))
+        )
+    return lines
