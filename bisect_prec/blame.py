@@ -26,6 +26,10 @@ from .settings import Settings
 from .wording import notes
 from .wording.causes import evidence_of, remedy_of
 
+_UNSEARCHED = (
+    "No culprit is named: the outputs pass, and the model cannot be cut at a crossing inside a body or a step."
+)
+
 
 class Investigation(NamedTuple):
     report: Report
@@ -39,6 +43,7 @@ def blame(
     case, others = screening.case, screening.worst[1:]
     if settings.strict and not fails and (inner := _up_to_the_crossing(case, traced)):
         case, traced, others, fails = inner, replace(traced, outcome=inner.whole()), [], True
+    is_unsearched = settings.strict and not fails and bool(traced.first_crossing)
     faults, shares, leader = _search(case, traced, others, fails, settings, with_shares)
     while leader and (segment := _unopened(faults, leader)):
         if segment.evidence == Unopened(too_wide=True):
@@ -65,7 +70,7 @@ def blame(
         noise=_noise(faults.noise) if listed and faults.noise else None,
         probes=faults.probes,
         row_groups=_row_groups(faults, screening) if report.failing_rows else (),
-        notes=(*notes.on_probes(faults.probes), *notes.on_faults(faults)),
+        notes=(*notes.on_probes(faults.probes), *notes.on_faults(faults), *[_UNSEARCHED] * is_unsearched),
     )
     report = _with_shares(report, shares, faults, settings.rank) if shares else report
     return Investigation(report, tuple(faults.findings))

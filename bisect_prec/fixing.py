@@ -73,6 +73,7 @@ class Fixer:
                     other = max((draw.ratio(written.trial, in_full=True) for draw in unseen.draws), default=0.0)
                     if ratio > 1 or (other > min(max(MARGIN, 1.1 * ratio), 1) and not is_plain):
                         raise _Rejected
+                    self._notes += [fixes.on_failing_elsewhere(other)] if other > 1 else []
                     verified = Verified(unseen.kind, len(unseen.draws), other) if unseen.draws else None
                     return replace(self._result(kept.nodes, path, written, ratio), unseen=verified)
             except _Rejected:

@@ -1,8 +1,11 @@
 """Numbers and names as the messages show them."""
 
 import math
+import os
+import re
+import shlex
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def number(value: float | str, digits: int = 3) -> str:
@@ -66,3 +69,16 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(ascii(c)[1:-1] if unicodedata.category(c)[0] == "C" or c in "\u2028\u2029" else c for c in text)
+
+
+def command(words: Iterable[str]) -> str:
+    """As this system's shell reads them back."""
+    return " ".join(map(quoted_for_cmd if os.name == "nt" else shlex.quote, words))
+
+
+def quoted_for_cmd(word: str) -> str:
+    """cmd.exe knows only double quotes, and expands %NAME% even inside them."""
+    if re.fullmatch(r"[\w@+=:,./\\-]+", word):
+        return word
+    parts = (re.sub(r'(\\*)("|\Z)', r"\1\1\2\2", part) for part in word.split("%"))
+    return "^%".join(f'"{part}"' for part in parts)

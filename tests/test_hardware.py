@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -12,6 +14,7 @@ import pytest
 from bisect_prec import InputError, analyze, fix, save_repro
 from bisect_prec.graph.load import load_model
 from bisect_prec.numerics.formats import FLOAT64
+from bisect_prec.phrases import quoted_for_cmd
 from bisect_prec.reference import run_reference
 from bisect_prec.reference.formulas import _FORMULAS
 from bisect_prec.runtime import builds, deployment, rehearsal
@@ -215,3 +218,26 @@ def test_a_native_crash_is_reported_with_the_optimiser_at_fault(monkeypatch, tmp
     monkeypatch.setattr(deployed, "rehearse", crashes_in_one)
     with pytest.raises(InputError, match=r"crashes .* disabled_optimizers=\['GemmSumFusion'\]"):
         analyze(*rms_norm(), deployed=True)
+
+
+def test_the_recipe_beside_another_build_installs_all_but_onnxruntime():
+    root = Path(__file__).parent.parent
+    wanted = tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"]
+    listed = (root / "requirements-beside-onnxruntime.txt").read_text().splitlines()[1:]
+    assert listed == [line for line in wanted if not line.startswith("onnxruntime")]
+
+
+@pytest.mark.parametrize(
+    ("word", "typed"),
+    [
+        (r"C:\models\a.onnx", r"C:\models\a.onnx"),
+        ("my model.onnx", '"my model.onnx"'),
+        ("x:[1,3]&calc", '"x:[1,3]&calc"'),
+        ('say "hi"', '"say ""hi"""'),
+        ("my folder\\", '"my folder\\\\"'),
+        ("%PATH%", '""^%"PATH"^%""'),
+        ("", '""'),
+    ],
+)
+def test_words_are_quoted_for_cmd_exe(word, typed):
+    assert quoted_for_cmd(word) == typed

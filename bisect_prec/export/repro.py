@@ -29,12 +29,14 @@ from ..graph.types import FLOAT_TYPES
 from ..judge.judge import Judge
 from ..numerics.formats import widen
 from ..phrases import counted, listed, printable
+from ..reference.formulas import OPSET
 from ..repair.piece import Piece, case_of, record
 from ..repair.shrink import shrink
 from ..report import Culprit, Report
 from ..runtime.deployment import Deployment
 from ..runtime.sessions import OPTIMIZATION_LEVELS
 from ..search.budget import Budget
+from ..subjects.spelled import spelled_out
 from .arrays import write_npz
 from .repro_rules import as_script, rules_of
 
@@ -135,6 +137,9 @@ def _standalone(piece: Piece, case: Case) -> Model:
     if "optimizers" in case.subject.can:
         return model
     precision = case.emulation.precision
+    if inner := case.emulation.inner:
+        model = at_opset(model, OPSET) if model.opsets.get("", 13) < OPSET else model
+        model = spelled_out(model, piece.feeds, case.reference, inner)
     floats = [
         (node, slot)
         for node in model.nodes

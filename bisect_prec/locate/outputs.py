@@ -1,6 +1,5 @@
 """What the report says of each output."""
 
-import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +12,7 @@ from ..judge.judgement import Judgement, Outcome
 from ..judge.metrics import COUNT, ELEMENTWISE, SIGNAL, Metric
 from ..numerics.error import as_tensor, mask_applies
 from ..numerics.formats import Format, is_float
-from ..phrases import number, rounded_up
+from ..phrases import command, number, rounded_up
 from ..report import MetricResult, OutputResult, Soundness
 from .measure import element
 
@@ -70,7 +69,7 @@ def _passing_flags(name: str, judgement: Judgement, judge: Judge) -> str | None:
     if metric != ELEMENTWISE:
         limit = None if metric.function else _passing_limit(metric, judgement.value(metric))
         scope = f"{name}=" if len(set(judge.outputs.values())) > 1 else ""
-        return None if limit is None else f"--metric {shlex.quote(f'{scope}{metric.name}:{limit:.12g}')}"
+        return None if limit is None else command(["--metric", f"{scope}{metric.name}:{limit:.12g}"])
     ratio = judgement.peaks[ELEMENTWISE]
     if not np.isfinite(ratio):
         return None

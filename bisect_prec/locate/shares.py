@@ -204,6 +204,6 @@ class _OwnError:
             *(case.reference.run(node, x, iteration) for x in (rounded, inputs)),
         )
         return [
-            exact + _difference(got, base) if _are_alike(got, base) and _are_alike(got, exact) else got
+            np.asarray(exact + _difference(got, base)) if _are_alike(got, base) and _are_alike(got, exact) else got
             for got, base, exact in zip(*runs, strict=True)
         ]

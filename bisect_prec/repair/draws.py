@@ -14,10 +14,11 @@ import numpy as np
 
 from ..errors import InputError
 from ..experiment import Case
-from ..graph.model import Value
+from ..graph.model import Model, Value, Values
 from ..judge.judgement import Outcome, pooled
 from ..locate.undefined import has_unexplained_nan
-from ..numerics.formats import is_float
+from ..numerics.formats import Array, is_float
+from ..reference.registry import operator_of
 
 Cases = Callable[[], Iterable[Case]]
 Trial = Callable[[Case], Outcome]
@@ -75,6 +76,7 @@ def nudged(given: Draw, seeds: Iterable[int]) -> Unseen:
         for count, case in enumerate(given.cases()):
             rng, feeds = np.random.default_rng([seed, count]), case.batch.feeds
             moved = {name: x if name == case.bench.mask else _nudged(x, rng) for name, x in feeds.items()}
+            moved |= {name: _reordered(feeds, name, rng) for name in _token_inputs(case.model, feeds)}
             other = Case(case.bench, replace(case.batch, feeds=moved), case.progress)
             if any(x is not feeds[name] for name, x in moved.items()) and _is_defined(other):
                 yield other
@@ -89,12 +91,39 @@ def _is_defined(case: Case) -> bool:
         return False
 
 
+def _token_inputs(model: Model, feeds: Values) -> Iterator[str]:
+    """Sequences of integers that pick rows of a table. Flags and positions are none."""
+
+    def picks_rows(name: str) -> bool:
+        for node in model.consumers.get(name, ()):
+            if node.op == "EmbedLayerNormalization" or (node.op.startswith("Gather") and node.inputs[1] == name):
+                return True
+            operator = operator_of(node)
+            if (node.op == "Cast" or (operator and operator.moves)) and any(map(picks_rows, node.outputs)):
+                return True
+        return False
+
+    for name, x in feeds.items():
+        is_sequence = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.ndim and len(np.unique(x)) > 2
+        if is_sequence and not np.isin(np.diff(x), (0, 1)).all() and picks_rows(name):
+            yield name
+
+
+def _reordered(feeds: Values, name: str, rng: np.random.Generator) -> Array:
+    """Tokens change places in their row. Padding stays under its mask."""
+    tokens, live = feeds[name].copy(), np.ones(feeds[name].shape, bool)
+    for x in feeds.values():
+        if np.shape(x) == tokens.shape and np.isin(x, (0, 1)).all() and np.any(x, -1).all():
+            live &= x != 0
+    for row in np.ndindex(tokens.shape[:-1]):
+        tokens[row][live[row]] = rng.permutation(tokens[row][live[row]])
+    return np.asarray(tokens)
+
+
 def _nudged(x: Value, rng: np.random.Generator) -> Value:
-    """Reals move a little, inside their range. Tokens change places. Masks, flags and sizes stay."""
-    if not isinstance(x, np.ndarray) or not x.ndim or not (is_float(x) or x.dtype.kind in "iu"):
+    """Reals move a little, inside their range. Masks, flags and sizes stay."""
+    if not is_float(x) or not x.ndim:
         return x
-    if not is_float(x):
-        return rng.permuted(x, axis=-1) if x.shape[-1] > 4 and len(np.unique(x)) > 2 else x
     values = np.where(np.isfinite(x), x, 0).astype(np.float64)
     # A table's columns each have a scale of their own.
     axis = 0 if x.ndim == 2 and len(x) > 1 else None

@@ -1,11 +1,10 @@
 """The result of `gradcheck` in words."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 
 from ..extras.gradcheck.check import Entry, GradientCheck
 from ..extras.gradcheck.roles import Gradient, Roles
-from ..phrases import counted, listed, number, percent, told_apart
+from ..phrases import command, counted, listed, number, percent, told_apart
 from ..report import Report, Verdict
 from .findings import Paragraph, headline
 
@@ -23,7 +22,7 @@ def gradcheck_paragraphs(
         yield Paragraph("Rounding", " ".join(headline(rounding)))
     if any(check.finding == "wrong" for check in checks):
         yield Paragraph("Note", "If that reading is not what the graph means, correct these flags:")
-        yield Paragraph("", shlex.join(_role_flags(roles)), is_command=True)
+        yield Paragraph("", command(_role_flags(roles)), is_command=True)
 
 
 def _answer(checks: Sequence[GradientCheck], rounding: Report) -> str:

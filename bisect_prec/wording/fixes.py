@@ -15,6 +15,11 @@ def on_interface(written: Model, widening: Widening) -> Iterator[str]:
     fmt = widening.case.format
     if widening.formless:
         yield f"Kept because they compute sizes or have no {fmt.name} form: {listed(widening.formless)}."
+    if widening.ruined_on_cuda:
+        yield (
+            f"Kept because CUDA's kernels work in {fmt.name} inside, which ruins them on this data: "
+            f"{listed(widening.ruined_on_cuda)}."
+        )
     defaults = [name for name in written.overridable if FLOAT_TYPES.get(written.types[name], fmt) is not fmt]
     if sum(bytes_of(written.weights[name]) for name in defaults) > 1e5:
         yield f"Inputs with defaults keep their types: {listed(defaults)}. --narrow-io narrows them too."
@@ -36,6 +41,13 @@ def on_rejection(ratio: float, other: float) -> str:
     return (
         f"Each set that passes on this data leaves no margin on other data ({number(other, 2)}x the tolerance), "
         "so its pass is luck. Loosen the tolerance, or give more data."
+    )
+
+
+def on_failing_elsewhere(ratio: float) -> str:
+    return (
+        f"The model passes on this data with no node kept wide, and fails on other data ({number(ratio, 2)}x the "
+        "tolerance). Run fix with more data before you ship it."
     )
 
 

@@ -102,3 +102,9 @@ def test_a_harmless_mask_paints_no_inf_on_the_tree(cli, tmp_path):
     model = parse(text, mask=np.triu(np.full((8, 8), -3.4e38, np.float32), 1))
     done = cli(*save(tmp_path, model, {"x": normal(8, 8)}), "--precision", "float16")
     assert done.code == 0 and "inf" not in done.out
+
+
+def test_an_output_without_axes_has_shares():
+    model = parse("g (float[64] x) => (float y) { t = Tanh(x) s = ReduceSum<keepdims = 0>(t) y = Exp(s) }")
+    report = analyze(model, normal(64, scale=0.3), precision="float16", rank=True)
+    assert sum(node.share for node in report.nodes) == pytest.approx(1)
