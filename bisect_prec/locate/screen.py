@@ -157,7 +157,9 @@ def screen(
         rows = batch.rows_of(case.judged)
         rows = rows and (batch.real_rows or rows)
         ratios.append(None if rows is None else outcome.row_ratios(rows))
-        _remember(screening, Placed(replace(batch, first_row=starts[-1]), starts[-1], outcome.ratio), case)
+        # A recording knows the batches that it has served by their identity.
+        placed = batch if "tensors" in bench.subject.can else replace(batch, first_row=starts[-1])
+        _remember(screening, Placed(placed, starts[-1], outcome.ratio), case)
         starts.append(starts[-1] + (1 if rows is None else rows))
     screening.outcome = whole = pooled(outcomes)
     if len(by_batch := [part for part in ratios if part is not None]) == len(ratios):
