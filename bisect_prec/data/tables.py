@@ -30,9 +30,10 @@ class Table:
         self.label = str(source) if isinstance(source, Path) else "The table"
         self._source, self._note = source, note
         self._delimiter = DELIMITERS.get(table_format(source) or "") if isinstance(source, Path) else None
-        self._indices: list[Any] = []
+        self._indices: list[str] = []
+        self._ranges: list[dict[str, Any]] = []
         with self._reading():
-            self.names: list[str] = self._header() if self._delimiter else self._schema().names
+            self.names: list[str] = self._header() if self._delimiter else self._stored_names()
 
     def is_index(self, position: int) -> bool:
         """Whether a column only numbers the rows, as pandas and R save them, or is a spreadsheet's margin."""
@@ -43,7 +44,7 @@ class Table:
         """These columns, so many rows at a time."""
         first = 0
         with self._reading():
-            for piece in _regrouped((batch.select(positions) for batch in self._batches()), rows):
+            for piece in _regrouped((batch.select(positions) for batch in self._with_ranges(self._batches())), rows):
                 cells = map(_without_apostrophes, piece.columns) if self._delimiter else piece.columns
                 yield [Column(self.names[p], x, self.label, first) for p, x in zip(positions, cells, strict=True)]
                 first += len(piece)
@@ -54,15 +55,28 @@ class Table:
         separator = "tabs" if self._delimiter == "\t" else "commas"
         return f"Its first line must name the columns, with {separator} between them." * bool(self._delimiter)
 
-    def _schema(self) -> Any:
+    def _stored_names(self) -> list[str]:
         if isinstance(self._source, Path):
             with pa.OSFile(str(self._source)) as stream:
                 schema = pyarrow.parquet.ParquetFile(stream).schema_arrow
         else:
             self._source = pa.RecordBatchReader.from_stream(self._source).read_all()
             schema = self._source.schema
-        self._indices = (schema.pandas_metadata or {}).get("index_columns", [])
-        return schema
+        indices = (schema.pandas_metadata or {}).get("index_columns", [])
+        self._ranges = [index for index in indices if isinstance(index, dict) and index.get("name")]
+        ranged = [str(index["name"]) for index in self._ranges]
+        self._indices = [index for index in indices if isinstance(index, str)] + ranged
+        return [*schema.names, *ranged]
+
+    def _with_ranges(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """pandas stores an evenly spaced index by its ends, even if it was made from a column."""
+        first = 0
+        for batch in batches:
+            for index in self._ranges:
+                values = range(index["start"], index["stop"], index["step"])[first : first + len(batch)]
+                batch = batch.append_column(str(index["name"]), pa.array(values, pa.int64()))
+            first += len(batch)
+            yield batch
 
     def _batches(self) -> Iterator[Any]:
         if self._delimiter:
@@ -118,7 +132,7 @@ class Table:
             yield
         except MemoryError:
             raise
-        except (pa.ArrowException, OSError, ValueError, TypeError, OverflowError) as error:
+        except (pa.ArrowException, OSError, ValueError, TypeError, KeyError, OverflowError) as error:
             reason = " ".join(map(str, error.args))
             if self._delimiter and ("UTF8" in reason or "\0" in reason):
                 raise self._not_utf8() from error
