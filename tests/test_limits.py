@@ -54,7 +54,7 @@ def doublings(count):
 )
 def test_every_operator_is_refused_before_it_allocates(body, tmp_path):
     weights = {"axes": np.array([0, 1]), "kernel": normal(1, 1, 1, 1), "shape": np.array([60_000] * 2)}
-    model, feeds = on_a_column(body, **weights, zero=0, far=1e9, step=0.25, scales=[1, 60_000])
+    model, feeds = on_a_column(body, **weights, zero=0, far=1e9, step=0.25, scales=[60_000, 1])
     done = limited(*save(tmp_path, model, feeds))
     assert done.returncode == 2 and "over the limit of 1,000,000,000" in done.stderr and "--max-elements" in done.stderr
 
