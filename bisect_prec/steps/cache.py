@@ -16,8 +16,8 @@ from ..phrases import listed
 from ..reference.engine import Reference
 from .feedback import as_flags, described, likely_states, shape_of
 
-TOKENS, MASK = "input_ids", "attention_mask"
-_DERIVED = (MASK, "position_ids", "cache_position", "use_cache_branch")
+TOKENS, MASK, BRANCH = "input_ids", "attention_mask", "use_cache_branch"
+_DERIVED = (MASK, "position_ids", "cache_position", BRANCH)
 _PAST = re.compile(r"past(_key_values)?(?=[._])")
 
 
@@ -100,7 +100,7 @@ class Decoder:
             MASK: mask,
             "position_ids": np.maximum(np.cumsum(mask, -1, dtype=int) - 1, 0)[:, -count:],
             "cache_position": np.arange(past, past + count),
-            "use_cache_branch": np.full((1,) * len(shape_of("use_cache_branch", self.model) or ()), past > 0),
+            BRANCH: np.full((1,) * len(shape_of(BRANCH, self.model) or ()), past > 0),
         }
         return {name: x.astype(self._dtype(name)) for name, x in values.items() if name in self.model.graph.inputs}
 

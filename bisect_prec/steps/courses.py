@@ -53,6 +53,8 @@ class Stepped(Course):
     schedule: Schedule
     kept: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
     """For each output, its rows by step."""
+    whole: "Stepped | None" = None
+    """If these are only the first steps of a stream, all of it."""
 
     def start(self, model: Model, feeds: Values) -> SteppedRun:
         state = {name: feeds[name] for name in self.schedule.states}

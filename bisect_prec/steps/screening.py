@@ -9,21 +9,27 @@ import numpy as np
 from ..data.dataset import Batch, Dataset
 from ..errors import InputError
 from ..experiment import Bench, Case
+from ..investigate import investigate
 from ..judge.metrics import COUNT
 from ..locate.screen import Placed, Screening
 from ..locate.undefined import has_unexplained_nan
 from ..numerics.error import deviation
-from ..phrases import counted, listed, relative
+from ..phrases import counted, listed, percent, relative
 from ..progress import Progress
-from ..report import Report, StepResult
+from ..report import Noise, Report, StepResult
 from ..settings import Settings
-from .cache import TOKENS, Decoder
-from .courses import OnePass, Stepped
+from .cache import BRANCH, TOKENS, Decoder
+from .courses import Cycle, OnePass, Stepped
 from .datasets import Prompts, SteppedData
+from .trials import SteppedWidening, in_full
 from .walk import walk
 
-# The searches hold this many elements of all outputs, and the trace measures nodes at this many steps.
-_KEPT_ELEMENTS, _TRACED_STEPS = 1 << 21, 200
+# The searches hold this many elements of all outputs.
+_KEPT_ELEMENTS = 1 << 21
+# The trace measures about this many runs of a node, at no fewer and no more than these steps.
+_TRACED_NODES, _LEAST_TRACED, _MOST_TRACED = 12_000, 4, 200
+# A stream with more runs of a node is searched first in its early steps, up to this part of its worst error.
+_LONG_STREAM, _ENOUGH_ERROR = 2_000, 0.2
 # Float64 in steps and in one pass differ by far less, and so does a float32 kernel that stands in for it.
 _SAME = 1e-4
 
@@ -40,13 +46,13 @@ class Steps:
         fed = {output for course in data.courses() for output in course.schedule.states.values()}
         if lacking := sorted(fed.difference(bench.subject.model.graph.outputs)):
             raise InputError(f"The reference model has no output {listed(lacking)}. Pass one with the same state.")
-        self._data, self._progress, self._notes = data, progress, list[str]()
+        self._data, self._settings, self._progress, self._notes = data, settings, progress, list[str]()
         ignored = [name for name in bench.subject.model.graph.outputs if name not in bench.judge.outputs]
         if ignored := [name for name in ignored if not (settings.decode and name in fed)]:
             self._notes.append(f"Not judged: {listed(ignored)}.")
         self._walk = found = walk(bench, data.courses(), progress)
         self.bench, self._failing = found.bench, next((step for step in found.steps if step.ratio > 1), None)
-        self.courses = [self._searched(course, settings.strict) for course in found.courses]
+        self.courses = [self._searched(course, sample) for sample, course in enumerate(found.courses)]
         self.batches: list[Batch] = list(self.courses)
         """The courses in the form that is searched."""
         worst = max(range(len(self.courses)), key=lambda i: (found.outcomes[i].ratio, found.outcomes[i].l2))
@@ -55,36 +61,63 @@ class Steps:
         case = self._in_one_pass(worst, data.decoder) if isinstance(data, Prompts) else None
         if case and isinstance(data, Prompts):
             self.batches = [OnePass.of(course, data.decoder) for course in self.courses]
-        case = case or Case(self.bench, self.courses[worst], progress)
+        case = case or Case(self.bench, self._shortened(self.courses[worst]), progress)
         self.screening = Screening(self.bench, self.batches.__iter__, progress, [Placed(case.batch)], found.outcome)
         self.screening.case = case
         # Only a reference with values that are not finite leaves some uncompared.
         if any(j.compared < j.sums[COUNT] for j in found.outcome.judgements.values()):
-            cases = (case if i == worst else Case(self.bench, b, progress) for i, b in enumerate(self.batches))
+            cases = (in_full(case) if i == worst else Case(self.bench, b, progress) for i, b in enumerate(self.batches))
             self.screening.undefined = next((each.batch for each in cases if has_unexplained_nan(each)), None)
 
-    def _searched(self, course: Stepped, strict: bool) -> Stepped:
-        """A long stream keeps its outputs, and has its nodes measured, only at some steps."""
-        names, steps, shapes = list(self.bench.judge.outputs), self._walk.steps, self._walk.shapes
+    def _searched(self, course: Stepped, sample: int) -> Stepped:
+        """A long course keeps its outputs, and has its nodes measured, only at some steps."""
+        names, count = list(self.bench.judge.outputs), course.schedule.count
+        steps = [step for step in self._walk.steps if step.sample == sample and step.step < count]
+        worst = max(steps, key=lambda step: (step.ratio, step.l2)).step
+        needed = {worst, *[step.step for step in steps if step.ratio > 1][:1]}
+        most = min(max(_TRACED_NODES // len(self.bench.subject.model.nodes), _LEAST_TRACED), _MOST_TRACED)
+        if count > most and not self._settings.strict:
+            course = replace(course, traced=frozenset({*_spread(list(range(count)), most), *needed}))
         if isinstance(self._data, Prompts):
             return course.keeping_all(names)
-        worst = max(steps, key=lambda step: (step.ratio, step.l2)).step
-        needed, kept = {worst, *([self._failing.step] if self._failing else [])}, {}
+        shapes, kept = self._walk.shapes[:count], {}
         for name in names:
             alike = [step for step, shape in enumerate(shapes) if shape[name] == shapes[worst][name]]
             most = _KEPT_ELEMENTS // len(names) // (prod(shapes[worst][name]) or 1)
             chosen = sorted({*_spread(alike, most), *needed.intersection(alike)})
             kept[name] = {step: row for row, step in enumerate(chosen)}
-        if partial := [f"{name} at {len(rows):,}" for name, rows in kept.items() if len(rows) < len(steps)]:
-            self._notes.append(f"Of {counted(len(steps), 'step')}, the searches saw {listed(partial, 3)}.")
-        if strict or course.schedule.count <= _TRACED_STEPS:
-            return replace(course, kept=kept)
-        traced = frozenset({*_spread(list(range(course.schedule.count)), _TRACED_STEPS), *needed})
-        self._notes.append(f"Every step was judged. The nodes' figures are from {len(traced):,} of them.")
-        return replace(course, kept=kept, traced=traced)
+        return replace(course, kept=kept)
+
+    def _shortened(self, course: Stepped) -> Stepped:
+        """Every probe runs all the steps again, so it pays to stop where the failure is plain."""
+        steps, schedule = self._walk.steps, course.schedule
+        is_long = schedule.count * len(self.bench.subject.model.nodes) > _LONG_STREAM
+        if not (self._failing and is_long and isinstance(schedule, Cycle)):
+            return course
+        ratio, l2 = (_ENOUGH_ERROR * max(column) for column in zip(*((s.ratio, s.l2) for s in steps), strict=True))
+        plain = next((step for step in steps if step.ratio >= max(ratio, 2) and step.l2 >= l2), steps[-1])
+        if 2 * (count := plain.step + 1) > schedule.count:
+            return course
+        first = self._searched(replace(course, schedule=replace(schedule, count=count), traced=None), 0)
+        return replace(first, whole=course)
+
+    def _confirmed(self, report: Report) -> Report:
+        """What the first steps showed stands only if its cure makes all of them pass."""
+        case = self.screening.case
+        if in_full(case) is case:
+            return report
+        if report.faults and report.noise:
+            cured = SteppedWidening(case, {}).trial({name for fault in report.faults for name in fault.keep})(case)
+            if not cured.fails and (name := cured.worst_output):
+                return replace(report, noise=Noise(name, cured.judgements[name].l2, cured.ratio))
+        self.screening.case = in_full(case)
+        self.screening.worst = [Placed(self.screening.case.batch)]
+        return investigate(self.screening, self._settings).report
 
     def _in_one_pass(self, sample: int, decoder: Decoder) -> Case | None:
         """A search costs one call of the model for each probe, and not one for each token, if that errs alike."""
+        if BRANCH in decoder.model.graph.inputs:  # one pass would run other nodes than the steps
+            return None
         case = Case(self.bench, OnePass.of(self.courses[sample], decoder), self._progress)
         try:
             logits = case.expected[decoder.logits]
@@ -113,9 +146,28 @@ class Steps:
     @property
     def limits(self) -> list[str]:
         """What `fix` cannot vouch for."""
-        return [note for note in self._notes if "the searches saw" in note]
+        count, kept = len(self._walk.steps), self.courses[0].kept.items()
+        partial = [f"{name} at {len(rows):,}" for name, rows in kept if len(rows) < count]
+        if isinstance(self._data, Prompts) or not partial:
+            return []
+        return [f"Of {counted(count, 'step')}, the searches saw {listed(partial, 3)}."]
+
+    def _on_the_steps(self, report: Report) -> Iterator[str]:
+        stalled = {name: part for name, part in self._walk.stalled.items() if part >= 0.5}
+        if stalled and report.verdict == "fail":
+            parts = listed([f"{percent(part)} of {name}" for name, part in stalled.items()], 3)
+            yield f"The state stalls: the last step leaves {parts} as it was, where float64 moves it."
+        yield from self.limits
+        course = self.screening.case.batch
+        if isinstance(course, Stepped) and (course.whole or course.traced):
+            count = course.schedule.count
+            some = [f"{len(course.traced):,}"] if course.traced else []
+            seen = " of ".join([*some, f"the first {count:,}" if course.whole else "them"])
+            cure = ", and so was the cure" * bool(course.whole)
+            yield f"Every step was judged{cure}. The nodes' figures are from {seen}."
 
     def added_to(self, report: Report) -> Report:
+        report = self._confirmed(report)
         steps, prompts = self._walk.steps, list[str]()
         first = self._failing
         if isinstance(self._data, Prompts):
@@ -129,7 +181,7 @@ class Steps:
             first_divergent_step=first.step if first else None,
             steps_were_searched=isinstance(self.batches[0], Stepped),
             prompts=tuple(prompts),
-            notes=(*self._notes, *report.notes),
+            notes=(*self._notes, *self._on_the_steps(report), *report.notes),
         )
 
     def _tokens(self, sample: int, step: int) -> list[int]:

@@ -1,5 +1,6 @@
 """The tokenizer beside a model, to read prompts and to show tokens as text."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,12 @@ class Tokenizer:
             raise InputError("--prompt needs the tokenizers package:", "pip install tokenizers") from error
         self.path = found[0]
         try:
-            self._tokenizer: Any = tokenizers.Tokenizer.from_file(str(self.path))
+            whole = json.loads(self.path.read_bytes()) | {"padding": None, "truncation": None}
+            read: Any = tokenizers.Tokenizer.from_str(json.dumps(whole))
+            # From version 1.0, only a compiled tokenizer encodes.
+            self._tokenizer = read.compile() if hasattr(read, "compile") else read
         except Exception as error:
             raise InputError(f"{self.path} cannot be read ({error}). Download it again.") from error
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text.encode(errors="replace").decode()).ids)

@@ -9,7 +9,7 @@ from ..numerics.formats import Array, Format, widen
 from ..report import StepResult
 
 # In logits. Within the first, two tokens' probabilities differ by a tenth. A coarse format ties up to the second.
-_TIE, _WIDEST_TIE = 0.1, 0.25
+_TIE, _WIDEST_TIE = 0.1, 0.5
 
 
 @np.errstate(all="ignore")

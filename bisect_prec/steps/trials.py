@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from ..experiment import IN_FLOAT64, Case
 from ..export.converted import Written
@@ -22,6 +23,17 @@ from ..wording import fixes
 from .courses import OnePass, Stepped
 from .engines import RoomyKernels
 
+_WHOLE: WeakKeyDictionary[Case, Case] = WeakKeyDictionary()
+
+
+def in_full(case: Case) -> Case:
+    """With every step, where a search saw only the first. Its reference is kept between trials."""
+    if not (isinstance(case.batch, Stepped) and case.batch.whole):
+        return case
+    if case not in _WHOLE:
+        _WHOLE[case] = Case(case.bench, replace(case.batch.whole, feeds=case.batch.feeds), case.progress)
+    return _WHOLE[case]
+
 
 def _course_of(case: Case) -> Stepped:
     course = replace(case.batch.steps, feeds=case.batch.feeds) if isinstance(case.batch, OnePass) else case.batch
@@ -31,7 +43,7 @@ def _course_of(case: Case) -> Stepped:
 
 def _in_steps(case: Case, model: Model, rule: Rule, narrow: Mapping[str, Format]) -> Outcome:
     """All that goes into the model or comes out of it has the declared type, the state too."""
-    declared = partial(as_declared, model=model, narrow=narrow)
+    case, declared = in_full(case), partial(as_declared, model=model, narrow=narrow)
 
     def outputs() -> Values:
         run = _course_of(case).start(model, declared(case.batch.feeds))
@@ -50,6 +62,14 @@ def _in_steps(case: Case, model: Model, rule: Rule, narrow: Mapping[str, Format]
 
 
 class SteppedWidening(Widening):
+    def __init__(self, case: Case, narrow_io: Mapping[str, Format]) -> None:
+        """Both ends of a state take the narrow type, or a session could not feed it back."""
+        narrow = dict(narrow_io)
+        for ends in _course_of(case).schedule.states.items():
+            if fmt := next(filter(None, map(narrow_io.get, ends)), None):
+                narrow.update(dict.fromkeys(ends, fmt))
+        super().__init__(case, narrow)
+
     def trial(self, keep: Collection[str]) -> Trial:
         return partial(_in_steps, model=self.case.model, rule=self.case.rule(self.plan(keep)), narrow=self.narrow_io)
 
@@ -79,7 +99,7 @@ class SteppedFixer(Fixer):
     def _why_nothing_passes(self, kept: Kept) -> str:
         if kept.nodes is not None or not kept.finished:
             return super()._why_nothing_passes(kept)
-        case, narrow = self._case, self._widening.narrow_io
+        case, narrow = in_full(self._case), self._widening.narrow_io
         by_outputs = case.assess(as_declared(case.expected, case.model, narrow)).fails
         by_inputs = not by_outputs and _in_steps(case, case.model, case.rule(IN_FLOAT64), narrow).fails
         return fixes.on_nothing_passing(self._widening, kept.curve[-1][1], by_inputs=by_inputs, by_outputs=by_outputs)

@@ -11,12 +11,12 @@ import numpy as np
 from ..errors import InputError, NodeError
 from ..experiment import Bench, blaming_the_data
 from ..graph.evaluate import Engine
-from ..graph.model import Values
+from ..graph.model import Value, Values
 from ..judge.judge import Expected
 from ..judge.judgement import Outcome, pooled
 from ..judge.scales import Scales, tail_of
 from ..numerics.error import are_real, distances, finite_magnitudes, relative_norm
-from ..numerics.formats import Array, widen
+from ..numerics.formats import Array, is_float, widen
 from ..phrases import shape_text
 from ..progress import Progress
 from ..report import StepResult
@@ -58,6 +58,8 @@ class Walk:
     """Of each step's judged outputs."""
     last_rows: list[Values] = field(default_factory=list)
     """The reference's at each course's last step."""
+    stalled: dict[str, float] = field(default_factory=dict)
+    """Of each state's elements that the reference moved in a stream's last step, the part that stood still."""
 
 
 def walk(bench: Bench, courses: Iterable[Stepped], progress: Progress) -> Walk:
@@ -98,7 +100,7 @@ def _pairs(found: Walk, course: Stepped, sample: int, reference: Engine, progres
     exact, rounded = course.start(model, course.feeds), course.start(model, course.feeds)
     for step in range(schedule.count):
         progress("Running the steps", sample * schedule.count + step, len(found.courses) * schedule.count)
-        scales, result = Scales(), StepResult(step, sample)
+        scales, result, before = Scales(), StepResult(step, sample), (exact.values, rounded.values)
         try:
             with blaming_the_data():
                 for each in exact.call(lambda node: reference):
@@ -119,8 +121,19 @@ def _pairs(found: Walk, course: Stepped, sample: int, reference: Engine, progres
         if isinstance(schedule, Generation):
             logits = None if isinstance(got, NodeError) else got[names[0]]
             result = with_tokens(result, logits, wanted[names[0]], subject.facts.usual_format)
+        elif step and step + 1 == schedule.count and is_running:
+            sides = before[0], exact.values, before[1], rounded.values
+            found.stalled = {name: _stalled(*(side[name] for side in sides)) for name in schedule.states}
         yield _Pair(result, wanted, floors, scales.terms, got)
     found.last_rows.append({name: exact.row_of(exact.last[name]) for name in names})
+
+
+def _stalled(old: Value, new: Value, subject_old: Value, subject_new: Value) -> float:
+    if not all(is_float(x) and x.shape == new.shape for x in (new, old, subject_old, subject_new)):
+        return 0.0
+    moves = np.isfinite(new) & (new != old)
+    stays = moves & np.isfinite(subject_new) & (subject_new == subject_old)
+    return float(stays.sum() / max(moves.sum(), 1))
 
 
 def _choose(schedule: Generation, feeds: Values, step: int, logits: Array) -> None:
