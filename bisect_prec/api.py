@@ -63,6 +63,8 @@ def run_fix(
     report: Path | None = None,
 ) -> Fix:
     """Quantise, or convert to a float format. `report` is a file that the caller will write afterwards."""
+    if settings.truth is not None:
+        raise InputError("`fix` verifies against float64. Leave out truth, and analyse the written model with it.")
     request = request_of(model, settings, scheme, symmetric)
     if request is None:
         session = Session(model, data, settings, progress)

@@ -23,7 +23,9 @@ from .settings import Settings
 from .wording import notes
 
 
-def investigate(screening: Screening, settings: Settings, with_shares: bool = True) -> Investigation:
+def investigate(
+    screening: Screening, settings: Settings, with_shares: bool = True, with_blame: bool = True
+) -> Investigation:
     case, shown = screening.case, screening.worst[0]
     traced = trace(case)
     check_judge(case)
@@ -37,7 +39,7 @@ def investigate(screening: Screening, settings: Settings, with_shares: bool = Tr
         only_order_differs=differs_only_in_order(traced.outcome, case, rows),
         raised=str(outcome.raised) if outcome.raised else None,
         undefined=undefined,
-        doubt=doubt_of(case) if outcome.fails and not undefined else None,
+        doubt=doubt_of(case) if outcome.fails and with_blame and not undefined else None,
         nodes=tuple(traced.nodes),
     )
     if rows is not None:
@@ -46,7 +48,7 @@ def investigate(screening: Screening, settings: Settings, with_shares: bool = Tr
             report = replace(report, rows=len(ratios), failing_rows=tuple(np.flatnonzero(ratios > 1).tolist()))
     faults: tuple[Finding, ...] = ()
     if "prefixes" in case.subject.can:
-        report, faults = blame(report, screening, traced, outcome.fails, settings, with_shares)
+        report, faults = blame(report, screening, traced, outcome.fails and with_blame, settings, with_shares)
     else:
         report, shown = _compared(report, screening, outcome, settings)
     unchecked = case.emulation.reference.unchecked

@@ -69,7 +69,9 @@ def prepare(model: Model, dataset: Dataset, settings: Settings, reference: Refer
     subject = Subject(
         model, Emulated(reference, precision, wide, inner), facts, Deployment(level="none", libraries=libraries)
     )
-    judge = choose_judge(model, settings, facts.format, facts.usual_format, facts.on_grids)
+    # A library's own results may have only float32's digits.
+    judged = [FLOAT32 if f is FLOAT64 and settings.truth is not None else f for f in (facts.format, facts.usual_format)]
+    judge = choose_judge(model, settings, judged[0], judged[1], facts.on_grids)
     files = [*libraries, *(path for path in map(Path, settings.plugins) if path.suffix == ".py")]
     if settings.reference:
         original = load_model(settings.reference, model.limits)
@@ -128,7 +130,9 @@ def _as_stored(model: Model, settings: Settings) -> tuple[Precision, Facts]:
     types = {model.types[name] for node in computing for name in node.outputs if name} & FORMAT_OF_TYPE.keys()
     grids, is_double = grids_of(model), types == {TensorProto.DOUBLE}
     on_grids = grids.are_tested(bool(settings.reference))
-    if not on_grids and (types <= {TensorProto.FLOAT} or (is_double and not settings.is_deployed)):
+    # Against its library, a model in double is the remedy under test, and runs as it is.
+    is_narrowed = is_double and not settings.is_deployed and settings.truth is None
+    if not on_grids and (types <= {TensorProto.FLOAT} or is_narrowed):
         precision = AsStored(model, double_as=FLOAT32 if is_double else FLOAT64)
         return precision, Facts("float32", FLOAT32, FLOAT32, precision="float32", caveats=grids.caveats)
     fmt = max((FORMAT_OF_TYPE[t] for t in types), key=lambda fmt: fmt.unit_roundoff, default=FLOAT32)

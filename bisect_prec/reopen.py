@@ -42,6 +42,7 @@ def reopen(report: Report, report_path: Path | None = None, progress: Progress =
     known = {field.name for field in fields(Settings)}.difference(_NOT_KEPT)
     settings = Settings(**{name: value for name, value in setup.options.items() if name in known})
     settings = replace(settings, reference=settings.reference and str(folder / settings.reference))
+    settings = replace(settings, truth=str(folder / str(settings.truth)) if settings.truth else None)
     session = Session(folder / setup.model, list(map(moved, setup.data)), settings, progress)
     session.report = report
     model = session.case.model if report.opened else session.bench.subject.model

@@ -275,6 +275,56 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Gap:
+    """One half of the distance from the subject to the truth, at its worst output."""
+
+    output: str | None
+    l2: float
+    ratio: float
+    rows: int | None = None
+    """How many would fail by this half alone."""
+
+
+@dataclass(frozen=True)
+class ColumnHarm:
+    """An input column whose rounding explains failing rows. The counts are of those that were examined."""
+
+    name: str
+    input: str
+    index: int | None
+    """None for all of the input."""
+    format: str
+    low: float
+    high: float
+    step: float
+    """The format's spacing at the largest value."""
+    rounded: int
+    """Rows that are right in float64, and wrong once this column alone is rounded."""
+    within_steps: int
+    """Rows that are wrong in float64, where moving this column by two steps reaches the truth."""
+    offset: float | None = None
+    left: int | None = None
+    """What to subtract, if that was seen to help, and how many of those rows its finer steps still change."""
+
+
+@dataclass(frozen=True)
+class Truth:
+    """With --truth. The counts split the failing rows that were examined, or the batches of a model without rows."""
+
+    source: str | None
+    export: Gap
+    """The reference against the truth."""
+    run: Gap
+    """The subject against the reference."""
+    by_export: int = 0
+    by_inputs: int = 0
+    by_arithmetic: int = 0
+    unexplained: int = 0
+    """Those among the export's that no column explains."""
+    columns: tuple[ColumnHarm, ...] = ()
+
+
+@dataclass(frozen=True)
 class Source:
     """A file that the analysis read, with enough to tell later whether it has changed."""
 
@@ -332,6 +382,7 @@ class Report:
     prompts: tuple[str, ...] = ()
     """As text, if there is a tokenizer."""
     comparison: Comparison | None = None
+    truth: Truth | None = None
     notes: tuple[str, ...] = ()
     probes: tuple[Probe, ...] = ()
     ranking: tuple[Effect, ...] | None = None

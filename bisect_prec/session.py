@@ -47,6 +47,8 @@ from .steps.engines import RoomyKernels
 from .steps.looped import as_one_loop
 from .steps.screening import Steps, for_one_step
 from .steps.trials import SteppedFixer, SteppedWidening
+from .truth.analysis import TruthAnalysis, check_settings
+from .truth.forms import path_of
 
 # A report identifies at most this many of its input files.
 _MAX_SOURCES = 64
@@ -71,6 +73,8 @@ class Session:
         self.settings, self.progress, self._data = settings, progress, data
         self._source = model
         progress("Loading", 0, None)
+        if settings.truth is not None:
+            check_settings(settings)
         # Freeing one large block makes glibc keep such blocks from then on. Otherwise it returns every
         # tensor's pages to the system, and faulting them in again takes a quarter of the run.
         np.empty(31 << 20, np.uint8)
@@ -118,7 +122,8 @@ class Session:
         names = dict.fromkeys(against.rsplit(":", suffixes)[0] for suffixes in range(3))
         other = [Path(name) for name in names if os.path.isfile(name)]
         other += Path(against).glob("**/output_*.pb") if os.path.isdir(against) else ()
-        return [*self.model.files, *self.dataset.files, *self.bench.files, *other]
+        truth = filter(None, [path_of(self.settings.truth)])
+        return [*self.model.files, *truth, *self.dataset.files, *self.bench.files, *other]
 
     @cached_property
     def _steps(self) -> Steps | None:
@@ -134,16 +139,26 @@ class Session:
     def screening(self) -> Screening:
         if self._steps:
             return self._steps.screening
-        runner: Runner = run_here
-        if self.settings.scheduler:
-            from .extras.cluster import run_on_cluster
+        if self._truth:
+            return self._truth.screening
+        return screen(self.bench, self.batches, self._tell, self._runner(), self.settings.strict)
 
-            runner = partial(run_on_cluster, self.settings.scheduler, self.settings.plugins)
-        return screen(self.bench, self.batches, self._tell, runner, self.settings.strict)
+    def _runner(self) -> Runner:
+        if not self.settings.scheduler:
+            return run_here
+        from .extras.cluster import run_on_cluster
+
+        return partial(run_on_cluster, self.settings.scheduler, self.settings.plugins)
+
+    @cached_property
+    def _truth(self) -> TruthAnalysis | None:
+        if self.settings.truth is None:
+            return None
+        return TruthAnalysis(self.bench, self.dataset, self.batches, self.settings, self._runner(), self._tell)
 
     @cached_property
     def investigation(self) -> Investigation:
-        return investigate(self.screening, self.settings)
+        return self._truth.investigation() if self._truth else investigate(self.screening, self.settings)
 
     @cached_property
     def report(self) -> Report:
@@ -178,7 +193,7 @@ class Session:
 
     def _cases_like(self, case: Case) -> Iterator[Case]:
         """A lone batch is the case itself, which has already run."""
-        if len(list(itertools.islice(self.batches(), 2))) == 1:
+        if not self._truth and len(list(itertools.islice(self.batches(), 2))) == 1:
             return iter([case])
         return (Case(case.bench, batch, self._tell) for batch in self.batches())
 
@@ -193,7 +208,7 @@ class Session:
             rtol=tolerance.rtol,
             atol=tolerance.atol,
             model=str(self.model.path) if self.model.path else None,
-            data=self.dataset.arguments,
+            data=None if self.settings.has_truth_in_memory else self.dataset.arguments,
             folder=os.getcwd(),
             options=to_json(self.settings.changed()),
             sources=tuple(Source(str(path), path.stat().st_size, digest_of(path)) for path in files),
@@ -319,7 +334,8 @@ class Session:
     def save_symptoms(self, path: Path) -> int | None:
         """Data that fails again: the failing rows, with more of the others where those alone would pass.
 
-        Where the model has no independent rows, it is the worst batch. Returns the number of rows.
+        Where the model has no independent rows, it is the worst batch. Their truth, if there is one, is saved with
+        them. Returns the number of rows.
         """
         report, feeds, rows = self.report, self.case.batch.feeds, None
         if report.failing_rows and report.rows:
@@ -327,10 +343,11 @@ class Session:
             stretching = [fault.row for fault in report.faults if fault.row is not None]
             rows, company = np.union1d(report.failing_rows, np.array(stretching, int)), 16
             feeds = arrays.failing_inputs(self.batches(), names, rows)
-            while len(rows) < report.rows and not self.settings.against and not self._fails_on(feeds):
+            while len(rows) < report.rows and not (self.settings.against or self._truth or self._fails_on(feeds)):
                 rows, company = np.union1d(rows, np.arange(min(company, report.rows))), 8 * company
                 feeds = arrays.failing_inputs(self.batches(), names, rows)
-        arrays.save_npz(path, feeds.items())
+        truth = self._truth.truth_of(rows) if self._truth else {}
+        arrays.save_npz(path, (feeds | truth).items(), self.dataset.columns)
         return None if rows is None else len(rows)
 
     def _fails_on(self, feeds: Values) -> bool:

@@ -43,6 +43,7 @@ class Options(TypedDict, total=False):
     provider_options: Mapping[str, Any]
     opt_level: str | None
     against: str | None
+    truth: Any
     seed: int
     input_shapes: Mapping[str, Sequence[int]]
     val_range: Mapping[str, Sequence[float]]
@@ -82,6 +83,8 @@ class Settings:
     provider_options: Mapping[str, Any] = field(default_factory=dict)
     opt_level: str | None = None
     against: str | None = None
+    truth: Any = None
+    """A path or, from Python, arrays, a DataFrame or a function."""
     seed: int = 0
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     val_range: Mapping[str, Sequence[float]] = field(default_factory=dict)
@@ -116,12 +119,16 @@ class Settings:
     def is_stepped(self) -> bool:
         return bool(self.state or self.decode)
 
+    @property
+    def has_truth_in_memory(self) -> bool:
+        return not isinstance(self.truth, str | PathLike | None)
+
     def changed(self) -> dict[str, Any]:
-        """The settings that differ from the defaults."""
-        defaults = vars(Settings())
+        """The settings that differ from the defaults, and that a command line could give."""
+        defaults, own = vars(Settings()), vars(self) | ({"truth": None} if self.has_truth_in_memory else {})
         return {
             name: value
-            for name, value in vars(self).items()
+            for name, value in own.items()
             if value != defaults[name] and not (isinstance(value, list) and not value)
         }
 

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     "__init__ __main__ cli testing",
     "views",
-    "api reopen session steps fixing quantizing",
+    "api reopen session steps truth fixing quantizing",
     "extras",
     "export",
     "investigate blame prepare",

@@ -111,4 +111,4 @@ def _save_symptoms(session: "Session", path: Path) -> str:
     what = counted(len(report.failing_rows), "failing row") if report.failing_rows else "the failing batch"
     if rows and (others := rows - len(report.failing_rows or ())):
         what += f", and {counted(others, 'other')} without which they would pass,"
-    return f"Wrote {what} to {path}. Pass it as DATA."
+    return f"Wrote {what} to {path}. Pass it as DATA{', and as --truth' * bool(report.truth)}."

@@ -97,6 +97,7 @@ _FLAGS = {
     "provider_options": _Flag(str, "KEY=VALUE", "An option of that provider.", _pairs),
     "opt_level": _Flag(str, "LEVEL", "The deployed session's optimisation: none, basic, extended or all."),
     "against": _Flag(str, "SOURCE", "Test another implementation: recorded tensors, module:function or lib.so:symbol."),
+    "truth": _Flag(str, "FILE", "Judge against the outputs of the library that the model was exported from."),
     "seed": _Flag(int, "N", "For random inputs and random operators."),
     "input_shapes": _Flag(str, "NAME:[D,...]", "The shape of a random input.", _lists(int, "x:[1,3]")),
     "val_range": _Flag(

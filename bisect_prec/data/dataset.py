@@ -64,6 +64,7 @@ class Dataset:
         paths = [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
         self.arguments = tuple(paths) if len(paths) == len(items) else None
         """The paths as given, or None for arrays in memory."""
+        self.in_memory: Sequence[Any] = () if paths else items
         if not items:
             self.parts = [self._generated(settings)]
         elif settings.input_shapes or settings.val_range:

@@ -87,9 +87,13 @@ class TableFeeds:
         if not inputs or len(taken) < sum(map(len, found.values())):
             raise InputError(f"{table.label} must have one column for each input ({listed(inputs, 8) or 'none'}).")
         spare = [p for p in range(len(table.names)) if p not in taken and not table.is_index(p)]
+        # The library's own results may stand beside the data.
+        outputs = set(map(_key, self._model.graph.outputs))
+        results = [p for p in spare if re.sub(r"\[\d+\]$", "", _key(table.names[p])) in outputs]
         missing = [name for name in inputs if not found[name]]
         if len(missing) == 1 and spare and (len(inputs) == 1 or self._width(missing[0]) != 1):
-            found[missing[0]] = self._in_order(missing[0], spare)
+            others = [p for p in spare if p not in results]
+            found[missing[0]] = self._in_order(missing[0], others if len(others) == self._width(missing[0]) else spare)
             spare = sorted(set(spare) - set(found[missing[0]]))
         elif missing:
             raise InputError(

@@ -12,6 +12,7 @@ from ..report import Culprit, Doubt, NodeResult, OutputResult, Report, Soundness
 from ..settings import Settings, flags_of
 from .marks import news_of_a_crossing
 from .steps import place_of_step, sentences
+from .truth import is_arithmetic, truth_sentences
 
 
 class Paragraph(NamedTuple):
@@ -53,7 +54,7 @@ def headline(report: Report) -> list[str]:
     noisiest = max(report.outputs, key=lambda output: output.l2)
     where = "" if len(report.outputs) == 1 else f" at most, in {noisiest.name}"
     noise = f"noise of {relative(noisiest.l2)} (relative L2){where}" if noisiest.l2 else "no error at all"
-    lines = [f"{which} in {subject}, with {noise}."]
+    lines = [f"{which} {'against the library ' * bool(report.truth)}in {subject}, with {noise}."]
     if worst.ratio:
         lines[0] += f" It uses {percent(worst.ratio)} of the tolerance ({_limits(worst)})."
     for output in [output for output in report.outputs if output.failed_metrics][:3]:
@@ -91,12 +92,13 @@ def _element(index: tuple[int, ...], report: Report) -> str:
 
 
 def _failure(output: OutputResult, report: Report) -> Iterator[str]:
-    subject, has_faults = report.setup.subject, bool(report.faults)
+    subject, has_faults = report.setup.subject, bool(report.faults or report.truth)
+    right = "the library" if report.truth else "float64"
     if output.too_tight:
         yield output.too_tight
     if output.subject_shape is not None:
         got, wanted = shape_text(output.subject_shape), shape_text(output.shape)
-        yield f"{output.name} has the shape {got} in {subject}, and {wanted} in float64."
+        yield f"{output.name} has the shape {got} in {subject}, and {wanted} in {right}."
         return
     worst = output.worst
     if output.soundness and output.ratio < float("inf"):
@@ -105,7 +107,7 @@ def _failure(output: OutputResult, report: Report) -> Iterator[str]:
         times = number(output.ratio, 2 if output.ratio > 1.1 else 4)
         yield f"{output.name} is {times}x over tolerance in {subject} ({_limits(output)})."
     else:
-        how = "differs from float64" if worst and isinstance(worst.got, str) else "is infinitely far from float64"
+        how = f"{'differs' if worst and isinstance(worst.got, str) else 'is infinitely far'} from {right}"
         yield f"{output.name} {'is NaN' if worst and worst.got != worst.got else how} in {subject}."
     if worst:
         has_ulps = worst.ulps is not None and worst.ulps < float("inf")
@@ -141,6 +143,7 @@ def place_of(node: NodeResult, iteration: tuple[int, ...] = (), report: Report |
 
 def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragraph]:
     yield from (Paragraph(label, text) for label, text in sentences(report))
+    yield from (Paragraph(label, text) for label, text in truth_sentences(report))
     if report.comparison:
         yield from _comparison(report)
     if report.culprit:
@@ -268,7 +271,8 @@ def next_command(report: Report) -> str | None:
         options.pop(name, None)
     inputs = [setup.model, *setup.data]
     can_fix = setup.precision in ("float32", "float16", "bfloat16", "int8") and not options.get("strict")
-    if can_fix and precision:
+    if can_fix and precision and (report.truth is None or is_arithmetic(report.truth)):
+        options.pop("truth", None)
         rewrite = ["--rewrite"] * any(fault.can_rewrite for fault in report.faults)
         output = f"{PurePath(setup.model).stem}.{'fixed' if precision == 'float32' else precision}.onnx"
         words = ["fix", *inputs, "--precision", precision, *flags_of(options), *rewrite, "-o", output]

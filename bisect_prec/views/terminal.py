@@ -15,7 +15,13 @@ from .tree import tree_lines
 
 _SCREEN_LINES, _LEAST_TREE_LINES, _MOST_TREE_LINES = 40, 12, 22
 _LABEL = 10
-_LABEL_STYLES = {"Culprit": "bold red", "Fault": "bold red", "UNCHECKED": "bold yellow reverse", "Note": "dim"}
+_LABEL_STYLES = {
+    "Culprit": "bold red",
+    "Fault": "bold red",
+    "Column": "bold red",
+    "UNCHECKED": "bold yellow reverse",
+    "Note": "dim",
+}
 _TABLE_ROWS, _FAULTS, _TEXTS, _PLOT_ROWS = 5, 3, 2, 3
 
 

@@ -1,0 +1,85 @@
+"""What a report says of the library's own outputs: whose error it is, and which input column's."""
+
+from collections.abc import Iterator
+
+from ..phrases import counted, listed, number, relative
+from ..report import ColumnHarm, Gap, Report, Truth
+
+_COLUMNS = 3
+
+
+def is_arithmetic(truth: Truth) -> bool:
+    """Whether wider nodes can help. They cannot restore an input's digits, or a stored constant's."""
+    return not truth.by_inputs and truth.by_arithmetic > truth.by_export
+
+
+def truth_sentences(report: Report) -> Iterator[tuple[str, str]]:
+    """Each with its label."""
+    if (truth := report.truth) is None:
+        return
+    subject = report.setup.subject
+    yield "Export", f"The model in float64 against the library: {_gap(truth.export)}"
+    yield "Run", f"The model in {subject} against float64: {_gap(truth.run)}"
+    if report.verdict == "pass" and min(truth.export.ratio, truth.run.ratio) > 1:
+        yield "", "The two cancel: the library rounds as the model does."
+    if not (examined := truth.by_export + truth.by_inputs + truth.by_arithmetic):
+        return
+    noun = "failing batch" if report.failing_rows is None else "failing row" if report.failing_rows else "worst row"
+    parts = {
+        "wrong even in float64": truth.by_export,
+        "broken by rounding the inputs": truth.by_inputs,
+        f"broken by arithmetic in {subject}": truth.by_arithmetic,
+    }
+    split = "; ".join(f"{count:,} {what}" for what, count in parts.items() if count)
+    yield "Split", f"Of {counted(examined, noun)}{' tested' * (examined < len(report.failing_rows or ()))}: {split}."
+    for column in truth.columns[:_COLUMNS]:
+        yield "Column", _harm(column, examined)
+        yield "  remedy", _remedy(column)
+    if rest := [column.name for column in truth.columns[_COLUMNS:]]:
+        yield "More", f"The rounding of {listed(rest)} does harm too."
+    if truth.by_inputs and not any(column.rounded for column in truth.columns):
+        yield "Inputs", f"No one column does it alone. Export in double: in float64, {truth.by_inputs:,} are right."
+    if truth.unexplained:
+        yield (
+            "Unknown",
+            f"No column's rounding explains {truth.unexplained:,} of them, and wider nodes cannot help there. Check "
+            "that the truth has the data's rows and the model's classes in order. If it has, the export computes "
+            "something else than the library, or its constants have lost digits.",
+        )
+
+
+def _gap(gap: Gap) -> str:
+    if gap.output is None:
+        return "it stops."
+    error = f"{gap.output} is off by {relative(gap.l2)}" if gap.l2 else "no error at all"
+    if gap.ratio <= 1:
+        return f"{error}, which passes." if gap.l2 else f"{error}."
+    return f"{error}, which fails on {counted(gap.rows, 'row')}." if gap.rows else f"{error}, which fails."
+
+
+def _harm(column: ColumnHarm, examined: int) -> str:
+    top = max(column.low, column.high, key=abs)
+    text = f"{column.name} reaches {number(top)}, where {column.format} has steps of {number(column.step)}."
+    if column.rounded:
+        text += f" In float64, rounding it alone breaks {column.rounded:,} of the {examined:,}."
+    if column.within_steps:
+        which = f"{column.within_steps:,} more" if column.rounded else f"{column.within_steps:,} of the {examined:,}"
+        text += (
+            f" For {which}, the library's result is within two such steps of it: the digits were lost at export, "
+            "or before the data was saved."
+        )
+    return text
+
+
+def _remedy(column: ColumnHarm) -> str:
+    known = [f"in float64, {column.rounded:,} of them are right"] * bool(column.rounded)
+    known += ["the lost digits must come from the library"] * bool(column.within_steps)
+    double = f"export again in double, with a double input: {', and '.join(known)}."
+    if column.offset is None:
+        return double.capitalize()
+    offset = f"{abs(column.offset):,.15g}"
+    change = f"Subtract {offset} from" if column.offset > 0 else f"Add {offset} to"
+    return (
+        f"{change} {column.name} before the model sees it, then train and export again: the finer steps change "
+        f"{column.left or 'none'} of those {column.rounded + column.within_steps:,}. Or {double}"
+    )
