@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .diagnose.causes import diagnose
-from .diagnose.faults import Fault, Faults, Kind, find_faults
+from .diagnose.faults import Fault, Faults, GoOn, Kind, find_faults
 from .diagnose.finding import Coarse, Finding, Fusion, Unopened
 from .diagnose.fusions import diagnose_session
 from .experiment import Case
@@ -19,6 +19,7 @@ from .judge.metrics import ELEMENTWISE, Metric
 from .locate.screen import Placed, Screening
 from .locate.shares import Shares, shares_of
 from .locate.trace import Trace, trace
+from .progress import News
 from .repair.rewrite import can_rewrite
 from .report import Culprit, Effect, Noise, Report, RowGroup
 from .search.budget import Budget
@@ -41,10 +42,16 @@ def blame(
     report: Report, screening: Screening, traced: Trace, fails: bool, settings: Settings, with_shares: bool
 ) -> Investigation:
     case, others = screening.case, screening.worst[1:]
+
+    def go_on(fault: Finding) -> bool:
+        """Where float64 itself is unstable, every rounding is a fault, and no cure means anything."""
+        case.progress(News(f"Found {fault.cause} at {fault.node.name}."), 0, None)
+        return not (report.doubt and report.doubt.kind == "unstable")
+
     if settings.strict and not fails and (inner := _up_to_the_crossing(case, traced)):
         case, traced, others, fails = inner, replace(traced, outcome=inner.whole()), [], True
     is_unsearched = settings.strict and not fails and bool(traced.first_crossing)
-    faults, shares, leader = _search(case, traced, others, fails, settings, with_shares)
+    faults, shares, leader = _search(case, traced, others, fails, settings, with_shares, go_on)
     while leader and (segment := _unopened(faults, leader)):
         if segment.evidence == Unopened(too_wide=True):
             return Investigation(
@@ -53,7 +60,7 @@ def blame(
         case = case.on(case.bench.on(case.emulation.opened(case.model, segment.node), case.judge))
         traced, opened = trace(case), (*report.opened, segment.node.name)
         report = replace(report, nodes=tuple(traced.nodes), first_crossing=traced.first_crossing, opened=opened)
-        faults, shares, leader = _search(case, traced, others, fails, settings, with_shares)
+        faults, shares, leader = _search(case, traced, others, fails, settings, with_shares, go_on)
     listed = tuple(_faults(faults, case.model))
     faulty = {fault.node for fault in listed}
     share = shares.by_node().get(leader.node) if shares and leader else None
@@ -77,7 +84,7 @@ def blame(
 
 
 def _search(
-    case: Case, traced: Trace, others: list[Placed], fails: bool, settings: Settings, with_shares: bool
+    case: Case, traced: Trace, others: list[Placed], fails: bool, settings: Settings, with_shares: bool, go_on: GoOn
 ) -> tuple[Faults, Shares | None, Finding | None]:
     """The faults, the shares of the noise that is left, and the culprit."""
     if not (fails and traced.outcome.fails):
@@ -85,7 +92,7 @@ def _search(
         return faults, _shares(case, faults, traced, settings) if settings.rank else None, None
     cases = (Case(case.bench, placed.batch, case.progress) for placed in others)
     budget = Budget("Searching for faults", settings.budget, case.progress)
-    faults = find_faults(case, traced, cases, settings.exhaustive, budget)
+    faults = find_faults(case, traced, cases, settings.exhaustive, budget, go_on)
     shares = _shares(case, faults, traced, settings) if with_shares else None
     if faults.kinds:
         return faults, shares, faults.findings[0]
@@ -149,10 +156,11 @@ def _culprit(finding: Finding, share: float | None = None) -> Culprit:
 
 def _faults(faults: Faults, model: Model) -> Iterator[Culprit]:
     for number, kind in enumerate(faults.kinds):
+        harm, has_rule = max(harm.l2 for harm in kind.harm), False
         for fault in kind.faults:
             cured = sorted({node for nodes in fault.cure.values() for node in nodes}, key=lambda node: node.index)
             keep = tuple(node.name for node in cured if not node.bodies)
-            harm, has_rule = max(harm.l2 for harm in kind.harm), can_rewrite(fault.finding, model)
+            has_rule = can_rewrite(fault.finding, model) if fault.is_confirmed else has_rule
             yield replace(_culprit(fault.finding), kind=number, harm=harm, keep=keep, can_rewrite=has_rule)
 
 

@@ -8,3 +8,7 @@ Progress = Callable[[str, int, int | None], None]
 
 def silent(stage: str, done: int, total: int | None) -> None:
     """The progress callback of a caller that wants none."""
+
+
+class News(str):
+    """A stage that tells a finding, as soon as it is known. The terminal keeps it on the screen."""

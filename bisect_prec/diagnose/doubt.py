@@ -11,11 +11,13 @@ from ..experiment import Case
 from ..graph.evaluate import Engine, Iteration, Run
 from ..graph.model import Node, Value
 from ..graph.roles import is_quantized, is_size_input
+from ..graph.tiles import by_columns, has_huge_matrix
 from ..graph.types import FLOAT_TYPES
 from ..judge.judgement import Outcome
 from ..judge.soundness import LIMITS
 from ..locate.measure import element
-from ..numerics.formats import FLOAT32, FLOAT64, Array, Format, is_float
+from ..numerics.formats import FLOAT32, FLOAT64, Array, Format, as_wider, is_float, memory_order
+from ..numerics.parallel import leading_parts, on_all_cores
 from ..reference.registry import operator_of
 from ..report import Doubt
 
@@ -82,7 +84,11 @@ class _Shaken:
             return self._reference.run(node, inputs, iteration)
         if operator and operator.moves:  # so that a Gather never copies its table
             return [_shaken(x, formats[0]) for x in self._reference.run(node, inputs, iteration)]
-        return self._reference.run(node, list(map(_shaken, inputs, formats)), iteration)
+
+        def run(values: list[Value]) -> list[Value]:
+            return self._reference.run(node, list(map(_shaken, values, formats)), iteration)
+
+        return by_columns(run, inputs) if has_huge_matrix(node, inputs) and not formats[0] else run(inputs)
 
 
 def _shaken(values: Value, fmt: Format | None) -> Value:
@@ -92,16 +98,23 @@ def _shaken(values: Value, fmt: Format | None) -> Value:
     is_small = values.size <= _TYPED_BY_HAND
     if not is_small and _is_round(values.flat[:: values.size // 997], fmt).mean() > 0.99:
         return values
-    moved = np.array(values, np.float64)
-    bits = np.atleast_1d(moved).view(np.int64)
+    moved = np.empty_like(values, np.float64)
+    source, target = (np.atleast_1d(x.transpose(memory_order(values))) for x in (values, moved))
+    on_all_cores(lambda at: np.copyto(target[at], _moved(source[at], fmt)), leading_parts(source.shape))
+    return np.where(_is_round(values, fmt), values, moved) if is_small else moved
+
+
+def _moved(values: Array, fmt: Format) -> Array:
+    exact = as_wider(values)
+    bits = exact.view(np.int64)
     # The top bits of a multiplicative hash, as a signed number of up to half a ULP.
     move = bits << 1
     move >>= 53 - fmt.fraction_bits
     move *= 0x5851F42D4C957F2D
     move >>= 12 + fmt.fraction_bits
-    move[~np.isfinite(np.atleast_1d(values))] = 0
-    bits += move
-    return np.where(_is_round(values, fmt), values, moved) if is_small else moved
+    move *= np.isfinite(exact)
+    move += bits
+    return np.asarray(move.view(np.float64))
 
 
 @np.errstate(all="ignore")

@@ -1,6 +1,6 @@
 """All the independent faults: find one, cure it, and search again until the model passes or only noise is left."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..experiment import AS_SUBJECT, Case, Plan
@@ -23,6 +23,9 @@ _WORK, _LEAST_ROUNDS, _MOST_ROUNDS = 6000, 6, 60
 _JUMP = 1.5
 # Once a cure has grown past this many nodes, all that feed its magnifier are cured at once.
 _LONG_PATH = 8
+
+GoOn = Callable[[Finding], bool]
+"""Hears of each new fault, and says whether to cure it and look for more."""
 
 
 @dataclass
@@ -69,9 +72,11 @@ class Faults:
         return self.first.probes() if self.first else ()
 
 
-def find_faults(case: Case, traced: Trace, others: Iterable[Case], exhaustive: bool, budget: Budget) -> Faults:
+def find_faults(
+    case: Case, traced: Trace, others: Iterable[Case], exhaustive: bool, budget: Budget, go_on: GoOn
+) -> Faults:
     """`others` are further batches that fail, which may have faults of their own."""
-    search = _Search({node.name: node for node in traced.nodes}, exhaustive, budget)
+    search = _Search({node.name: node for node in traced.nodes}, exhaustive, budget, go_on)
     found, cases = search.found, [case]
     found.noise = search.until_only_noise(case, traced.outcome, traced.suspect)
     for other in others if found.kinds and found.noise and not found.noise.fails else ():
@@ -98,7 +103,8 @@ def _by_harm(kinds: list[Kind]) -> Iterator[Kind]:
 
 
 class _Search:
-    def __init__(self, results: Mapping[str, NodeResult], exhaustive: bool, budget: Budget) -> None:
+    def __init__(self, results: Mapping[str, NodeResult], exhaustive: bool, budget: Budget, go_on: GoOn) -> None:
+        self._go_on = go_on
         self.found, self._results, self._exhaustive, self._budget = Faults(), results, exhaustive, budget
         self._kinds: dict[Hashable, Kind] = {}
         self._rounds = min(max(_WORK // len(results), _LEAST_ROUNDS), _MOST_ROUNDS)
@@ -119,6 +125,8 @@ class _Search:
                 break
             is_new = self._add(case, finding)
             if "nodes" not in case.subject.can or isinstance(finding.evidence, Unopened):
+                return None
+            if is_new and not self._go_on(finding):
                 return None
             outcome, suspect = case.run(self.found.plan()), None
             if is_new and outcome.fails and self._add_repeats(case, finding):

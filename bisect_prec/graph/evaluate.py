@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ..errors import Cancelled, InputError, NodeError
+from ..numerics.parallel import PART, on_all_cores
 from .control import CONTROL_FLOW, BodyCall, too_many_trips
 from .limits import LimitError, check_tensor
 from .model import Graph, Model, Node, Value, Values
@@ -174,6 +175,10 @@ def in_step(first: Iterator[Step], second: Iterator[Step]) -> Iterator[tuple[Ste
         take_a = a is not None and (b is None or a.key <= b.key)
         take_b = b is not None and (a is None or b.key <= a.key)
         yield (a if take_a else None), (b if take_b else None)
+        # Large tensors follow large ones. Between small steps, two threads would only trade Python's lock.
+        if take_a and take_b and a and sum(map(elements_in, a.outputs)) > PART:
+            a, b = on_all_cores(lambda steps: next(steps, None), (first, second))
+            continue
         if take_a:
             a = next(first, None)
         if take_b:

@@ -19,7 +19,7 @@ POOLED_METRICS = ("l2", "rms", "cosine", "sqnr", "top1", "kl")
 _DEFAULT_LIMITS = {"elementwise": 1.0, "absolute": 1e-3, "quantile": 1e-3, "top1": 0.99, "kl": 0.01}
 
 # The columns of `row_sums`.
-COUNT, COMPARED, NOISE, SIGNAL, PRODUCT, POWER, SCALED_NOISE, CHOICES, AGREEMENTS, DIVERGENCE = range(10)
+COUNT, COMPARED, NOISE, SIGNAL, PRODUCT, POWER, SCALED_NOISE, CHOICES, AGREEMENTS, DIVERGENCE = _COLUMNS = range(10)
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def row_sums(
 
 def sums_of_labels(total: int, wrong: float) -> Array:
     """So that the relative L2 error is the root of the share that is wrong."""
-    sums = np.zeros(DIVERGENCE + 1)
+    sums = np.zeros(len(_COLUMNS))
     sums[[COUNT, COMPARED, SIGNAL]], sums[NOISE] = total, wrong
     return sums
 

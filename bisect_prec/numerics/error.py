@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .formats import BLOCK, Array, Format, is_float, widen
+from .formats import BLOCK, Array, Format, as_wider, is_float, widen
+from .parallel import PART, leading_parts, on_all_cores
 from .sizes import sample_positions
 
 # A histogram's bin i counts errors up to ULP_EDGES[i]. Two more hold the larger and the non-finite ones.
@@ -111,40 +112,49 @@ def deviation(
     # The default tolerance is rtol * (|ref| + size), so its ratio is the error over rtol.
     rtol, atol = bound or (1.0, size)
     is_scaled_error = rtol > 0 and math.isclose(atol, rtol * size, rel_tol=1e-12)
-    error = ratio = noise = signal = near = far = 0.0
-    position = 0
-    for start in range(0, flat_got.size, BLOCK):
-        a = flat_got[start : start + BLOCK].astype(np.float64, copy=False)
-        b = flat_reference[start : start + BLOCK].astype(np.float64, copy=False)
+
+    def of_block(start: int) -> _Block:
+        a, b = as_wider(flat_got[start : start + BLOCK]), as_wider(flat_reference[start : start + BLOCK])
         magnitude = np.abs(b)
         power = float(np.einsum("i,i", b, b))
         if not power < np.inf:
             magnitude = finite_magnitudes(b)
             power = float(np.einsum("i,i", magnitude, magnitude))
-        scale = magnitude + size
+        scale = np.add(magnitude, size, out=magnitude if is_scaled_error else None)
         distance, worst, at = _worst(a, b, scale)
-        if worst > error:
-            error, position = worst, start + at
-        if bound:
-            signal += power
-            noise += float(np.einsum("i,i", distance, distance))
+        ratio = near = far = 0.0
         if not is_scaled_error:
             magnitude *= rtol
             magnitude += atol
             # fmax passes over the NaN of 0 / 0.
-            ratio = float(np.fmax.reduce(np.divide(distance, magnitude, out=magnitude), initial=ratio))
+            ratio = float(np.fmax.reduce(np.divide(distance, magnitude, out=magnitude), initial=0.0))
+        noise = float(np.einsum("i,i", distance, distance)) if bound else 0.0
         if flat_between is not None:
-            middle = flat_between[start : start + BLOCK].astype(np.float64, copy=False)
-            near, far = max(near, _worst(a, middle, scale)[1]), max(far, _worst(middle, b, scale)[1])
-    return Deviation(
-        error, position, error / rtol if is_scaled_error else ratio, relative_norm(noise, signal), near, far
-    )
+            middle = as_wider(flat_between[start : start + BLOCK])
+            near, far = _worst(a, middle, scale, distance)[1], _worst(middle, b, scale, distance)[1]
+        return _Block(worst, start + at, ratio, noise, power, near, far)
+
+    blocks = on_all_cores(of_block, range(0, flat_got.size, BLOCK))
+    error, position = max([_Block(), *blocks], key=lambda block: block.error)[:2]
+    ratio, noise, signal, near, far = list(zip(_Block(), *blocks, strict=True))[2:]
+    l2 = relative_norm(sum(noise), sum(signal))
+    return Deviation(error, position, error / rtol if is_scaled_error else max(ratio), l2, max(near), max(far))
 
 
-def _worst(a: Array, b: Array, scale: Array) -> tuple[Array, float, int]:
-    """The distances, and the largest scaled one with its position."""
-    distance = a - b
-    errors = np.abs(distance, out=distance) / scale
+class _Block(NamedTuple):
+    error: float = 0.0
+    position: int = 0
+    ratio: float = 0.0
+    noise: float = 0.0
+    signal: float = 0.0
+    near: float = 0.0
+    far: float = 0.0
+
+
+def _worst(a: Array, b: Array, scale: Array, scratch: Array | None = None) -> tuple[Array, float, int]:
+    """The distances, unless they go through `scratch`, and the largest scaled one with its position."""
+    distance = np.subtract(a, b, out=scratch)
+    errors = np.divide(np.abs(distance, out=distance), scale, out=scratch)
     at = int(errors.argmax())
     if errors[at] != errors[at]:
         distance = distances(a, b)
@@ -184,7 +194,10 @@ def ulp_histogram(got: Array, reference: Array, fmt: Format, worst: int = 0) -> 
 def finite_range(values: Array) -> tuple[float, float]:
     if values.dtype.kind != "f":
         values = values.astype(np.float64)
-    low, high = (values.min(), values.max()) if values.size else (0.0, 0.0)
+    ends = values
+    if values.size > 2 * PART and values.flags.c_contiguous:
+        ends = np.array(on_all_cores(lambda at: (values[at].min(), values[at].max()), leading_parts(values.shape)))
+    low, high = (ends.min(), ends.max()) if values.size else (0.0, 0.0)
     if math.isfinite(low) and math.isfinite(high):
         return float(low), float(high)
     return finite_range(values[np.isfinite(values)])

@@ -10,11 +10,14 @@ from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
+
+from .parallel import PART, by_parts, on_all_cores
 
 Array = np.ndarray[Any, Any]
 
 # Elements per block in multi-pass loops: the temporaries of one block stay in the L2 cache.
-BLOCK = 1 << 15
+BLOCK = 1 << 16
 
 _FLOAT_DTYPES = frozenset(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
 
@@ -28,8 +31,25 @@ def widen(value: Any) -> Any:
     """Floats as float64, exactly, in sequences too. Other values are returned as they are."""
     if isinstance(value, np.ndarray):
         is_narrow = value.dtype in _FLOAT_DTYPES or (value.itemsize == 1 and "float" in value.dtype.name)
-        return value.astype(np.float64, copy=False) if is_narrow else value
+        return by_parts(as_wider, value) if is_narrow and value.dtype != np.float64 else value
     return [widen(item) for item in value] if isinstance(value, list) else value
+
+
+def as_wider(values: Array, dtype: DTypeLike = np.float64) -> Array:
+    return (_half_as_single(values) if values.dtype == np.float16 else values).astype(dtype, copy=False)
+
+
+def _half_as_single(values: Array) -> Array:
+    """Four times as fast as numpy's cast. The bits move into place, and a product corrects the exponent's bias."""
+    if values.size < 4096:
+        return values.astype(np.float32)
+    bits = values.view(np.int16).astype(np.int32)
+    bits <<= 13
+    bits &= ~0x70000000
+    result = bits.view(np.float32)
+    result *= np.float32(2.0**112)
+    is_finite = result.min() > -65536 and result.max() < 65536
+    return result if is_finite else values.astype(np.float32)
 
 
 def memory_order(values: Array) -> list[int]:
@@ -98,10 +118,17 @@ class Format:
         order = memory_order(values)
         flat = np.ravel(values.transpose(order))
         rounded = np.empty(flat.size, np.float32 if fits_float32 else np.float64)
-        with np.errstate(all="ignore"):
-            for start in range(0, flat.size, BLOCK):
+
+        def fill(first: int) -> None:
+            if self is FLOAT16 and flat.dtype == np.float16:
+                rounded[first : first + PART] = _half_as_single(flat[first : first + PART])
+                return
+            for start in range(first, min(first + PART, flat.size), BLOCK):
                 block = flat[start : start + BLOCK].astype(np.float32 if narrow else np.float64, copy=False)
                 rounded[start : start + BLOCK] = self._round_block(block)
+
+        with np.errstate(all="ignore"):
+            on_all_cores(fill, range(0, flat.size, PART))
         return rounded.reshape([values.shape[axis] for axis in order]).transpose(inverse(order))
 
     def _round_block(self, block: Array) -> Array:
@@ -111,7 +138,11 @@ class Format:
         exponent_mask = np.array(np.inf, block.dtype).view(f"u{block.itemsize}")
         shifter = np.bitwise_and(block.view(exponent_mask.dtype), exponent_mask).view(block.dtype)
         top = shifter.max()
-        np.clip(shifter, self.smallest_normal, 2.0 ** (self._max_exponent + 1), out=shifter)
+        # These are powers of two, which order as their bits do, and numpy clips integers faster.
+        bits = shifter.view(f"i{block.itemsize}")
+        bits.clip(
+            *np.array([self.smallest_normal, 2.0 ** (self._max_exponent + 1)], block.dtype).view(bits.dtype), bits
+        )
         shifter *= 1.5 * 2.0 ** ((23 if single else 52) - self.fraction_bits)
         rounded = block + shifter
         rounded -= shifter

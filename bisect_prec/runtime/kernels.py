@@ -33,7 +33,12 @@ class Kernels:
         self.libraries = libraries
         self._sessions: dict[Hashable, Any] = {}
         self._kinds: dict[Node, Hashable] = {}
+        self._kept: set[Hashable] = set()
         self._cached_bytes = 0
+
+    def keeps(self, node: Node, reader: object, size: int) -> bool:
+        """Whether a session that holds so many bytes of this node's weights will serve again."""
+        return (node, reader) in self._kept or self._cached_bytes + size + _SESSION_BYTES <= _CACHED_WEIGHT_BYTES
 
     def run(
         self, node: Node, inputs: list[Value], read: Callable[[int], Value], reader: object, double: bool
@@ -56,6 +61,7 @@ class Kernels:
             if is_stored and self._cached_bytes + size <= _CACHED_WEIGHT_BYTES:
                 self._sessions[key] = session
                 self._cached_bytes += size
+                self._kept.add(key[0])
         if isinstance(session, str):
             raise Unsupported(session)
         try:

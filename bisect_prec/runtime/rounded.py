@@ -10,6 +10,7 @@ import onnx
 from ..graph.convert import Precision
 from ..graph.evaluate import Iteration
 from ..graph.model import Node, Value
+from ..graph.tiles import by_columns, has_huge_matrix
 from ..graph.types import FORMAT_OF_TYPE
 from ..numerics.formats import FLOAT32, FLOAT64, Array, Format, Rounder, is_float, widen
 from .kernels import Kernels
@@ -28,10 +29,17 @@ class RoundedKernels:
         if node.op in ("Cast", "CastLike") and self._types[node.outputs[0]] in FORMAT_OF_TYPE:
             return [self._cast(node, self.read(node, 0, inputs[0]))]
         double = self.precision.writes(node, 0) is FLOAT64 if node.outputs[0] else False
-        outputs = self.kernels.run(
-            node, inputs, lambda slot: self.read(node, slot, inputs[slot]), self.precision, double
+
+        def on_kernel(values: list[Value]) -> list[Value]:
+            return self.kernels.run(node, values, lambda at: self.read(node, at, values[at]), self.precision, double)
+
+        is_tiled = (
+            has_huge_matrix(node, inputs)
+            and node.inputs[1] in self.kernels.model.weights
+            and isinstance(self.precision.reads(node, 1), Format)
+            and not self.kernels.keeps(node, self.precision, 4 * inputs[1].size)
         )
-        return self.write_all(node, outputs)
+        return self.write_all(node, by_columns(on_kernel, inputs) if is_tiled else on_kernel(inputs))
 
     def read(self, node: Node, slot: int, value: Value) -> Value:
         if isinstance(value, list):

@@ -21,12 +21,7 @@ def large(folder):
     with (folder / "large.data").open("wb") as stream:
         for layer in range(LAYERS):
             weight = (rng.random((WIDTH, WIDTH), np.float32) - 0.5) * np.float32((12 / WIDTH) ** 0.5)
-            tensor = TensorProto(name=f"w{layer}", data_type=TensorProto.FLOAT, dims=weight.shape)
-            tensor.data_location = TensorProto.EXTERNAL
-            for key, value in ("location", "large.data"), ("offset", stream.tell()), ("length", weight.nbytes):
-                tensor.external_data.add(key=key, value=str(value))
-            stream.write((weight * (100 if layer == 40 else 1)).tobytes())
-            model.graph.initializer.append(tensor)
+            _append(model, stream, f"w{layer}", weight * (100 if layer == 40 else 1))
     (folder / "large.onnx").write_bytes(model.SerializeToString())
     np.save(folder / "large.npy", normal(4, WIDTH))
 
@@ -71,3 +66,70 @@ def quantile_scaler(folder):
 
     save(Path(folder), model, {"x": x}, "scaler")
     np.save(Path(folder, "failing.npy"), x[~np.isclose(run(x.astype(np.float32)), run(x), 1e-3, 1e-3).all(1)])
+
+
+HIDDEN, INNER, VOCABULARY, HEADS, TOKENS = 4096, 11008, 32000, 32, 16
+_LAYER = """
+    {attention_norm}
+    q# = MatMul(a#, wq#)  k# = MatMul(a#, wk#)  v# = MatMul(a#, wv#)
+    qs# = Reshape(q#, split)  ks# = Reshape(k#, split)  vs# = Reshape(v#, split)
+    qh# = Transpose<perm = [1, 0, 2]>(qs#)  kh# = Transpose<perm = [1, 2, 0]>(ks#)
+    vh# = Transpose<perm = [1, 0, 2]>(vs#)
+    raw# = MatMul(qh#, kh#)  scaled# = Mul(raw#, scale)  masked# = Add(scaled#, causal)  odds# = Softmax(masked#)
+    mixed# = MatMul(odds#, vh#)  rows# = Transpose<perm = [1, 0, 2]>(mixed#)  joined# = Reshape(rows#, join)
+    attended# = MatMul(joined#, wo#)  h# = Add(x#, attended#)
+    {mlp_norm}
+    gate# = MatMul(m#, wg#)  up# = MatMul(m#, wu#)  open# = Sigmoid(gate#)  silu# = Mul(gate#, open#)
+    inner# = Mul(silu#, up#)  down# = MatMul(inner#, wd#)  x{next} = Add(h#, down#)
+"""
+
+
+def decoder(folder, layers):
+    """Llama 7B's shapes in float16, which take 32 layers. The middle layer's `faulty` overflows in its norm."""
+    folder, layers, rng = Path(folder), int(layers), np.random.default_rng(0)
+
+    def norm(x, y, is_faulty=False):
+        squares = f"big = Mul({x}, gain)  faulty = Mul(big, big)  {y}s = Div(faulty, gain2)"
+        return f"""{squares if is_faulty else f"{y}s = Mul({x}, {x})"}  {y}m = ReduceMean<axes = [-1]>({y}s)
+            {y}r = Sqrt({y}m)  {y} = Div({x}, {y}r)"""
+
+    blocks = (
+        _LAYER.format(attention_norm=norm("x#", "a#"), mlp_norm=norm("h#", "m#", i == layers // 2), next=i + 1).replace(
+            "#", str(i)
+        )
+        for i in range(layers)
+    )
+    halves = {"scale": 128**-0.5, "causal": np.triu(np.full((TOKENS, TOKENS), -1e4), 1), "gain": 128, "gain2": 128**2}
+    model = parse(
+        f"""g (int64[{TOKENS}] ids) => (float16[{TOKENS}, {VOCABULARY}] logits) {{
+            x0 = Gather(table, ids) {" ".join(blocks)} {norm(f"x{layers}", "last")} logits = MatMul(last, head) }}""",
+        split=np.array([TOKENS, HEADS, -1]),
+        join=np.array([TOKENS, -1]),
+        **{name: np.array(value, np.float16) for name, value in halves.items()},
+    )
+    shapes = {"table": (VOCABULARY, HIDDEN), "head": (HIDDEN, VOCABULARY)}
+    for i in range(layers):
+        shapes |= {f"w{kind}{i}": (HIDDEN, HIDDEN) for kind in "qkvo"}
+        shapes |= {f"wg{i}": (HIDDEN, INNER), f"wu{i}": (HIDDEN, INNER), f"wd{i}": (INNER, HIDDEN)}
+    # Each weight is another window on one pool, since drawing 7e9 numbers takes minutes.
+    pool = rng.standard_normal(VOCABULARY * HIDDEN, np.float32)
+    table, pool = pool.astype(np.float16), (pool / 96).astype(np.float16)
+    with (folder / "decoder.data").open("wb") as stream:
+        for name, shape in shapes.items():
+            size = shape[0] * shape[1]
+            _append(
+                model,
+                stream,
+                name,
+                (table if name == "table" else pool)[rng.integers(len(pool) - size + 1) :][:size].reshape(shape),
+            )
+    save(folder, model, {"ids": rng.integers(VOCABULARY, size=TOKENS)}, "decoder")
+
+
+def _append(model, stream, name, weight):
+    tensor = TensorProto(name=name, data_type=helper.np_dtype_to_tensor_dtype(weight.dtype), dims=weight.shape)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in ("location", Path(stream.name).name), ("offset", stream.tell()), ("length", weight.nbytes):
+        tensor.external_data.add(key=key, value=str(value))
+    stream.write(weight.data)
+    model.graph.initializer.append(tensor)

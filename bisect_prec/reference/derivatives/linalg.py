@@ -8,7 +8,7 @@ from functools import partial, reduce
 import numpy as np
 
 from ...errors import Unsupported
-from ..ops.linalg import for_blas
+from ..ops.linalg import for_blas, multiply_into
 from ..registry import MICROSOFT, Array
 from .rules import EVERY, Backward, BySlot, Linear, Point, derivative, finite
 
@@ -30,7 +30,10 @@ def times_blocks(at: Point, blocks: Callable[[], Iterable[tuple[slice, Array]]],
 
 def _times_matrix(w: Array, g: Array) -> Array:
     # One large product reads the weights once, where numpy would read them for each sample.
-    return (_rows(g) @ for_blas(w)).reshape(*g.shape[:-1], w.shape[1])
+    rows = _rows(g)
+    result = np.empty((len(rows), w.shape[1]), np.result_type(g, w))
+    multiply_into(rows, w, result)
+    return result.reshape(*g.shape[:-1], w.shape[1])
 
 
 def _by_left(at: Point, b: Array) -> Linear:
@@ -38,7 +41,8 @@ def _by_left(at: Point, b: Array) -> Linear:
     if b.ndim > 2:
         transposed = for_blas(at.real(b)).swapaxes(-1, -2)
         return lambda g: for_blas(g) @ transposed
-    if b.size <= CONVERTED_WHOLE or (b.dtype == at.dtype and b.flags.aligned):
+    # Float16 is too slow to convert for each direction.
+    if b.size <= CONVERTED_WHOLE * (32 if b.dtype == np.float16 else 1) or (b.dtype == at.dtype and b.flags.aligned):
         return partial(_times_matrix, for_blas(at.real(b)).T)
     if b.flags.f_contiguous:
         parts = _slices(b.T)

@@ -22,6 +22,8 @@ from numpy.typing import ArrayLike
 from ...errors import Unsupported
 from ...graph.evaluate import Iteration
 from ...graph.model import Node, Value
+from ...numerics.formats import as_wider
+from ...numerics.parallel import by_parts
 from ..engine import Reference
 from ..registry import Array, Function, Operator
 
@@ -46,6 +48,8 @@ class Point:
 
     def real(self, x: ArrayLike) -> Array:
         """In the dtype of the cotangents, and aligned. It is a copy only if it has to be."""
+        if isinstance(x, np.ndarray) and x.dtype == np.float16:
+            return by_parts(lambda part: as_wider(part, self.dtype), x)
         return np.require(x, self.dtype, "A")
 
     def compute(self, inputs: list[Value] | None = None, rounding: bool = True) -> list[Value]:

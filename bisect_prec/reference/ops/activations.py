@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from bisect_prec.numerics.parallel import by_parts
 from bisect_prec.reference.ops.common import stored
 from bisect_prec.reference.ops.error_function import erfc
 from bisect_prec.reference.registry import Array, operator
@@ -112,10 +113,13 @@ def gelu(x: Array, *, approximate: str = "none") -> Array:
 
 @operator("Softmax", since=13)
 def softmax(x: Array, *, axis: int = -1) -> Array:
-    weights = x - x.max(axis, keepdims=True, initial=-np.inf)
-    np.exp(weights, out=weights)
-    weights /= weights.sum(axis, keepdims=True)
-    return weights
+    def of_part(part: Array) -> Array:
+        weights = part - part.max(axis, keepdims=True, initial=-np.inf)
+        np.exp(weights, out=weights)
+        weights /= weights.sum(axis, keepdims=True)
+        return weights
+
+    return by_parts(of_part, x, whole=x.ndim - min(normalize_axis_tuple(axis, x.ndim), default=0))
 
 
 @operator("LogSoftmax", since=13)

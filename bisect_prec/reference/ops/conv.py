@@ -1,12 +1,14 @@
 """Convolutions of any rank, as matrix products."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
+from bisect_prec.numerics.parallel import on_all_cores
 from bisect_prec.reference.ops.common import along, filter_terms, ints
-from bisect_prec.reference.ops.linalg import for_blas
+from bisect_prec.reference.ops.linalg import for_blas, multiply_into
 from bisect_prec.reference.ops.window import Axis, overlap_add, plan_axes, split_padding, windows
 from bisect_prec.reference.registry import Array, operator
 
@@ -42,7 +44,7 @@ def _depthwise(view: Array, w: Array) -> Array:
     """One filter per channel reads each unfolded value once, so unfold only what the cache holds."""
     at_once = max(DEPTHWISE_BLOCK // max(view[:, 0].size, 1), 1)
     parts = [slice(start, start + at_once) for start in range(0, len(w), at_once)]
-    return np.concatenate([_unfold_and_multiply(view[:, part], w[part], len(w[part])) for part in parts], 1)
+    return np.concatenate(on_all_cores(lambda at: _unfold_and_multiply(view[:, at], w[at], len(w[at])), parts), 1)
 
 
 def _unfold_and_multiply(view: Array, w: Array, group: int) -> Array:
@@ -52,16 +54,21 @@ def _unfold_and_multiply(view: Array, w: Array, group: int) -> Array:
     filters = w.reshape(group, len(w) // group, depth)
     # [N, C, *kernel, *counts]. For a 1x1 kernel at stride 1, the reshape below copies nothing.
     patches = view.transpose(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
-    rows_at_once = max(BLOCK // max(group * depth * row, 1), 1)
+    # Each block packs the filters again, so it is never much smaller than they are.
+    rows_at_once = max(min(max(BLOCK // 8, 2 * w.size), BLOCK) // max(group * depth * row, 1), 1)
     samples_at_once = max(rows_at_once // max(counts[0], 1), 1)
     y = np.empty((batch, group, len(w) // group, counts[0] * row), np.result_type(view, w))
-    for first in range(0, batch, samples_at_once):
-        samples = slice(first, first + samples_at_once)
-        for start in range(0, counts[0], rows_at_once):
-            stop = min(start + rows_at_once, counts[0])
-            block = patches[(samples, *[slice(None)] * (1 + rank), slice(start, stop))]
-            columns = np.ascontiguousarray(block).reshape(len(block), group, depth, (stop - start) * row)
-            np.matmul(filters, columns, out=y[samples, :, :, start * row : stop * row])
+
+    def fill(corner: tuple[int, ...]) -> None:
+        first, start = corner
+        samples, stop = slice(first, first + samples_at_once), min(start + rows_at_once, counts[0])
+        block = patches[(samples, *[slice(None)] * (1 + rank), slice(start, stop))]
+        columns = np.ascontiguousarray(block).reshape(len(block), group, depth, (stop - start) * row)
+        multiply = multiply_into if len(corners) == 1 and y.dtype == np.float64 else np.matmul
+        multiply(filters, columns, out=y[samples, :, :, start * row : stop * row])
+
+    corners = list(itertools.product(range(0, batch, samples_at_once), range(0, counts[0], rows_at_once)))
+    on_all_cores(fill, corners)
     return y.reshape(batch, len(w), *counts)
 
 

@@ -5,6 +5,7 @@ from functools import reduce
 
 import numpy as np
 
+from bisect_prec.numerics.parallel import by_parts
 from bisect_prec.reference.ops.common import is_float
 from bisect_prec.reference.ops.error_function import erf
 from bisect_prec.reference.registry import Array, Trait, operator
@@ -66,11 +67,11 @@ _TRAITS: dict[str, list[Trait]] = {
 
 
 def _unary(function: Callable[..., Array]) -> Callable[[Array], Array]:
-    return lambda x, /: function(x)
+    return lambda x, /: by_parts(function, x)
 
 
 def _binary(function: np.ufunc) -> Callable[[Array, Array], Array]:
-    return lambda a, b, /: function(a, b)
+    return lambda a, b, /: by_parts(function, a, b)
 
 
 def _variadic(function: np.ufunc) -> Callable[..., Array]:
@@ -88,7 +89,7 @@ for _name, _ufunc in VARIADIC.items():
 
 @operator("Erf")
 def erf_operator(x: Array) -> Array:
-    return erf(x).astype(x.dtype, copy=False)
+    return by_parts(erf, x).astype(x.dtype, copy=False)
 
 
 @operator("Mean", traits=["sums"])
@@ -104,7 +105,7 @@ def _check_divisor(b: Array) -> None:
 @operator("Div")
 def div(a: Array, b: Array) -> Array:
     if is_float(a):
-        return a / b
+        return by_parts(np.divide, a, b)
     _check_divisor(b)
     # Integers round toward zero, where numpy rounds down.
     return (a - np.fmod(a, b)) // b

@@ -13,7 +13,7 @@ import numpy as np
 from bisect_prec.reference.registry import Array
 
 # Elements at a time, so that the temporaries stay in the processor's cache.
-BLOCK = 8192
+BLOCK = 1 << 15
 
 
 class _TaylorTable:

@@ -1,14 +1,18 @@
 """Matrix products and determinants."""
 
+import itertools
 import math
 
 import numpy as np
 
-from bisect_prec.numerics.formats import is_float, widen
+from bisect_prec.numerics.formats import as_wider, is_float, widen
+from bisect_prec.numerics.parallel import PART, leading_parts, on_all_cores
 from bisect_prec.reference.ops.common import product_terms
 from bisect_prec.reference.registry import Array, operator
 
-_WIDENED_AT_ONCE = 1 << 19
+# In multiplications: less is not worth a second thread.
+_SMALL = 1 << 22
+_WIDE = 512
 
 
 def for_blas(x: Array) -> Array:
@@ -25,11 +29,40 @@ def matmul(a: Array, b: Array) -> Array:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
     a = for_blas(widen(a))
-    if b.ndim == 2 and b.dtype != np.float64 and b.size > 8 * _WIDENED_AT_ONCE:
-        # A vocabulary-sized weight is widened a few columns at a time, and never held whole in float64.
-        step = max(_WIDENED_AT_ONCE // len(b), 256)
-        return np.concatenate([a @ widen(b[:, start : start + step]) for start in range(0, b.shape[1], step)], -1)
-    return a @ for_blas(widen(b))
+    if min(a.ndim, b.ndim) < 2 or a.dtype != np.float64 or max(a.size * b.shape[-1], b.size * a.shape[-2]) < _SMALL:
+        return a @ for_blas(widen(b))
+    result = np.empty((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+    multiply_into(a, b, result)
+    return result
+
+
+def multiply_into(a: Array, b: Array, out: Array) -> None:
+    """In tiles, on all cores. A narrow `b` is widened one tile at a time, and never held whole."""
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    b = for_blas(as_wider(b, out.dtype) if rows > columns or b.ndim > 2 else b)
+    # Each tile packs the other matrix again, which must cost little beside the product.
+    least, at_once = max(PART // max(depth, 1), 64, min(4 * rows, 4 * columns, _WIDE)), max(depth, 1)
+    if b.dtype != out.dtype and b.strides[-1] == b.itemsize and rows < _WIDE // 4:
+        # Memory is read fast only in long runs, so such a tile is wide, and is summed a few rows at a time.
+        least, at_once = max(least, _WIDE), PART // _WIDE
+    if out.ndim > 2:
+        a, b = (np.broadcast_to(x, (*out.shape[:-2], *x.shape[-2:])) for x in (a, b))
+    length = max(rows, columns)
+    count = 1 if rows * depth * columns < _SMALL else 2 * math.ceil(length / least / 2)
+    cuts = [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
+
+    def fill(tile: tuple[tuple[slice, ...], slice]) -> None:
+        stack, cut = tile
+        if rows > columns:
+            np.matmul(a[stack][..., cut, :], b[stack], out=out[stack][..., cut, :])
+            return
+        left, right, result = a[stack], b[stack][..., cut], out[stack][..., cut]
+        np.matmul(left[..., :at_once], as_wider(right[..., :at_once, :], out.dtype), out=result)
+        for start in range(at_once, depth, at_once):
+            result += left[..., start : start + at_once] @ as_wider(right[..., start : start + at_once, :], out.dtype)
+
+    stacks = leading_parts((*out.shape, depth), whole=3, size=_SMALL)
+    on_all_cores(fill, itertools.product(stacks, cuts))
 
 
 @operator("Gemm", widen=False, terms=product_terms)

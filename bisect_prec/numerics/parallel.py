@@ -1,0 +1,93 @@
+"""Large arrays in parts, on all cores.
+
+How work is cut depends on shapes alone, so no result depends on the number of cores or on timing.
+"""
+
+import contextlib
+import contextvars
+import itertools
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+import numpy as np
+
+_Part = TypeVar("_Part")
+_Result = TypeVar("_Result")
+
+PART = 1 << 17
+"""Elements: enough to pay for waking a thread, and few enough to stay in its cache."""
+
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# Beyond this many, they wait for Python's lock and for memory.
+_HELPERS = min(_CORES, 8) - 1
+_pool = ThreadPoolExecutor(max(_HELPERS, 1), "bisect-prec")
+
+
+def on_all_cores(work: Callable[[_Part], _Result], parts: Iterable[_Part]) -> list[_Result]:
+    """As `map`. The caller works too, and waits only for parts that have begun, so calls can nest."""
+    pending = list(enumerate(parts))[::-1]
+    if len(pending) == 1:
+        return [work(pending[0][1])]
+    results: list[Any] = [None] * len(pending)
+    errors: dict[int, BaseException] = {}
+
+    def take_parts() -> None:
+        while not errors:
+            try:
+                place, part = pending.pop()
+            except IndexError:
+                return
+            try:
+                results[place] = work(part)
+            except BaseException as error:
+                errors[place] = error
+
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # the system may allow no more threads
+        for _ in range(min(_HELPERS, len(pending) - 1)):
+            # numpy keeps its error state in the context.
+            helpers.append(_pool.submit(contextvars.copy_context().run, _run_if_wanted, weakref.ref(take_parts)))
+    take_parts()
+    wait([helper for helper in helpers if not helper.cancel()])
+    if errors:
+        raise errors[min(errors)]
+    return results
+
+
+def _run_if_wanted(task: "weakref.ref[Callable[[], None]]") -> None:
+    """A cancelled task waits in the pool's queue, and must not keep its arrays alive there."""
+    if work := task():
+        work()
+
+
+def leading_parts(shape: Sequence[int], whole: int = 0, size: int = PART) -> list[tuple[slice, ...]]:
+    """Indices that cut an array into parts of about this size, and leave its last `whole` axes whole."""
+    cut = range(len(shape) - whole)
+    steps = [max(size // max(math.prod(shape[axis + 1 :]), 1), 1) for axis in cut]
+    slices = ([slice(i, i + step) for i in range(0, shape[axis], step)] for axis, step in zip(cut, steps, strict=True))
+    return list(itertools.product(*slices))
+
+
+def by_parts(function: Callable[..., np.ndarray[Any, Any]], *arrays: Any, whole: int = 0) -> np.ndarray[Any, Any]:
+    """For a function that keeps the broadcast shape, and mixes values only within the last `whole` axes."""
+    if max(x.size for x in arrays) < 2 * PART or not all(
+        type(x) is np.ndarray and x.flags.c_contiguous for x in arrays
+    ):
+        return function(*arrays)
+    views = np.broadcast_arrays(*arrays)
+    if not views[0].size:
+        return function(*arrays)
+    result = np.empty(views[0].shape, function(*(x[(slice(1),) * x.ndim] for x in arrays)).dtype)
+
+    def fill(part: tuple[slice, ...]) -> None:
+        if isinstance(function, np.ufunc):
+            function(*(x[part] for x in views), out=result[part])
+        else:
+            result[part] = function(*(x[part] for x in views))
+
+    on_all_cores(fill, leading_parts(result.shape, whole))
+    return result
