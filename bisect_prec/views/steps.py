@@ -142,5 +142,7 @@ def generated(report: Report) -> Iterator[tuple[str, Sequence[StepResult]]]:
 
 
 def marked(step: StepResult) -> str:
-    """Such as [ blue→ red], which needs no colour."""
-    return printable(f"[{step.text}→{step.subject_text or '?'}]" if step.change else step.text or "")
+    """Such as [blue→red], which needs no colour. A space that both begin with stays outside."""
+    right, wrong = step.text or "", step.subject_text or "?"
+    space = int(right[:1] == wrong[:1] == " ")
+    return printable(f"{' ' * space}[{right[space:]}→{wrong[space:]}]" if step.change else right)
