@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..data.dataset import Batch, Dataset
 from ..errors import InputError, NodeError
 from ..experiment import Bench, Case
-from ..graph.model import Values
+from ..graph.model import Value, Values
 from ..judge.judge import Expected
 from ..judge.judgement import Outcome, pooled
 from ..judge.soundness import BASIS_ELEMENTS
@@ -29,7 +30,10 @@ KEPT_BATCHES = 12
 # Without --batch-size, data is streamed once it has this many rows, or its widest tensor this many elements.
 _MANY_ROWS, _MANY_ELEMENTS = 1 << 16, 1 << 25
 _BATCH_ELEMENTS = 1 << 19
+_BASIS_ROWS = 1 << 17
 _TRIAL_ROWS = 7
+# A ZipMap's row is a Python dict, which costs as much time and memory as this many elements.
+_MAP_ELEMENTS = 128
 
 
 class BatchResult(NamedTuple):
@@ -82,10 +86,24 @@ def run_batch(bench: Bench, batch: Batch) -> BatchResult:
     except InputError as error:
         raise InputError(f"{batch.label}: {error}") from error
     try:
-        outputs: Values | NodeError = case.subject.outputs(case.start(), batch, case.judged)
+        outputs: Values | NodeError = _without_maps(case.subject.outputs(case.start(), batch, case.judged))
     except NodeError as error:
         outputs = error
+    target = target._replace(values=_without_maps(target.values))
     return BatchResult(target, outputs, dict(case.emulation.reference.unchecked))
+
+
+def _without_maps(outputs: Values) -> Values:
+    """A ZipMap's rows as the matrix that is judged, since many results wait in memory."""
+
+    def matrix(rows: list[dict[Any, float]]) -> Array:
+        return np.array([list(map(itemgetter(key), rows)) for key in sorted(rows[0])]).T.copy()
+
+    return {name: matrix(x) if _is_maps(x) else x for name, x in outputs.items()}
+
+
+def _is_maps(value: Value) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def run_here(bench: Bench, batches: Iterable[Batch]) -> Results:
@@ -130,7 +148,9 @@ def _streaming_size(sample: Batch, dataset: Dataset, bench: Bench) -> int | None
     except InputError:
         return None
     per_row = max((np.prod(s) for s in shapes if s and s[0] % _TRIAL_ROWS == 0), default=0) // _TRIAL_ROWS or 1
-    if (rows <= _MANY_ROWS and rows * per_row <= _MANY_ELEMENTS) or independent_rows(trial) != _TRIAL_ROWS:
+    has_maps = any(map(_is_maps, trial.expected.values()))
+    per_row, many_rows = (max(per_row, _MAP_ELEMENTS), _MANY_ROWS // 8) if has_maps else (per_row, _MANY_ROWS)
+    if (rows <= many_rows and rows * per_row <= _MANY_ELEMENTS) or independent_rows(trial) != _TRIAL_ROWS:
         return None
     return max(int(_BATCH_ELEMENTS // per_row), 4)
 
@@ -145,7 +165,7 @@ def screen(
             bench, all_batches, progress, [Placed(first[0])], padded=first[0] if first[0].real_rows else None
         )
     results = _with_progress(runner(bench, itertools.chain(first, batches)), progress)
-    head = _head(results)
+    head = head_of(results)
     bench = replace(bench, judge=bench.judge.based_on([result.target for _, result in head]))
     screening = Screening(bench, all_batches, progress, batches=0)
     outcomes, ratios, starts = [], [], [0]
@@ -174,15 +194,16 @@ def screen(
     return screening
 
 
-def _head(results: Results) -> deque[tuple[Batch, BatchResult]]:
+def head_of(results: Results) -> deque[tuple[Batch, BatchResult]]:
     """The first results, from which the judge takes its scale."""
-    head, held = deque[tuple[Batch, BatchResult]](), 0
+    head, held, rows = deque[tuple[Batch, BatchResult]](), 0, 0
     for batch, result in results:
         head.append((batch, result))
         # Mapped inputs cost nothing to hold, but inputs read from many small files do.
         owned = [x for x in batch.feeds.values() if isinstance(x, np.ndarray) and x.flags.owndata]
         held += sum(as_tensor(value).size for value in (*result.target.values.values(), *owned))
-        if held > BASIS_ELEMENTS:
+        rows += batch.rows_of(result.target.values) or 1
+        if held > BASIS_ELEMENTS or rows > _BASIS_ROWS:
             break
     return head
 

@@ -1,5 +1,6 @@
 """A million rows of CSV through a scikit-learn pipeline: python -m tests.benchmarks.tables"""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -41,12 +42,25 @@ def pipeline(folder, rows):
     model.fit(training[[*numbers, "city"]], training.label)
     types = [*((name, FloatTensorType([None, 1])) for name in numbers), ("city", StringTensorType([None, 1]))]
     Path(folder, "model.onnx").write_bytes(to_onnx(model, initial_types=types).SerializeToString())
-    customers(int(rows), seed=1).to_csv(Path(folder, "data.csv"), index=False)
+    data = customers(int(rows), seed=1)
+    data.to_csv(Path(folder, "data.csv"), index=False)
+    np.savez(
+        Path(folder, "library.npz"), output_label=model.predict(data), output_probability=model.predict_proba(data)
+    )
+
+
+def measure(what, *arguments):
+    before = sum(os.times()[2:4])
+    cost = product(*arguments, "--rtol", "0", "--atol", "1e-3", code=1)
+    figure = f"{cost}, {sum(os.times()[2:4]) - before:.1f} s of CPU"
+    show(what, figure, "20 s, 600 MB", cost.seconds < 20 and cost.megabytes < 600)
 
 
 if __name__ == "__main__":
+    from tests.benchmarks import tables
+
     with tempfile.TemporaryDirectory() as scratch:
-        in_child(pipeline, scratch, 1_000_000)
+        in_child(tables.pipeline, scratch, 1_000_000)
         files = Path(scratch, "model.onnx"), Path(scratch, "data.csv")
-        cost = product(*files, "--rtol", "0", "--atol", "1e-3", code=1)
-        show("A million rows of CSV", cost, "20 s, 600 MB", cost.seconds < 20 and cost.megabytes < 600)
+        measure("A million rows of CSV", *files)
+        measure("The same, with --truth", *files, "--truth", Path(scratch, "library.npz"))
