@@ -130,23 +130,25 @@ class TruthAnalysis:
         truth = Truth(str(path) if path else None, self._gap(compared.export), self._gap(compared.run))
         if blame is None:
             return truth, True
-        columns, explained, is_complete = list[ColumnHarm](), blame.arithmetic, True
+        by_export, by_inputs, by_arithmetic = (int(x.sum()) for x in (blame.export, blame.inputs, blame.arithmetic))
+        truth = replace(truth, by_export=by_export, by_inputs=by_inputs, by_arithmetic=by_arithmetic)
         try:
-            for name, place in blame.sample.columns() if not blame.arithmetic.all() else ():
-                harm, rows = Column(blame.sample, name, place).harm(self._name(name, place), blame.inputs, blame.export)
-                if rows.sum() >= _LEAST_SHARE * (~blame.arithmetic).sum():
-                    columns, explained = [*columns, harm], explained | rows
+            columns, explained = self._columns(blame, blame.export)
+            if 0 < 2 * (explained & blame.export).sum() < blame.export.sum():
+                # Any wrong result may lie between two leaves of a tree, so a minority proves nothing.
+                columns, explained = self._columns(blame, np.zeros_like(blame.export))
         except OutOfBudget:
-            is_complete = False
-        truth = replace(
-            truth,
-            by_export=int(blame.export.sum()),
-            by_inputs=int(blame.inputs.sum()),
-            by_arithmetic=int(blame.arithmetic.sum()),
-            unexplained=int((blame.export & ~explained).sum()) if is_complete else 0,
-            columns=tuple(sorted(columns, key=lambda column: -column.rounded - column.within_steps)),
-        )
-        return truth, is_complete
+            return truth, False
+        return replace(truth, columns=columns, unexplained=int((blame.export & ~explained).sum())), True
+
+    def _columns(self, blame: _Blame, by_export: Array) -> tuple[tuple[ColumnHarm, ...], Array]:
+        """The most harmful first, with the rows that they explain."""
+        columns, explained, suspects = list[ColumnHarm](), np.zeros_like(by_export), (blame.inputs | by_export).sum()
+        for name, place in blame.sample.columns() if suspects else ():
+            harm, rows = Column(blame.sample, name, place).harm(self._name(name, place), blame.inputs, by_export)
+            if rows.sum() >= _LEAST_SHARE * suspects:
+                columns, explained = [*columns, harm], explained | rows
+        return tuple(sorted(columns, key=lambda column: -column.rounded - column.within_steps)), explained
 
     def _name(self, name: str, place: int | None) -> str:
         columns = self._dataset.columns.get(name, [])
@@ -161,15 +163,15 @@ class TruthAnalysis:
 
     def _notes(self, is_complete: bool) -> Iterator[str]:
         compared, step = self._compared, self._compared.stream.step
-        if compared.verdict.fails and compared.farthest <= 0.6 * step:
+        if compared.within_digits:
             yield (
-                f"The truth seems rounded to {number(step)}, which explains every difference. "
-                f"Save more digits, or add --atol {step:g}."
+                f"The truth seems rounded to {number(step)}, which alone could explain {compared.within_digits:,} of "
+                f"the failures. Save more digits, or pass --atol {step:g}."
             )
         if missing := sum(int(np.isnan(x).sum()) for truth in compared.truths for x in truth.values() if is_float(x)):
             yield f"The truth has {counted(missing, 'missing value')}, which only a NaN matches."
         if not is_complete:
-            yield "Time ran out before every column was tested, so another may do harm too. Raise --budget."
+            yield "Time ran out before every column was tested, so none is named. Raise --budget."
         if not compared.has_rows and compared.truths[1:]:
             yield "The model mixes its rows or has none, so no rows are named, and the batching affects the result."
         start = self.screening.worst[0].first_row

@@ -9,7 +9,7 @@ import numpy as np
 from ..data.dataset import Batch, Dataset
 from ..errors import NodeError
 from ..experiment import IN_FLOAT64, Case
-from ..graph.model import Model, Values
+from ..graph.model import Model, Values, declared_shape
 from ..graph.types import FORMAT_OF_TYPE
 from ..locate.screen import Batches
 from ..numerics.error import as_tensor
@@ -37,9 +37,9 @@ class Sample:
         self.model, self._compared, self.budget = compared.bench.subject.model, compared, budget
         self.ranges: dict[str, tuple[Array, Array]] = {}
         """Each column's least and greatest finite value, in all the data."""
-        self._pieces, chosen = list[_Piece](), None
+        self._pieces, chosen, can_join = list[_Piece](), None, compared.has_rows and _is_one_table(self.model)
         for position, batch in enumerate(batches()):
-            chosen = _chosen(compared, batch) if chosen is None else chosen
+            chosen = _chosen(compared, batch, can_join) if chosen is None else chosen
             start, stop = compared.starts[position : position + 2]
             if (rows := chosen[(chosen >= start) & (chosen < stop)]).size:
                 truth = compared.truths[position]
@@ -49,6 +49,11 @@ class Sample:
                 self._pieces.append(_Piece(Case(compared.bench, piece), truth, rows))
             self._widen_ranges(batch.feeds)
         self.rows = np.concatenate([piece.rows for piece in self._pieces])
+        if can_join and all(
+            len(p.case.batch.inputs_with(len(p.rows))) == len(p.case.batch.feeds) for p in self._pieces
+        ):
+            feeds, truth = _joined([p.case.batch.feeds for p in self._pieces]), _joined([p.truth for p in self._pieces])
+            self._pieces = [_Piece(Case(compared.bench, Batch(feeds)), truth, self.rows)]
         self.truth: Results = [piece.truth for piece in self._pieces]
         self.exact: Results = [_real(piece.case, piece.case.judged) for piece in self._pieces]
 
@@ -99,14 +104,25 @@ def as_received(feeds: Values, model: Model) -> Values:
     return feeds | {name: fmt.round(feeds[name]) for name, fmt in rounded_inputs(feeds, model).items()}
 
 
-def _chosen(compared: Compared, first: Batch) -> Array:
+def _chosen(compared: Compared, first: Batch, can_join: bool) -> Array:
     """Evenly spread over the failing rows. If only all rows together fail, the worst ones."""
     size = sum(x.size for x in first.feeds.values() if isinstance(x, np.ndarray)) // compared.starts[1]
     most = int(np.clip(_MOST_ELEMENTS // max(size, 1), 4, _MOST_ROWS))
     rows = compared.failing if compared.failing.size else np.sort(np.argsort(-compared.ratios)[:most])
-    if len(np.unique(np.searchsorted(compared.starts, rows, "right"))) > _MOST_BATCHES:
+    if not can_join and len(np.unique(np.searchsorted(compared.starts, rows, "right"))) > _MOST_BATCHES:
         most = min(most, _MOST_BATCHES)
     return np.asarray(rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)])
+
+
+def _is_one_table(model: Model) -> bool:
+    """Whether any rows can be run together: every input has one free axis, the first, and all have the same."""
+    shapes = [declared_shape(model.declared.get(name)) for name in model.graph.inputs]
+    is_table = all(s and not isinstance(s[0], int) and all(isinstance(size, int) for size in s[1:]) for s in shapes)
+    return is_table and len({shape[0] for shape in shapes if shape}) == 1
+
+
+def _joined(parts: Sequence[Values]) -> Values:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _cut(batch: Batch, real: int, rows: Array, dataset: Dataset) -> Batch:

@@ -1,9 +1,10 @@
 """One pass over the data, which judges the subject against the truth and measures both halves of that gap."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,14 +14,15 @@ from ..experiment import Bench, Case
 from ..graph.model import Values
 from ..judge.judge import Expected
 from ..judge.judgement import Outcome, pooled
-from ..judge.soundness import BASIS_ELEMENTS
 from ..locate.rows import independent_rows
-from ..locate.screen import Batches, BatchResult, Runner
+from ..locate.screen import Batches, BatchResult, Runner, head_of
 from ..numerics.error import as_tensor, distances
 from ..numerics.formats import Array, is_float
 from ..progress import Progress
 from .forms import parts_of, path_of
 from .stream import TruthStream
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,8 @@ class Compared:
     ratios: Array
     """Of the verdict, for each such row."""
     has_rows: bool
-    farthest: float
-    """The subject's largest distance from the truth."""
+    within_digits: int
+    """If the truth was rounded to a few decimals, how many failing rows are no farther from it than that."""
     padded: Batch | None
 
     @property
@@ -54,17 +56,17 @@ def compare(
     bench: Bench, dataset: Dataset, batches: Batches, truth: Any, runner: Runner, progress: Progress
 ) -> Compared:
     results = runner(bench, batches())
-    first, result = next(results)
-    outputs, label = {name: result.target.values[name] for name in bench.judge.outputs}, path_of(truth) or "The truth"
+    first_results = head_of(results)
+    case = Case(bench, first_results[0][0], progress)
+    outputs, label = case.judged, path_of(truth) or "The truth"
     stream = TruthStream(str(label), parts_of(truth, dataset, outputs, dataset.note), outputs, dataset.note)
     judge = replace(bench.judge, outputs={name: bench.judge.outputs[name] for name in stream.names})
-    joined = _with_truth(itertools.chain([(first, result)], results), stream)
-    head = _head(joined)
+    head = deque(_with_truth(_drained(first_results), stream))
     bench = replace(bench, judge=judge.based_on([target for _, _, target in head]))
-    has_rows = independent_rows(Case(bench, first).knowing(head[0][1].target)) is not None
+    has_rows = independent_rows(case.on(bench)) is not None
     verdicts, exports, runs, truths = [], [], [], []
-    counts, farthest, padded = list[int](), 0.0, None
-    for batch, result, target in itertools.chain((head.pop(0) for _ in range(len(head))), joined):
+    counts, near, padded = list[int](), list[Array](), None
+    for batch, result, target in itertools.chain(_drained(head), _with_truth(results, stream)):
         progress("Screening batches", len(counts), None)
         bench.subject.emulation.reference.unchecked.update(result.unchecked)
         rows = batch.rows_of(result.target.values)
@@ -74,7 +76,7 @@ def compare(
         verdicts.append(_judged(bench, result.outputs, target))
         exports.append(_judged(bench, result.target.values, target))
         runs.append(_judged(bench, result.outputs, result.target))
-        farthest = max(farthest, _farthest(result.outputs, target))
+        near += [_within_digits(result.outputs, target, stream.step, counts[-1])] if stream.step else []
     stream.finish()
     verdict, counts = pooled(verdicts), counts if has_rows else [1] * len(counts)
     if not has_rows:
@@ -84,15 +86,17 @@ def compare(
     else:
         ratios = verdict.row_ratios(sum(counts))
     starts = [0, *itertools.accumulate(counts)]
+    near = near if has_rows else [np.array([each.all()]) for each in near]
+    within = int((np.concatenate(near) & (ratios > 1)).sum()) if near else 0
     return Compared(
-        bench, stream, truths, verdict, pooled(exports), pooled(runs), starts, ratios, has_rows, farthest, padded
+        bench, stream, truths, verdict, pooled(exports), pooled(runs), starts, ratios, has_rows, within, padded
     )
 
 
 def _with_truth(
     results: Iterator[tuple[Batch, BatchResult]], stream: TruthStream
 ) -> Iterator[tuple[Batch, BatchResult, Expected]]:
-    """A ZipMap becomes a matrix once, for all three comparisons."""
+    """With only the outputs that the truth has, as tensors."""
     for batch, (target, outputs, unchecked) in results:
         target = target._replace(values={name: as_tensor(target.values[name]) for name in stream.names})
         if not isinstance(outputs, NodeError):
@@ -100,15 +104,9 @@ def _with_truth(
         yield batch, BatchResult(target, outputs, unchecked), target._replace(values=stream.take(target))
 
 
-def _head(joined: Iterator[tuple[Batch, BatchResult, Expected]]) -> list[tuple[Batch, BatchResult, Expected]]:
-    """The first results, from which the judge takes its scale."""
-    head, held = [], 0
-    for batch, result, target in joined:
-        head.append((batch, result, target))
-        held += sum(np.size(x) for x in (*target.values.values(), *batch.feeds.values()) if isinstance(x, np.ndarray))
-        if held > BASIS_ELEMENTS:
-            break
-    return head
+def _drained(items: deque[_Item]) -> Iterator[_Item]:
+    """So that each is freed once it has been used."""
+    return (items.popleft() for _ in range(len(items)))
 
 
 def _judged(bench: Bench, outputs: Values | NodeError, target: Expected) -> Outcome:
@@ -117,10 +115,12 @@ def _judged(bench: Bench, outputs: Values | NodeError, target: Expected) -> Outc
     return replace(bench.judge.outcome(outputs, target), outputs=None)
 
 
-def _farthest(outputs: Values | NodeError, target: Expected) -> float:
+def _within_digits(outputs: Values | NodeError, target: Expected, step: float, rows: int) -> Array:
     if isinstance(outputs, NodeError):
-        return np.inf
-    pairs = [(target.real(outputs[name]), truth) for name, truth in target.values.items()]
-    if any(got.shape != truth.shape or (not is_float(truth) and (got != truth).any()) for got, truth in pairs):
-        return np.inf
-    return max((float(distances(got, truth).max(initial=0)) for got, truth in pairs if is_float(truth)), default=0.0)
+        return np.zeros(rows, bool)
+    near = np.ones(rows, bool)
+    for name, truth in target.values.items():
+        got = target.real(outputs[name])
+        close = got.shape == truth.shape and (distances(got, truth) <= 0.51 * step if is_float(truth) else got == truth)
+        near &= np.broadcast_to(close, truth.shape).reshape(rows, -1).all(1)
+    return near

@@ -38,7 +38,10 @@ def truth_sentences(report: Report) -> Iterator[tuple[str, str]]:
     if rest := [column.name for column in truth.columns[_COLUMNS:]]:
         yield "More", f"The rounding of {listed(rest)} does harm too."
     if truth.by_inputs and not any(column.rounded for column in truth.columns):
-        yield "Inputs", f"No one column does it alone. Export in double: in float64, {truth.by_inputs:,} are right."
+        yield (
+            "Inputs",
+            f"No one column was found to do it. Export in double: in float64, {truth.by_inputs:,} are right.",
+        )
     if truth.unexplained:
         yield (
             "Unknown",
@@ -65,18 +68,20 @@ def _harm(column: ColumnHarm, examined: int) -> str:
     if column.within_steps:
         which = f"{column.within_steps:,} more" if column.rounded else f"{column.within_steps:,} of the {examined:,}"
         text += (
-            f" For {which}, the library's result is within two such steps of it: the digits were lost at export, "
-            "or before the data was saved."
+            f" For {which}, moving it by two steps or less reaches the library's result, so digits were lost "
+            "at export, or before the data was saved."
         )
     return text
 
 
 def _remedy(column: ColumnHarm) -> str:
-    known = [f"in float64, {column.rounded:,} of them are right"] * bool(column.rounded)
-    known += ["the lost digits must come from the library"] * bool(column.within_steps)
-    double = f"export again in double, with a double input: {', and '.join(known)}."
+    """Only what a run has shown is stated as a cure."""
+    double = f"export again in double, with a double input: in float64, {column.rounded:,} of them are right."
+    if not column.rounded:
+        double = "export again in double, if the converter can. That could not be tested, as the file lacks the digits."
     if column.offset is None:
-        return double.capitalize()
+        ties = " Or accept that a value on a threshold goes either way." * (not column.rounded)
+        return f"E{double[1:]}{ties}"
     offset = f"{abs(column.offset):,.15g}"
     change = f"Subtract {offset} from" if column.offset > 0 else f"Add {offset} to"
     return (
