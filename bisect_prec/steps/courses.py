@@ -55,6 +55,8 @@ class Stepped(Course):
     """For each output, its rows by step."""
     whole: "Stepped | None" = None
     """If these are only the first steps of a stream, all of it."""
+    blamed: int = 0
+    """The culprit's step, once that is known."""
 
     def start(self, model: Model, feeds: Values) -> SteppedRun:
         state = {name: feeds[name] for name in self.schedule.states}

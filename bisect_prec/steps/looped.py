@@ -1,5 +1,6 @@
-"""A stream as one model with a Loop around the steps, which a repro can hold."""
+"""What a repro can hold of a run in steps: a stream as one model with a Loop around it, or else one step."""
 
+from collections import deque
 from dataclasses import replace
 
 import numpy as np
@@ -14,8 +15,24 @@ from ..graph.export import export
 from ..graph.load import load_exported
 from ..graph.model import Values
 from ..prepare import prepare
+from ..repair.widen import as_declared
 from ..settings import Settings
 from .courses import Cycle, Stepped
+
+
+def _one_step(case: Case, course: Stepped) -> Case:
+    """The culprit's, on the reference's state."""
+    run = course.start(case.model, course.feeds)
+    while run.step < course.blamed:
+        deque(run.call(lambda node: case.reference), maxlen=0)
+    state = as_declared(run.values, case.model)
+    alone = Case(case.bench, Batch(state | course.schedule.inputs(course.feeds, run.step)), case.progress)
+    if not alone.whole().fails:
+        raise InputError(
+            "This failure needs its steps, and a repro can hold them only for --state, without --reference, on "
+            "samples of one shape. Pass on the model with its data and this command."
+        )
+    return alone
 
 
 def as_one_loop(case: Case, settings: Settings) -> Case:
@@ -24,10 +41,7 @@ def as_one_loop(case: Case, settings: Settings) -> Case:
     count, states = course.schedule.count, course.schedule.states
     is_plain = all(isinstance(x, np.ndarray) for x in course.feeds.values()) and not settings.reference
     if not (isinstance(course.schedule, Cycle) and is_plain) or course.feeds.keys() - set(model.graph.inputs):
-        raise InputError(
-            "This failure needs its steps, and a repro can hold them only for --state, without --reference, on "
-            "samples of one shape. Pass on the model with its data and this command."
-        )
+        return _one_step(case, course)
     judged = [name for name, rows in course.kept.items() if len(rows) == count]
     if not judged:
         raise InputError("The outputs of so many steps are too large for a repro. Give fewer --steps.")

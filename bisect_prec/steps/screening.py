@@ -167,7 +167,12 @@ class Steps:
             yield f"Every step was judged{cure}. The nodes' figures are from {seen}."
 
     def added_to(self, report: Report) -> Report:
-        report = self._confirmed(report)
+        report, case = self._confirmed(report), self.screening.case
+        if isinstance(case.batch, Stepped) and (culprit := report.culprit):
+            case.batch = replace(case.batch, blamed=next(iter(culprit.iteration), 0))
+            # A rewrite is checked on one call.
+            faults = tuple(replace(fault, can_rewrite=False) for fault in report.faults)
+            report = replace(report, culprit=replace(culprit, can_rewrite=False), faults=faults)
         steps, prompts = self._walk.steps, list[str]()
         first = self._failing
         if isinstance(self._data, Prompts):

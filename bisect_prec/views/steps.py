@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from ..phrases import counted, listed, number, percent, printable, relative
+from ..phrases import counted, number, percent, printable, relative
 from ..report import Report, StepResult
 
 _MOST_DECADES = 6
@@ -76,7 +76,7 @@ def sentences(report: Report) -> Iterator[tuple[str, str]]:
     """Each with its label."""
     if is_decoding(report):
         yield from _on_tokens(report)
-    elif report.steps:
+    elif report.steps and not report.undefined:
         yield "Steps", _on_a_stream(report)
 
 
@@ -110,12 +110,13 @@ def _on_tokens(report: Report) -> Iterator[tuple[str, str]]:
         same = f"All {len(steps):,} are" if steps[1:] else "It is"
         yield "Tokens", f"{same} the reference's, whose closest choice had a margin of {number(closest, 2)}. {kl}"
         return
-    kinds = [counted(len(changed) - len(damaged), "near tie")] * (len(damaged) < len(changed))
-    kinds += [f"{len(damaged):,} by real damage"] * bool(damaged)
-    yield (
-        "Tokens",
-        f"{len(changed):,} of {len(steps):,} {'change' if changed[1:] else 'changes'}: {listed(kinds)}. {kl}",
-    )
+    if not changed[1:]:
+        how = "changes"
+    elif len(damaged) in (0, len(changed)):
+        how = f"change, all {'by real damage' if damaged else 'in near ties'}"
+    else:
+        how = f"change: {counted(len(changed) - len(damaged), 'near tie')}, and {len(damaged):,} by real damage"
+    yield "Tokens", f"{len(changed):,} of {len(steps):,} {how}. {kl}"
     yield "  first", _on_a_change(changed[0], report)
     if damaged and (gravest := max(damaged, key=lambda s: math.inf if s.gap is None else s.gap)) is not changed[0]:
         yield "  worst", _on_a_change(gravest, report)

@@ -66,6 +66,13 @@ def test_both_branches_of_a_merged_decoder_are_measured():
     assert report.by_name["first/logits"].l2 > 0 and report.by_name["cached/logits"].l2 > 0
 
 
+def test_a_merged_decoder_has_faults_in_both_branches_and_a_repro_of_one_step(cli, tmp_path):
+    files = save(tmp_path, merged(decoder(decoder_weights(outlier=300))), DATA)
+    done = cli(*files, "--decode", 4, "--precision", "float16", "--repro", tmp_path / "repro")
+    assert done.code == 1 and "cached/square (Mul), step 1" in done.words and "first/square (Mul), step 0" in done.words
+    assert "repro.py shows the fault" in done.words and "--rewrite" not in done.words
+
+
 def test_each_padded_row_is_a_prompt():
     weights, data = decoder_weights(), {"input_ids": [PROMPT, [0, 9, 4]], "attention_mask": [[1, 1, 1], [0, 1, 1]]}
     report = analyze(decoder(weights), {name: np.array(x) for name, x in data.items()}, decode=4)
