@@ -39,7 +39,7 @@ def investigate(
         only_order_differs=differs_only_in_order(traced.outcome, case, rows),
         raised=str(outcome.raised) if outcome.raised else None,
         undefined=undefined,
-        doubt=doubt_of(case) if outcome.fails and with_blame and not undefined else None,
+        doubt=doubt_of(case) if outcome.fails and not undefined and settings.truth is None else None,
         nodes=tuple(traced.nodes),
     )
     if rows is not None:
@@ -61,7 +61,7 @@ def investigate(
             *notes.on_batches(screening, shown, rows),
             *["--strict saw the inner tensors of that batch alone. Give one batch at a time."]
             * (is_partial and not fails),
-            *notes.on_left_out(outcome, case),
+            *notes.on_left_out(outcome, case, settings.truth is not None),
             *case.subject.caveats(case.start()),
             *report.notes,
         ),

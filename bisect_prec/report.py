@@ -321,6 +321,8 @@ class Truth:
     by_arithmetic: int = 0
     unexplained: int = 0
     """Those among the export's that no column explains."""
+    missing: tuple[str, ...] = ()
+    """The columns that have no value in nearly all of those."""
     columns: tuple[ColumnHarm, ...] = ()
 
 

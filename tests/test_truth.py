@@ -203,7 +203,7 @@ def test_what_does_not_go_with_truth(tmp_path):
 def test_a_truth_with_few_digits_or_gaps_is_noted():
     model, x = parse("g (float[N, 2] x) => (float[N, 2] y) { y = Neg(x) }"), normal(40, 2).astype(float)
     assert "seems rounded to 0.01" in words(analyze(model, x, truth=(-x).round(2), **CLOSE))
-    assert "1 missing value" in words(analyze(model, x, truth=np.where(x == x[3, 1], np.nan, -x)))
+    assert "1.2% of y is missing" in words(analyze(model, x, truth=np.where(x == x[3, 1], np.nan, -x)))
     assert "seems rounded" not in words(analyze(classifier(), customers(), truth=library()))
 
 
@@ -238,3 +238,18 @@ def test_symptoms_carry_their_truth(name, files, cli, tmp_path):
 def test_columns_that_there_was_no_time_for():
     report = analyze(classifier(), customers(), truth=library(), budget=0)
     assert report.failing_rows == really_wrong(EXACT) and not report.truth.columns and "Time ran out" in words(report)
+
+
+def test_a_missing_value_that_the_library_treats_otherwise():
+    data = customers().assign(joined=lambda frame: frame.joined.where(frame.index % 50 > 0) // 128 * 128)
+    report = analyze(classifier(), data, truth=library()(data.fillna(np.inf)))
+    assert report.failing_rows == tuple(range(0, 300, 50)) and report.truth.missing == ("joined",)
+    assert "lack a value for joined" in words(report)
+
+
+def test_a_subject_that_stops_on_one_batch():
+    model = parse("g (float[N, 1] x) => (float[N, 1] y) { i = Cast<to = 7>(x) y = Gather(w, i) }", w=list(range(9)))
+    x = np.array([[1], [8.4], [8.99999999]])
+    report = analyze(model, x, truth=np.floor(x), batch_size=1)
+    assert report.raised and report.failing_rows == (2,) and report.truth.columns[0].name == "x"
+    assert "against float64: it stops" in words(report)

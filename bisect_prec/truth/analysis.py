@@ -15,11 +15,9 @@ from ..experiment import Bench, Case
 from ..graph.model import Values
 from ..investigate import investigate
 from ..judge.judgement import Outcome
-from ..locate.outputs import describe_outputs
 from ..locate.screen import Batches, Placed, Runner, Screening
-from ..locate.undefined import nothing_compared
-from ..numerics.formats import Array, is_float
-from ..phrases import counted, number
+from ..numerics.formats import Array
+from ..phrases import number
 from ..progress import Progress
 from ..report import ColumnHarm, Gap, Truth
 from ..search.budget import Budget, OutOfBudget
@@ -80,7 +78,14 @@ class TruthAnalysis:
         start = compared.starts[position]
         batch = replace(next(itertools.islice(self._batches(), position, None)), first_row=start)
         batch = self._for_arithmetic(batch, position) if self._is_arithmetic else batch
-        return Screening(compared.bench, self._batches, self._progress, [Placed(batch, start)], padded=compared.padded)
+        return Screening(
+            compared.bench,
+            self._batches,
+            self._progress,
+            [Placed(batch, start)],
+            compared.verdict,
+            padded=compared.padded,
+        )
 
     def _for_arithmetic(self, batch: Batch, position: int) -> Batch:
         """With its inputs rounded beforehand, so that no node is blamed for that.
@@ -104,22 +109,17 @@ class TruthAnalysis:
         )
 
     def investigation(self) -> Investigation:
-        compared, case = self._compared, self.screening.case
+        compared = self._compared
         report, faults = investigate(self.screening, self._settings, with_blame=self._is_arithmetic)
-        outcome, undefined = compared.verdict, nothing_compared(compared.verdict, case)
         truth, is_complete = self._truth()
         report = replace(
             report,
-            verdict="inconclusive" if undefined else "fail" if outcome.fails else "pass",
-            outputs=describe_outputs(outcome, case),
-            raised=str(outcome.raised) if outcome.raised else None,
-            undefined=undefined,
+            # A node without a float64 function leaves no gap in this verdict.
+            verdict="inconclusive" if report.undefined else "fail" if compared.verdict.fails else "pass",
             rows=compared.starts[-1] if compared.has_rows else None,
             failing_rows=tuple(compared.failing.tolist()) if compared.has_rows else None,
             first_crossing=report.first_crossing if report.culprit else None,
             only_order_differs=False,
-            # The truth settles what doubt would guess at.
-            doubt=None,
             truth=truth,
             notes=(*self._notes(is_complete), *report.notes),
         )
@@ -139,7 +139,9 @@ class TruthAnalysis:
                 columns, explained = self._columns(blame, np.zeros_like(blame.export))
         except OutOfBudget:
             return truth, False
-        return replace(truth, columns=columns, unexplained=int((blame.export & ~explained).sum())), True
+        unexplained = blame.export & ~explained
+        gaps = [self._name(*column) for column in blame.sample.missing_in(unexplained)] if unexplained.any() else []
+        return replace(truth, columns=columns, unexplained=int(unexplained.sum()), missing=tuple(gaps)), True
 
     def _columns(self, blame: _Blame, by_export: Array) -> tuple[tuple[ColumnHarm, ...], Array]:
         """The most harmful first, with the rows that they explain."""
@@ -157,7 +159,9 @@ class TruthAnalysis:
         return name if place is None else columns[place] if place < len(columns) > 1 else f"{name}[:, {place}]"
 
     def _gap(self, outcome: Outcome) -> Gap:
-        name, has_rows = outcome.worst_output, self._compared.has_rows and not outcome.raised
+        if outcome.raised:
+            return Gap(None, np.inf, np.inf)
+        name, has_rows = outcome.worst_output, self._compared.has_rows
         rows = int((outcome.row_ratios(self._compared.starts[-1]) > 1).sum()) if has_rows else None
         return Gap(name, outcome.judgements[name].l2 if name else np.inf, outcome.ratio, rows)
 
@@ -168,8 +172,6 @@ class TruthAnalysis:
                 f"The truth seems rounded to {number(step)}, which alone could explain {compared.within_digits:,} of "
                 f"the failures. Save more digits, or pass --atol {step:g}."
             )
-        if missing := sum(int(np.isnan(x).sum()) for truth in compared.truths for x in truth.values() if is_float(x)):
-            yield f"The truth has {counted(missing, 'missing value')}, which only a NaN matches."
         if not is_complete:
             yield "Time ran out before every column was tested, so none is named. Raise --budget."
         if not compared.has_rows and compared.truths[1:]:

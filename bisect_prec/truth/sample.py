@@ -65,6 +65,15 @@ class Sample:
             is_table = not shapes and len(shape) == 1 and 1 < shape[0] <= _MOST_COLUMNS
             yield from ((name, index) for index in (range(shape[0]) if is_table else [None]))
 
+    def missing_in(self, rows: Array) -> Iterator[tuple[str, int | None]]:
+        """The columns that have no value in nearly all of these rows."""
+        for name, place in self.columns() if self._compared.has_rows else ():
+            values = [(piece.case.batch.feeds[name], len(piece.rows)) for piece in self._pieces]
+            if all(x.ndim and len(x) >= count for x, count in values):
+                cells = [x[:count].reshape(count, -1) if place is None else x[:count, [place]] for x, count in values]
+                if np.concatenate([np.isnan(x).any(1) for x in cells])[rows].mean() > 0.9:
+                    yield name, place
+
     def run(self, change: Change) -> Results:
         self.budget.spend()
         return [_in_float64(piece.case, change(piece.case.batch.feeds)) for piece in self._pieces]

@@ -40,9 +40,15 @@ def truth_sentences(report: Report) -> Iterator[tuple[str, str]]:
     if truth.by_inputs and not any(column.rounded for column in truth.columns):
         yield (
             "Inputs",
-            f"No one column was found to do it. Export in double: in float64, {truth.by_inputs:,} are right.",
+            f"No one column was found to do it. Export in double: float64 gets {truth.by_inputs:,} of them right.",
         )
-    if truth.unexplained:
+    if truth.missing:
+        yield (
+            "Missing",
+            f"No column's rounding explains {truth.unexplained:,} of them, but nearly all of those lack a value for "
+            f"{listed(truth.missing)}. The export may treat a missing value otherwise than the library does.",
+        )
+    elif truth.unexplained:
         yield (
             "Unknown",
             f"No column's rounding explains {truth.unexplained:,} of them, and wider nodes cannot help there. Check "
@@ -76,7 +82,7 @@ def _harm(column: ColumnHarm, examined: int) -> str:
 
 def _remedy(column: ColumnHarm) -> str:
     """Only what a run has shown is stated as a cure."""
-    double = f"export again in double, with a double input: in float64, {column.rounded:,} of them are right."
+    double = f"export again in double, with a double input: float64 gets {column.rounded:,} of them right."
     if not column.rounded:
         double = "export again in double, if the converter can. That could not be tested, as the file lacks the digits."
     if column.offset is None:
@@ -86,5 +92,5 @@ def _remedy(column: ColumnHarm) -> str:
     change = f"Subtract {offset} from" if column.offset > 0 else f"Add {offset} to"
     return (
         f"{change} {column.name} before the model sees it, then train and export again: the finer steps change "
-        f"{column.left or 'none'} of those {column.rounded + column.within_steps:,}. Or {double}"
+        f"{column.left or 'none'} of those rows. Or {double}"
     )

@@ -29,7 +29,7 @@ def on_batches(screening: Screening, shown: Placed, rows: int | None) -> Iterato
         yield f"Failing samples: {listed([label for label, fails in screening.samples.items() if fails])}."
 
 
-def on_left_out(outcome: Outcome, case: Case) -> Iterator[str]:
+def on_left_out(outcome: Outcome, case: Case, has_truth: bool = False) -> Iterator[str]:
     """All that the verdict does not cover."""
     ignored = [name for name in case.model.graph.outputs if name not in case.judge.outputs]
     if ignored and not isinstance(case.batch, Course):
@@ -40,16 +40,18 @@ def on_left_out(outcome: Outcome, case: Case) -> Iterator[str]:
         hidden = [f"{percent(1 - counts[n] / total)} of {n}" for n, total in totals.items() if counts[n] < total]
         yield f"--mask {case.bench.mask} left out {listed(hidden) or 'nothing'}."
     for name, judgement in outcome.judgements.items():
-        if 0 < judgement.compared < counts[name]:
-            share = percent(1 - judgement.compared / counts[name])
+        share = percent(1 - judgement.compared / max(counts[name], 1))
+        if has_truth and judgement.compared < counts[name]:
+            yield f"{share} of {name} is missing or infinite in the truth, and only the same value passes there."
+        elif 0 < judgement.compared < counts[name]:
             yield f"{share} of {name} is NaN or infinite in float64 too, so its digits were not compared."
 
 
 def on_probes(probes: Sequence[Probe]) -> Iterator[str]:
     if skipped := [probe for probe in probes if probe.verdict == "skipped"]:
         yield (
-            f"{counted(len(skipped), 'probe')} could not be used ({skipped[0].note}). "
-            "The fault may be in a skipped node just before the culprit."
+            f"The culprit is uncertain: {counted(len(skipped), 'probe')} could not be used ({skipped[0].note}). "
+            f"The fault may be in a skipped node: {listed([probe.node for probe in skipped], 3)}."
         )
 
 
