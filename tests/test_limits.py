@@ -9,13 +9,17 @@ import onnx
 import pytest
 
 from bisect_prec import InputError, analyze
+from bisect_prec.errors import CannotProbe
 from bisect_prec.graph.load import load_model
 from bisect_prec.graph.sizes import expected_elements
+from bisect_prec.subjects.deployed import Deployed
 from tests.graph.test_control_flow import loop
 from tests.models import normal, parse, rms_norm, save
 from tests.test_bad_input import command
 
 resource = pytest.importorskip("resource")
+
+CANCELS = "g (float[64] x) => (float[64] y) { high = Add(x, far) low = Sub(high, far) y = Neg(low) }"
 
 
 def limited(*arguments):
@@ -160,3 +164,17 @@ def test_300_weights_with_256_files_skip_no_probe(tmp_path):
     done = limited(*save(tmp_path, model, {"v0": normal(1 << 14)}), "--deployed", "--json", "/dev/stdout")
     report = json.loads(done.stdout)
     assert report["culprit"]["node"] == "high" and all(probe["verdict"] != "skipped" for probe in report["probes"])
+
+
+def test_a_result_that_rests_on_skipped_probes_says_so(cli, tmp_path, monkeypatch):
+    files, run_prefix = save(tmp_path, parse(CANCELS, far=1e9), {"x": normal(64)}), Deployed.run_prefix
+
+    def only_whole(subject, run, stop):
+        if stop < 3:
+            raise CannotProbe("too many open files")
+        return run_prefix(subject, run, stop)
+
+    assert "ncertain" not in cli(*files, "--deployed").words
+    monkeypatch.setattr(Deployed, "run_prefix", only_whole)
+    done = cli(*files, "--deployed")
+    assert done.code == 1 and "Uncertain" in done.out and "could not be used (too many open files)" in done.words

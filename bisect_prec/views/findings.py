@@ -198,6 +198,8 @@ def _blame(report: Report, culprit: Culprit, most: int | None) -> Iterator[Parag
     if not kinds:
         yield Paragraph("Culprit", place_of(report.by_name[culprit.node], culprit.iteration, report))
         yield from _diagnosis(report, culprit)
+    if any(probe.verdict == "skipped" for probe in report.probes):
+        yield Paragraph("Uncertain", "This rests on a search that had to skip probes. The note below says which.")
     if noise := report.noise:
         left = f"is off by {relative(noise.l2)}" if noise.l2 else "has no error"
         verdict = "passes" if noise.ratio <= 1 else f"is still {number(noise.ratio, 2)}x over the tolerance"

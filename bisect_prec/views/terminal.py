@@ -20,6 +20,7 @@ _LABEL_STYLES = {
     "Fault": "bold red",
     "Column": "bold red",
     "UNCHECKED": "bold yellow reverse",
+    "Uncertain": "bold yellow",
     "Note": "dim",
 }
 _TABLE_ROWS, _FAULTS, _TEXTS, _PLOT_ROWS = 5, 3, 2, 3
