@@ -93,7 +93,9 @@ class Table:
         return pyarrow.csv.open_csv(
             str(self._source),
             pyarrow.csv.ReadOptions(autogenerate_column_names=True, use_threads=False),
-            pyarrow.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(
+                delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=_skip_blank
+            ),
             pyarrow.csv.ConvertOptions(column_types={f"f{position}": pa.string() for position in range(width)}),
         )
 
@@ -151,6 +153,10 @@ def read_columns(source: Path | Any) -> dict[str, Array]:
         raise InputError(f"{table.label} has several columns named {repeated[0]}. Rename or remove the others.")
     (columns,) = table.pieces(positions)
     return {column.name: column.as_it_is() for column in columns}
+
+
+def _skip_blank(row: Any) -> str:
+    return "error" if row.text.strip() else "skip"
 
 
 def _without_apostrophes(cells: Any) -> Any:

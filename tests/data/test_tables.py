@@ -51,7 +51,7 @@ def read(data, model=BY_NAME):
     [
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("\n", ",,\n") + ",,,,\n\n",
+        CLEAN.replace("\n", ",,\n") + ",,,,\n\n   \n",
         CLEAN.replace("net_income,age,city", " Net Income ,AGE,City"),
         CLEAN.replace("1.5,30", ' 1.5E+00 ,"30.0"').replace("\n,", "\n#N/A,"),
         ',city,note,age,net_income\n0,Zürich,"a,\nb",30,1.5\n1,NA,,41,300\n2,007,3,52,nan',
@@ -81,7 +81,7 @@ def test_one_matrix_takes_the_columns_in_order(file):
         file("z,x,y\n1,2,3\n4,5,6.5\n"),
         file(pd.DataFrame(rows).to_csv(), "indexed.csv"),
         file("X[2],label,X[0],X[1]\n3,0,1,2\n6.5,1,4,5\n", "numbered.csv"),
-        pd.DataFrame(rows, index=[7, 3]).assign(name=["Ann", "Bo"]),
+        pd.DataFrame(rows, index=[7, 3], columns=list("abc")).assign(name=["Ann", "Bo"]),
         pd.DataFrame({"label": [0, 1], "X": rows}),
     ):
         assert read(data, MATRIX)[0] == {"X": rows}
@@ -183,3 +183,15 @@ def test_a_table_as_named_columns(file):
 def test_pyarrow_is_imported_only_for_a_table(tmp_path):
     script = "import sys, bisect_prec; bisect_prec.analyze(*sys.argv[1:]); sys.exit('pyarrow' in sys.modules)"
     subprocess.run([sys.executable, "-c", script, *save(tmp_path, *rms_norm())], check=True)
+
+
+def test_symptoms_keep_the_table_s_own_names_and_text(cli, file, tmp_path):
+    model = save(tmp_path, BY_NAME, {})[0]
+    data = file(CLEAN.replace("net_income", "Net income").replace(",NA", ",=1+1"))
+    assert cli(model, data, "--precision", "float16", "--save-symptoms", tmp_path / "s.csv").code == 1
+    assert (tmp_path / "s.csv").read_text("utf-8-sig") == '"Net income","age","city"\n300,41,"\'=1+1"\n'
+
+
+def test_a_dataframe_in_the_api():
+    assert analyze(BY_NAME, FRAME, **HALF).failing_rows == (1,)
+    assert analyze(BY_NAME, [FRAME, FRAME], **HALF).failing_rows == (1, 4)
