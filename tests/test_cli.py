@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import runpy
 import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import fields, replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +17,17 @@ from rich.cells import cell_len
 
 import bisect_prec
 from bisect_prec import InputError, Report, analyze
+from bisect_prec import report as report_module
 from bisect_prec.cli.options import ALL
+from bisect_prec.export import fix as fix_module
 from bisect_prec.reopen import reopen
 from bisect_prec.settings import Options, Settings
 from bisect_prec.testing import assert_precise
 from tests.faults import FAULTS, HALF
 from tests.graph.test_control_flow import late_overflow
 from tests.models import normal, parse, rms_norm, save
+
+DOCS = Path(__file__).parent.parent / "docs"
 
 ROOT = Path(__file__).parent.parent
 
@@ -180,3 +185,20 @@ def test_the_fixtures_are_what_their_script_writes(tmp_path):
             analyze(folder / f"{name}.onnx", folder / f"{name}.npy") for folder in (tmp_path, ROOT / "fixtures")
         )
         assert made.nodes == kept.nodes
+
+
+@pytest.mark.parametrize("command", ["", "fix", "cut", "view", "hunt", "gradcheck"])
+def test_every_flag_is_in_the_docs(command, cli):
+    flags = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", cli(*command.split(), "--help").out, re.M))
+    assert len(flags) > 3 and flags <= set(re.findall(r"--[\w-]+", (DOCS / "cli.md").read_text("utf-8")))
+
+
+def test_help_groups_the_flags(cli):
+    sections = dict(part.split(":\n", 1) for part in cli("--help").out.split("\n\n") if ":\n" in part)
+    assert re.findall(r"--\w+", sections["Options"]) == ["--version", "--help"] and "--truth" in sections["What passes"]
+
+
+def test_every_key_of_a_report_is_in_the_docs():
+    kinds = [kind for module in (report_module, fix_module) for kind in vars(module).values() if is_dataclass(kind)]
+    documented = set(re.findall(r"`(\w+)`", (DOCS / "report.md").read_text("utf-8")))
+    assert {field.name for kind in kinds for field in fields(kind)} <= documented

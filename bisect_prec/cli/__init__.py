@@ -81,12 +81,15 @@ def run(arguments: Sequence[str]) -> int:
 def _dispatch(arguments: list[str]) -> int:
     import typer
 
+    from .help import GroupedHelp
+
     name = arguments.pop(0) if arguments[:1] and arguments[0] in _COMMANDS else "find"
     if name == "find" and arguments and arguments[0].isalpha() and not os.path.exists(arguments[0]):
         raise InputError(f"{arguments[0]} is neither a file nor a command. The commands are {', '.join(_COMMANDS)}.")
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     command = getattr(importlib.import_module(f".{name}", __name__), name)
-    app.command(no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})(command)
+    context = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    app.command(cls=GroupedHelp, no_args_is_help=True, context_settings=context)(command)
     try:
         app(arguments, prog_name="bisect-prec" if name == "find" else f"bisect-prec {name}")
     except SystemExit as done:

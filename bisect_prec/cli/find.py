@@ -37,7 +37,9 @@ def find(
     html: Annotated[Path | None, _file("--html", "Save the report as one offline page.", "FILE")] = None,
     repro: Annotated[Path | None, _file("--repro", "Save a minimal subgraph that shows the fault.", "DIR")] = None,
     reference_file: Annotated[Path | None, _file("--save-reference", "Save the float64 outputs.")] = None,
-    symptoms: Annotated[Path | None, _file("--save-symptoms", "Save the inputs of the failing rows.")] = None,
+    symptoms: Annotated[
+        Path | None, _file("--save-symptoms", "Save the failing rows, as .npz or a table.", "FILE")
+    ] = None,
     tensors: Annotated[Path | None, _file("--save-tensors", "Save intermediates of both runs.")] = None,
     only: Annotated[list[str] | None, _file("--only", "Save only the nodes or tensors that match.", "PATTERN")] = None,
     version: Annotated[
