@@ -30,7 +30,7 @@ from .repair.quantize.parts import Parts, as_fed, feeds_of
 from .repair.quantize.recipe import FLOAT, Recipe, cures_for, saturates
 from .repair.quantize.recognize import shares_weights
 from .repair.quantize.request import Request, another_model, check_original
-from .repair.quantize.search import climb, cured, ladder
+from .repair.quantize.search import climb, cured, ladder, without_needless_cures
 from .repair.quantize.source import is_as_stored, opset_for, source_of
 from .repair.quantize.trials import Trials
 from .repair.quantize.worker import Reader, Refused, Worker
@@ -160,6 +160,9 @@ class _Quantizer:
             if probe(recipe).ratio > goal and probe(recipe).bytes:
                 self._cured = recipe
                 climb(ladder(recipe, self._layers, self._effects, least), probe, goal)
+                best = self._trials.smallest(goal)
+                if best and (simpler := without_needless_cures(best, self._request.recipe, probe)) != recipe:
+                    climb(ladder(simpler, self._layers, self._effects, least), probe, goal)
         except (OutOfBudget, Cancelled, KeyboardInterrupt) as stop:
             if not isinstance(stop, OutOfBudget) and not self._trials.smallest(1):
                 raise

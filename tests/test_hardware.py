@@ -171,7 +171,7 @@ def test_saturated_int8_pairs_are_told_from_a_wrong_factor(saturates, tmp_path):
     x = np.float32(np.random.default_rng(1).integers(200, 255, (4, 8)))
     pairs = (x[:, :, None] * w).reshape(4, 4, 2, 3).sum(2)
     found = compared(tmp_path, model, x, np.minimum(pairs, 32767).sum(1) if saturates else pairs.sum(1) * 1.5)
-    if found.onnxruntime_vs_float64 > 0.1:
+    if found.onnxruntime_vs_float64 > 0.1 and not saturates:
         pytest.skip("this processor saturates too")
     assert (found.explanation == "logic") != saturates and ("reduce_range" in found.detail) == saturates
 

@@ -25,6 +25,8 @@ class Saturating:
 
     engine: Engine
     exact: Engine
+    is_on: bool = True
+    """Off, it is a processor that adds them exactly."""
 
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         if (
@@ -34,7 +36,7 @@ class Saturating:
             or not may_saturate(node, inputs)
         ):
             return self.engine.run(node, inputs, iteration)
-        return [self.exact.run(node, inputs, iteration)[0] - _lost(inputs[0], inputs[1])]
+        return [self.exact.run(node, inputs, iteration)[0] - (_lost(*inputs[:2]) if self.is_on else 0)]
 
 
 def _lost(a: Array, b: Array) -> Array:

@@ -16,7 +16,7 @@ from bisect_prec.reference import run_reference
 from bisect_prec.repair.quantize import recipe as recipes
 from bisect_prec.repair.quantize.layers import Layer
 from bisect_prec.repair.quantize.recipe import FLOAT, Recipe
-from bisect_prec.repair.quantize.search import Result, climb, cured, ladder
+from bisect_prec.repair.quantize.search import Result, climb, cured, ladder, without_needless_cures
 from bisect_prec.repair.quantize.worker import Reader
 from tests.hub import minilm_files
 from tests.models import normal, parse, save
@@ -301,7 +301,9 @@ def test_the_range_is_reduced_only_on_a_cpu_that_saturates(monkeypatch):
     for saturates in False, True:
         monkeypatch.setattr(recipes, "saturates", lambda answer=saturates: answer)
         plain = Recipe("dynamic")
-        assert cured(plain, recipes.cures_for(plain, True, True), probe, 1) == replace(plain, reduce_range=saturates)
+        assert cured(plain, recipes.cures_for(plain, True, True), probe, 1) == replace(
+            plain, per_channel=saturates, reduce_range=saturates
+        )
 
 
 def test_layers_go_by_share_per_byte_and_few_files_find_the_smallest():
@@ -328,3 +330,12 @@ def test_minilm_comes_to_a_third_of_its_size(tmp_path):
     result = fix(*files, tmp_path / "out.onnx", metric="cosine:0.98", mask="attention_mask", **SCHEMES["dynamic"])
     assert result.ratio_after <= 1 and result.bytes_after < result.bytes_before / 3
     assert "per channel" in result.quantized.options
+
+
+def test_a_cure_is_undone_when_the_layer_that_needed_it_is_left_out():
+    def probe(recipe):
+        return Result(*[(0.6 if recipe.reduce_range else 0.4) + (recipe.calibration == "minmax")] * 2, 100)
+
+    plain, cures = recipes.Recipe("static"), {"per_channel": True, "calibration": "percentile:99.999"}
+    best = replace(plain, **cures, reduce_range=True, raised=frozenset({("first", 32)}))
+    assert without_needless_cures(best, plain, probe) == replace(plain, **cures)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -176,14 +176,16 @@ class _Inquiry:
         """A code can go either way in two sound implementations, so only the size of the error says anything."""
         theirs, ours = self._l2(self._got), max(self._l2(self._ours), _usual(FLOAT32).usual)
         text = f"Its relative L2 error here is {number(theirs, 2)}, and onnxruntime's is {number(ours, 2)}."
-        if theirs <= _SLACK * ours < np.inf:
-            return Difference("rounding", text)
-        engine = _Watched(Saturating(self._case.emulation, self._case.emulation.variant(Variant.IDEAL)))
+        engines = self._case.emulation, self._case.emulation.variant(Variant.IDEAL)
+        engine, rerun = _Watched(Saturating(*engines)), partial(self._replay.rerun, self._measured.tensor)
         cure = (
             "pairs of uint8 x int8 products saturate at 16 bits on x86 without VNNI. Quantise with reduce_range=True."
         )
-        if self._gives(self._replay.rerun(self._measured.tensor, engine)):
+        # This comes first, as onnxruntime may saturate on this processor too.
+        if self._gives(rerun(engine)) and not self._gives(rerun(Saturating(*engines, is_on=False))):
             return Difference("rounding", f"{text} These values come out when {cure}")
+        if theirs <= _SLACK * ours < np.inf:
+            return Difference("rounding", text)
         if engine.may_saturate_elsewhere:
             return Difference("unknown", f"{text} It may be that {cure}")
         return Difference("logic" if theirs > max(_SLACK * _ALIKE * ours, 0.1) else "unknown", text)

@@ -53,7 +53,8 @@ def cures_for(recipe: Recipe, has_products: bool, may_calibrate: bool) -> Iterat
         return
     yield lambda recipe: replace(recipe, per_channel=True)
     if saturates():
-        yield lambda recipe: replace(recipe, reduce_range=True)
+        # A scale for each channel makes more weights large, so alone it can saturate more.
+        yield lambda recipe: replace(recipe, per_channel=True, reduce_range=True)
     if recipe.scheme == "static" and has_products and not recipe.as_operators:
         yield lambda recipe: replace(recipe, float_products=True)
     if recipe.scheme == "static" and may_calibrate:

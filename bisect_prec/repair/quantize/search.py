@@ -44,6 +44,14 @@ def cured(recipe: Recipe, cures: Iterable[Cure], probe: Probe, goal: float) -> R
     return recipe
 
 
+def without_needless_cures(best: Recipe, plain: Recipe, probe: Probe) -> Recipe:
+    """Fewer bits and clipped ranges cure a few layers. Once those are left out, they only harm the others."""
+    for undone in {"reduce_range": plain.reduce_range}, {"calibration": plain.calibration}:
+        other = replace(best, **undone)
+        best = other if probe(other).ratio < (1 - _GAIN) * probe(best).ratio else best
+    return replace(best, raised=plain.raised)
+
+
 def ladder(recipe: Recipe, layers: Sequence[Layer], effects: Effects, least: float) -> list[Rung]:
     """Each rung gives one more layer its next step up: the one that removes most noise for each byte.
 
