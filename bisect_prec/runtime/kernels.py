@@ -20,7 +20,7 @@ from .sessions import create_session, reason_of, session_options
 _PREPACKING = frozenset(
     "MatMul Gemm FusedMatMul FusedGemm ConvTranspose LSTM GRU Attention MatMulNBits QLinearConv".split()
 )
-# Sessions that hold weights are kept for the next run until they add up to this.
+# Sessions that hold weights are kept until they add up to this. A pass needs each once, so none is kept the first time.
 _CACHED_WEIGHT_BYTES = 256 << 20
 _SESSION_BYTES = 32 << 10
 
@@ -34,11 +34,15 @@ class Kernels:
         self._sessions: dict[Hashable, Any] = {}
         self._kinds: dict[Node, Hashable] = {}
         self._kept: set[Hashable] = set()
+        self._seen: set[Hashable] = set()
         self._cached_bytes = 0
 
     def keeps(self, node: Node, reader: object, size: int) -> bool:
         """Whether a session that holds so many bytes of this node's weights will serve again."""
-        return (node, reader) in self._kept or self._cached_bytes + size + _SESSION_BYTES <= _CACHED_WEIGHT_BYTES
+        return (node, reader) in self._kept or self._has_room((node, reader), size + _SESSION_BYTES)
+
+    def _has_room(self, use: Hashable, size: int) -> bool:
+        return use in self._seen and self._cached_bytes + size <= _CACHED_WEIGHT_BYTES
 
     def run(
         self, node: Node, inputs: list[Value], read: Callable[[int], Value], reader: object, double: bool
@@ -58,10 +62,11 @@ class Kernels:
             weights = {f"in{slot}": read(slot) for slot in packed}
             session = self._create(node, dict(zip(feeds, types, strict=True)), weights, double)
             size = sum(_SESSION_BYTES + weight.nbytes for weight in weights.values())
-            if is_stored and self._cached_bytes + size <= _CACHED_WEIGHT_BYTES:
+            if not packed or (is_stored and self._has_room(key[0], size)):
                 self._sessions[key] = session
                 self._cached_bytes += size
                 self._kept.add(key[0])
+            self._seen.add(key[0])
         if isinstance(session, str):
             raise Unsupported(session)
         try:

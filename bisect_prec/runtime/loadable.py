@@ -18,9 +18,9 @@ def refusal_of(source: ModelSource, libraries: Sequence[Path]) -> str | None:
     """onnxruntime's reason, if it has one. Large weights become inputs, so that none is read."""
     stored, proto = proto_of(source), onnx.ModelProto()
     for whole, copy in (stored, proto), (stored.graph, proto.graph):
-        copy.MergeFrom(
-            type(whole)(**{f.name: x for f, x in whole.ListFields() if f.name not in ("graph", "initializer")})
-        )
+        # Labels play no part, and a damaged one cannot be copied.
+        fields = {field.name: x for field, x in whole.ListFields() if not isinstance(x, str | bytes)}
+        copy.MergeFrom(type(whole)(**{name: x for name, x in fields.items() if name not in ("graph", "initializer")}))
     inputs = {value.name for value in stored.graph.input}
     for tensor in stored.graph.initializer:
         if math.prod(tensor.dims) <= _LARGE and tensor.data_location != TensorProto.EXTERNAL:

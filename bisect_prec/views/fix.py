@@ -98,10 +98,10 @@ def _errors(fix: Fix, before: str = "as it was", run: str = "with real rounding 
     if not (unseen := fix.unseen):
         yield Paragraph("", "The data is too little to hold out or to nudge, so other data was not tried.")
         return
-    copies = f"at most on {unseen.copies} nudged {'copies' if unseen.copies > 1 else 'copy'} of the data"
-    data = copies if unseen.on == "nudged" else "on the quarter of the data that was held out of the search"
-    warning = " So it passes by luck. Loosen the tolerance." * (unseen.ratio > 1)
-    yield Paragraph("", f"{_times(unseen.ratio).capitalize()} {data}.{warning}")
+    copies = f"{unseen.copies} nudged {'copies' if unseen.copies > 1 else 'copy'} of the data"
+    data = copies if unseen.on == "nudged" else "the quarter of the data that was held out of the search"
+    size = f"{_times(unseen.ratio)}{' at most' * (unseen.on == 'nudged')}"
+    yield Paragraph("", f"{size if unseen.ratio < float('inf') else 'It fails'} on {data}.")
 
 
 def _curve(fix: Fix) -> Iterator[Paragraph]:

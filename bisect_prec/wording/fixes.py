@@ -45,10 +45,8 @@ def on_rejection(ratio: float, other: float) -> str:
 
 
 def on_failing_elsewhere(ratio: float) -> str:
-    return (
-        f"The model passes on this data with no node kept wide, and fails on other data ({number(ratio, 2)}x the "
-        "tolerance). Run fix with more data before you ship it."
-    )
+    how = ", where an output has another shape or is not finite" * (ratio == float("inf"))
+    return f"It passes on this data by luck, and fails on other data{how}. Run fix with more data before you ship it."
 
 
 def on_no_cheap_cure(wide: str, finished: bool) -> str:

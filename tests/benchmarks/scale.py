@@ -1,5 +1,10 @@
-"""Growth with nodes, rows and weights: python -m tests.benchmarks.scale. It needs 7 GB of temporary disk."""
+"""Growth with nodes, rows and weights: python -m tests.benchmarks.scale [PART ...]
 
+It needs 14 GB of temporary disk.
+"""
+
+import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -42,7 +47,20 @@ def large_weights(folder):
     show("  its external data", f"{(folder / 'half.onnx.data').stat().st_size / 2**30:.1f} GB")
 
 
+def decoders(folder):
+    rates = []
+    for layers in 2, 32:
+        in_child(generated.decoder, folder, layers)
+        billions = (folder / "decoder.data").stat().st_size / 2e9
+        cost = product(folder / "decoder.onnx", folder / "decoder.npz", "--json", folder / "report.json", code=1)
+        is_right = json.loads((folder / "report.json").read_text())["culprit"]["node"] == "faulty"
+        show(f"A decoder with {billions:.2f}B weights", cost, "its fault, 2 GB", is_right and cost.megabytes < 2000)
+        rates.append(cost.seconds / billions)
+    show("  seconds for each billion", f"{rates[0]:.0f}, then {rates[1]:.0f}", "linear", rates[1] <= 1.2 * rates[0])
+
+
 if __name__ == "__main__":
-    for benchmark in million_rows, growth, large_weights:
-        with tempfile.TemporaryDirectory() as scratch:
-            benchmark(Path(scratch))
+    for benchmark in million_rows, growth, large_weights, decoders:
+        if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as scratch:
+                benchmark(Path(scratch))
