@@ -7,21 +7,21 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..data.dataset import Batch, Dataset
 from ..errors import InputError, NodeError
 from ..experiment import Bench, Case
-from ..graph.model import Value, Values
+from ..graph.model import Values
 from ..judge.judge import Expected
 from ..judge.judgement import Outcome, pooled
 from ..judge.soundness import BASIS_ELEMENTS
 from ..numerics.error import as_tensor
 from ..numerics.formats import Array
 from ..progress import Progress
+from .maps import is_maps, target_without_maps, without_maps
 from .rows import independent_rows
 from .trace import trace
 from .undefined import has_unexplained_nan
@@ -33,7 +33,7 @@ _BATCH_ELEMENTS = 1 << 19
 _BASIS_ROWS = 1 << 17
 _TRIAL_ROWS = 7
 # A ZipMap's row is a Python dict, which costs as much time and memory as this many elements.
-_MAP_ELEMENTS = 128
+_MAP_ELEMENTS = 256
 
 
 class BatchResult(NamedTuple):
@@ -82,28 +82,14 @@ class Screening:
 def run_batch(bench: Bench, batch: Batch) -> BatchResult:
     case = Case(bench, batch)
     try:
-        target = case.target
+        target = target_without_maps(case)
     except InputError as error:
         raise InputError(f"{batch.label}: {error}") from error
     try:
-        outputs: Values | NodeError = _without_maps(case.subject.outputs(case.start(), batch, case.judged))
+        outputs: Values | NodeError = without_maps(case.subject.outputs(case.start(), batch, case.judged))
     except NodeError as error:
         outputs = error
-    target = target._replace(values=_without_maps(target.values))
     return BatchResult(target, outputs, dict(case.emulation.reference.unchecked))
-
-
-def _without_maps(outputs: Values) -> Values:
-    """A ZipMap's rows as the matrix that is judged, since many results wait in memory."""
-
-    def matrix(rows: list[dict[Any, float]]) -> Array:
-        return np.array([list(map(itemgetter(key), rows)) for key in sorted(rows[0])]).T.copy()
-
-    return {name: matrix(x) if _is_maps(x) else x for name, x in outputs.items()}
-
-
-def _is_maps(value: Value) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def run_here(bench: Bench, batches: Iterable[Batch]) -> Results:
@@ -148,7 +134,7 @@ def _streaming_size(sample: Batch, dataset: Dataset, bench: Bench) -> int | None
     except InputError:
         return None
     per_row = max((np.prod(s) for s in shapes if s and s[0] % _TRIAL_ROWS == 0), default=0) // _TRIAL_ROWS or 1
-    has_maps = any(map(_is_maps, trial.expected.values()))
+    has_maps = any(map(is_maps, trial.expected.values()))
     per_row, many_rows = (max(per_row, _MAP_ELEMENTS), _MANY_ROWS // 8) if has_maps else (per_row, _MANY_ROWS)
     if (rows <= many_rows and rows * per_row <= _MANY_ELEMENTS) or independent_rows(trial) != _TRIAL_ROWS:
         return None

@@ -195,3 +195,20 @@ def test_symptoms_keep_the_table_s_own_names_and_text(cli, file, tmp_path):
 def test_a_dataframe_in_the_api():
     assert analyze(BY_NAME, FRAME, **HALF).failing_rows == (1,)
     assert analyze(BY_NAME, [FRAME, FRAME], **HALF).failing_rows == (1, 4)
+
+
+def test_a_streamed_zipmap_is_judged_as_a_lone_batch_is():
+    model = parse(
+        """g (float[N, 3] X) => (seq(map(string, float)) y) {
+            square = Mul(X, X)
+            p = Softmax(square)
+            y = ai.onnx.ml.ZipMap<classlabels_strings = ["c", "a", "b"]>(p)
+        }"""
+    )
+    x = normal(9000, 3)
+    x[[5, 8999]] = 60, 60.01, 0
+    streamed, whole = (analyze(model, x, batch_size=size, **HALF) for size in (None, len(x)))
+    assert "batches were screened" in streamed.notes[0] and not any("screened" in note for note in whole.notes)
+    assert streamed.failing_rows == whole.failing_rows == (5, 8999)
+    assert streamed.outputs[0].worst == whole.outputs[0].worst
+    assert streamed.outputs[0].ratio == pytest.approx(whole.outputs[0].ratio)
