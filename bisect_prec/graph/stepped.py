@@ -28,6 +28,9 @@ class Schedule(Protocol):
     def inputs(self, feeds: Values, step: int) -> Values:
         """Those that are not fed back."""
 
+    def first(self, count: int) -> "Schedule":
+        """With fewer steps, on the same feeds."""
+
 
 @dataclass(kw_only=True)
 class SteppedRun(Run):

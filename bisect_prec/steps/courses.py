@@ -22,6 +22,9 @@ class Cycle:
     count: int
     part: Any = ...
 
+    def first(self, count: int) -> "Cycle":
+        return replace(self, count=count)
+
     def inputs(self, feeds: Values, step: int) -> Values:
         samples = ((name, x) for name, x in feeds.items() if name not in self.states)
         return {name: x[step % len(x), ...] if isinstance(x, np.ndarray) else x[step % len(x)] for name, x in samples}
@@ -34,13 +37,18 @@ class Generation:
     decoder: Decoder
     count: int
     part: Any = (0, -1)
+    unread: int = 0
+    """The tokens at the end that these steps do not reach."""
+
+    def first(self, count: int) -> "Generation":
+        return replace(self, count=count, unread=self.unread + self.count - count)
 
     @property
     def states(self) -> Mapping[str, str]:
         return self.decoder.caches
 
     def prompt_length(self, feeds: Values) -> int:
-        return int(feeds[TOKENS].shape[1]) - self.count + 1
+        return int(feeds[TOKENS].shape[1]) - self.unread - self.count + 1
 
     def inputs(self, feeds: Values, step: int) -> Values:
         end = self.prompt_length(feeds) + step
@@ -54,7 +62,7 @@ class Stepped(Course):
     kept: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
     """For each output, its rows by step."""
     whole: "Stepped | None" = None
-    """If these are only the first steps of a stream, all of it."""
+    """If these are only the first steps, all of them."""
     blamed: int = 0
     """The culprit's step, once that is known."""
 

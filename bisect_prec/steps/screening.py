@@ -19,7 +19,7 @@ from ..progress import Progress
 from ..report import Noise, Report, StepResult
 from ..settings import Settings
 from .cache import BRANCH, TOKENS, Decoder
-from .courses import Cycle, OnePass, Stepped
+from .courses import OnePass, Stepped
 from .datasets import Prompts, SteppedData
 from .trials import SteppedWidening, in_full
 from .walk import walk
@@ -28,7 +28,7 @@ from .walk import walk
 _KEPT_ELEMENTS = 1 << 21
 # The trace measures about this many runs of a node, at no fewer and no more than these steps.
 _TRACED_NODES, _LEAST_TRACED, _MOST_TRACED = 12_000, 4, 200
-# A stream with more runs of a node is searched first in its early steps, up to this part of its worst error.
+# A course with more runs of a node is searched first in its early steps, up to this part of its worst error.
 _LONG_STREAM, _ENOUGH_ERROR = 2_000, 0.2
 # Float64 in steps and in one pass differ by far less, and so does a float32 kernel that stands in for it.
 _SAME = 1e-4
@@ -61,7 +61,7 @@ class Steps:
         case = self._in_one_pass(worst, data.decoder) if isinstance(data, Prompts) else None
         if case and isinstance(data, Prompts):
             self.batches = [OnePass.of(course, data.decoder) for course in self.courses]
-        case = case or Case(self.bench, self._shortened(self.courses[worst]), progress)
+        case = case or Case(self.bench, self._shortened(worst), progress)
         self.screening = Screening(self.bench, self.batches.__iter__, progress, [Placed(case.batch)], found.outcome)
         self.screening.case = case
         # Only a reference with values that are not finite leaves some uncompared.
@@ -88,25 +88,28 @@ class Steps:
             kept[name] = {step: row for row, step in enumerate(chosen)}
         return replace(course, kept=kept)
 
-    def _shortened(self, course: Stepped) -> Stepped:
+    def _shortened(self, sample: int) -> Stepped:
         """Every probe runs all the steps again, so it pays to stop where the failure is plain."""
-        steps, schedule = self._walk.steps, course.schedule
+        course, steps = self.courses[sample], [step for step in self._walk.steps if step.sample == sample]
+        schedule = course.schedule
         is_long = schedule.count * len(self.bench.subject.model.nodes) > _LONG_STREAM
-        if not (self._failing and is_long and isinstance(schedule, Cycle)):
+        if not (self._failing and is_long):
             return course
         ratio, l2 = (_ENOUGH_ERROR * max(column) for column in zip(*((s.ratio, s.l2) for s in steps), strict=True))
         plain = next((step for step in steps if step.ratio >= max(ratio, 2) and step.l2 >= l2), steps[-1])
-        if 2 * (count := plain.step + 1) > schedule.count:
+        # The second step is the first to read a state that the model wrote.
+        if 2 * (count := max(plain.step + 1, 2)) > schedule.count:
             return course
-        first = self._searched(replace(course, schedule=replace(schedule, count=count), traced=None), 0)
+        first = self._searched(replace(course, schedule=schedule.first(count), traced=None), sample)
         return replace(first, whole=course)
 
     def _confirmed(self, report: Report) -> Report:
         """What the first steps showed stands only if its cure makes all of them pass."""
         case = self.screening.case
-        if in_full(case) is case:
+        # A search that found no cure claims none, and a longer one would get no further.
+        if in_full(case) is case or (report.faults and not report.noise):
             return report
-        if report.faults and report.noise:
+        if report.faults:
             cured = SteppedWidening(case, {}).trial({name for fault in report.faults for name in fault.keep})(case)
             if not cured.fails and (name := cured.worst_output):
                 return replace(report, noise=Noise(name, cured.judgements[name].l2, cured.ratio))
@@ -163,7 +166,7 @@ class Steps:
             count = course.schedule.count
             some = [f"{len(course.traced):,}"] if course.traced else []
             seen = " of ".join([*some, f"the first {count:,}" if course.whole else "them"])
-            cure = ", and so was the cure" * bool(course.whole)
+            cure = ", and so was the cure" * bool(course.whole and report.noise)
             yield f"Every step was judged{cure}. The nodes' figures are from {seen}."
 
     def added_to(self, report: Report) -> Report:

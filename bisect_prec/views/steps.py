@@ -86,11 +86,13 @@ def _on_a_stream(report: Report) -> str:
         return f"It stops at step {steps[-1].step:,}." + f" Step {first} is the first to fail." * (
             first != steps[-1].step
         )
+    if not steps[1:]:
+        return f"The only step {'passes' if first is None else 'fails'}."
     worst = max(steps, key=_error)
     course = f"The relative L2 error is {relative(steps[0].l2)} at step 0"
     if worst is not steps[0]:
         course += f", and largest at step {worst.step:,}: {relative(worst.l2)} in {worst.output}"
-    elif steps[1:]:
+    else:
         course += ", and never larger"
     if first is None:
         return f"None of the {counted(len(steps), 'step')} fails{' alone' * (report.verdict == 'fail')}. {course}."

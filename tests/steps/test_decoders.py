@@ -66,9 +66,11 @@ def test_both_branches_of_a_merged_decoder_are_measured():
     assert report.by_name["first/logits"].l2 > 0 and report.by_name["cached/logits"].l2 > 0
 
 
-def test_a_merged_decoder_has_faults_in_both_branches_and_a_repro_of_one_step(cli, tmp_path):
+def test_a_merged_decoder_has_faults_in_both_branches_and_a_repro_of_one_step(cli, tmp_path, monkeypatch):
+    # The first two steps alone show only one of the faults.
+    monkeypatch.setattr("bisect_prec.steps.screening._LONG_STREAM", 0)
     files = save(tmp_path, merged(decoder(decoder_weights(outlier=300))), DATA)
-    done = cli(*files, "--decode", 4, "--precision", "float16", "--repro", tmp_path / "repro")
+    done = cli(*files, "--decode", 6, "--precision", "float16", "--repro", tmp_path / "repro")
     assert done.code == 1 and "cached/square (Mul), step 1" in done.words and "first/square (Mul), step 0" in done.words
     assert "repro.py shows the fault" in done.words and "--rewrite" not in done.words
 
