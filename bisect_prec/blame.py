@@ -42,10 +42,13 @@ def blame(
     report: Report, screening: Screening, traced: Trace, fails: bool, settings: Settings, with_shares: bool
 ) -> Investigation:
     case, others = screening.case, screening.worst[1:]
+    told = set[tuple[str, str]]()
 
     def go_on(fault: Finding) -> bool:
         """Where float64 itself is unstable, every rounding is a fault, and no cure means anything."""
-        case.progress(News(f"Found {fault.cause} at {fault.node.name}."), 0, None)
+        if (fault.cause, fault.node.op) not in told:
+            told.add((fault.cause, fault.node.op))
+            case.progress(News(f"Found {fault.cause} at {fault.node.name}."), 0, None)
         return not (report.doubt and report.doubt.kind == "unstable")
 
     if settings.strict and not fails and (inner := _up_to_the_crossing(case, traced)):

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from .blame import Investigation, blame
-from .diagnose.doubt import doubt_of
+from .diagnose.doubt import doubt_of_the_weights, instability
 from .diagnose.finding import Finding
 from .diagnose.foreign.examine import examine
+from .diagnose.inputs import lossy_inputs
 from .errors import InputError
 from .experiment import Case
 from .judge.judgement import Outcome
@@ -17,7 +18,8 @@ from .locate.rows import independent_rows
 from .locate.screen import Placed, Screening, screen
 from .locate.trace import trace
 from .locate.undefined import explain_nan, has_unexplained_nan, nothing_compared
-from .phrases import counted
+from .phrases import counted, relative
+from .progress import News
 from .report import Crossing, Report, Verdict
 from .settings import Settings
 from .wording import notes
@@ -32,6 +34,12 @@ def investigate(
     outcome, rows = screening.outcome or traced.outcome, independent_rows(case)
     _check_batching(screening, outcome, rows)
     undefined = _undefined(screening, outcome)
+    is_questioned = outcome.fails and not undefined and settings.truth is None
+    if is_questioned and (name := outcome.worst_output):
+        case.progress(
+            News(f"{name} is off by {relative(outcome.judgements[name].l2)}. Looking for the cause."), 0, None
+        )
+    unstable = instability(case) if is_questioned else None
     report = Report(
         verdict="pass",
         first_crossing=traced.first_crossing,
@@ -39,7 +47,7 @@ def investigate(
         only_order_differs=differs_only_in_order(traced.outcome, case, rows),
         raised=str(outcome.raised) if outcome.raised else None,
         undefined=undefined,
-        doubt=doubt_of(case) if outcome.fails and not undefined and settings.truth is None else None,
+        doubt=unstable,
         nodes=tuple(traced.nodes),
     )
     if rows is not None:
@@ -51,6 +59,9 @@ def investigate(
         report, faults = blame(report, screening, traced, outcome.fails and with_blame, settings, with_shares)
     else:
         report, shown = _compared(report, screening, outcome, settings)
+    # These need not hold up the first fault.
+    if is_questioned and not unstable:
+        report = replace(report, doubt=doubt_of_the_weights(case), lossy_inputs=lossy_inputs(case))
     unchecked = case.emulation.reference.unchecked
     is_partial = settings.strict and screening.batches > 1 and "nodes" not in case.subject.can
     fails = outcome.fails or bool(settings.strict and report.first_crossing)

@@ -367,6 +367,8 @@ class Report:
     faults: tuple[Culprit, ...] = ()
     noise: Noise | None = None
     doubt: Doubt | None = None
+    lossy_inputs: tuple[str, ...] = ()
+    """Those whose declared type alone loses so much of the data that the outputs fail."""
     outputs: tuple[OutputResult, ...] = ()
     only_order_differs: bool = False
     raised: str | None = None

@@ -285,6 +285,7 @@ class Session:
         found = session._without_shares.report
         fixer = self._fixer(self._widening(session._case_of(found), narrow), found, original._in_parts(report))
         fix = replace(fixer.fix(path, self.settings.budget), rewrites=rewrites)
+        notes += ["`fix` judges the outputs alone, so strict was not applied."] * self.settings.strict
         notes += original._steps.limits if original._steps else ()
         return self._completed(fix, report, [*original.dataset.notes, *original.bench.subject.facts.caveats, *notes])
 

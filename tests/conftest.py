@@ -22,11 +22,12 @@ class Finished(NamedTuple):
 
 @pytest.fixture
 def cli(capsys, monkeypatch):
-    """Runs the command line in this process. An internal error is raised, not printed."""
-    from bisect_prec.cli import run
+    """Runs the command line in this process. An internal error is raised, and a slow machine shows no progress."""
+    from bisect_prec.cli import console, run
 
     monkeypatch.setenv("BISECT_PREC_DEBUG", "1")
     monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(console, "_LOG_SECONDS", float("inf"))
 
     def call(*arguments):
         code = run([str(argument) for argument in arguments])

@@ -18,6 +18,7 @@ from rich.cells import cell_len
 import bisect_prec
 from bisect_prec import InputError, Report, analyze
 from bisect_prec import report as report_module
+from bisect_prec.cli import console
 from bisect_prec.cli.options import ALL
 from bisect_prec.export import fix as fix_module
 from bisect_prec.reopen import reopen
@@ -202,3 +203,9 @@ def test_every_key_of_a_report_is_in_the_docs():
     kinds = [kind for module in (report_module, fix_module) for kind in vars(module).values() if is_dataclass(kind)]
     documented = set(re.findall(r"`(\w+)`", (DOCS / "report.md").read_text("utf-8")))
     assert {field.name for kind in kinds for field in fields(kind)} <= documented
+
+
+def test_a_long_run_tells_its_first_fault_before_the_report(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(console, "_LOG_SECONDS", 0)
+    done = cli(*save(tmp_path, *rms_norm()), "--precision", "float16")
+    assert "Found overflow at square." in done.err.splitlines() and "Found" not in done.out

@@ -23,9 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def limit_blas_threads() -> None:
-    """One for each physical core. Between products they spin, which slows a thread that shares their core."""
+    """Products come in tiles for our own threads, and BLAS's threads would spin beside them."""
     if "OMP_NUM_THREADS" not in os.environ:
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // 2)))
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 class _Lossy(io.FileIO):

@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.text import Text
 
 from ..files import taken_descriptors
+from ..phrases import printable
+from ..progress import News
 from ..views.findings import Paragraph
 from ..views.terminal import paragraph_lines
 
@@ -27,13 +29,14 @@ class _Console(Console):
 
 
 class Terminal:
-    """Called as a Progress. Quick runs show none, and a log gets a line now and then."""
+    """Called as a Progress. Quick runs show none, and a log gets a line now and then. Findings stay on the screen."""
 
     def __init__(self) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
         taken_descriptors.clear()
-        self._next = time.monotonic() + (_QUIET_SECONDS if sys.stderr.isatty() else _LOG_SECONDS)
+        self._quiet_until = self._next = time.monotonic() + (_QUIET_SECONDS if sys.stderr.isatty() else _LOG_SECONDS)
+        self._news: list[str] = []
         self._width = 0
 
     @property
@@ -49,7 +52,13 @@ class Terminal:
         self._clear()
 
     def __call__(self, stage: str, done: int, total: int | None) -> None:
-        if time.monotonic() < self._next:
+        if isinstance(stage, News):
+            self._news.append(printable(stage))
+        if self._news and time.monotonic() >= self._quiet_until:
+            self._clear()
+            self._write("".join(f"{line}\n" for line in self._news))
+            self._news.clear()
+        if isinstance(stage, News) or time.monotonic() < self._next:
             return
         text = f"{stage}: {done:,} of {total:,}" if total else f"{stage}: {done:,}" if done else stage
         on_screen = sys.stderr.isatty()
@@ -59,6 +68,7 @@ class Terminal:
 
     def show(self, lines: Iterable[Text]) -> None:
         self._clear()
+        self._news.clear()
         self.console.print(Text("\n").join(lines), soft_wrap=True)
 
     def say(self, *paragraphs: Paragraph) -> None:

@@ -1,6 +1,5 @@
 """bisect-prec hunt MODEL"""
 
-import shlex
 from dataclasses import replace
 from json import dumps
 from pathlib import Path
@@ -10,6 +9,7 @@ import typer
 
 from ..errors import InputError
 from ..jsonform import to_json
+from ..phrases import command
 from ..settings import Settings, flags_of
 from .options import DEPLOYING, GENERATING, JUDGING, LOADING, Json, Model, with_settings
 
@@ -95,4 +95,4 @@ def _seed_report(session: "Session", seeds: "SeedSearch") -> "Report":
 
 def _command(files: list[Path], settings: Settings) -> str:
     options = {name: value for name, value in settings.changed().items() if name not in ("budget", "seed")}
-    return shlex.join(["bisect-prec", *map(str, files), *flags_of(to_json(options) | {"seed": settings.seed})])
+    return command(["bisect-prec", *map(str, files), *flags_of(to_json(options) | {"seed": settings.seed})])

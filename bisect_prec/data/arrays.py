@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 import re
-import shlex
 import tokenize
 import zipfile
 import zlib
@@ -24,6 +23,7 @@ from ..errors import InputError
 from ..graph.limits import Limits, check_elements
 from ..graph.mapping import array_in_file
 from ..numerics.formats import Array
+from ..phrases import command
 
 Sample = Array | Mapping[str, Array]
 """One array with no name, or arrays by name."""
@@ -187,7 +187,7 @@ def _read_header(stream: IO[bytes], label: str, limits: Limits) -> tuple[tuple[i
 def _refusal(start: bytes, path: Path) -> InputError:
     def convert(message: str, imports: str, expression: str) -> InputError:
         script = f'import sys, {imports}; numpy.save("data.npy", {expression})'
-        return InputError(f"{path} {message}", shlex.join(["python", "-c", script, str(path)]))
+        return InputError(f"{path} {message}", command(["python", "-c", script, str(path)]))
 
     if not start:
         return InputError(f"{path} is empty. Save the data again.")

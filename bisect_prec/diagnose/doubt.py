@@ -25,9 +25,9 @@ from ..report import Doubt
 _TYPED_BY_HAND = 4096
 
 
-def doubt_of(case: Case) -> Doubt | None:
+def instability(case: Case) -> Doubt | None:
     case.progress("Testing the reference", 0, None)
-    feeds, model = case.batch.feeds, case.model
+    feeds = case.batch.feeds
     if any(map(is_float, feeds.values())):
         # A value that lies just on a threshold flips one way only. Real instability shows both ways.
         moved = ({name: _next(x, way) for name, x in feeds.items()} for way in (np.inf, -np.inf))
@@ -35,6 +35,12 @@ def doubt_of(case: Case) -> Doubt | None:
         outcomes = (_broken(case, run, case.reference, FLOAT32) for run in runs)
         if (first := next(outcomes)) and next(outcomes):
             return _doubt(Doubt("unstable"), first)
+    return None
+
+
+def doubt_of_the_weights(case: Case) -> Doubt | None:
+    case.progress("Testing the weights", 0, None)
+    model = case.model
     # Beside an original model, the reference reads that one's weights.
     weights = {name: w for name, w in model.weights.items() if name not in case.emulation.original_weights}
     stored = {name: fmt for name, w in weights.items() if (fmt := FLOAT_TYPES.get(w.elem_type, FLOAT64)) is not FLOAT64}

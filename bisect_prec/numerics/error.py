@@ -42,6 +42,8 @@ def as_tensor(value: Any) -> Array:
         return widen(value) if value.itemsize == 1 else value
     if isinstance(value, dict):
         return np.array([value[key] for key in sorted(value)])
+    if value and all(isinstance(item, dict) and item.keys() == value[0].keys() for item in value) and value[0]:
+        return np.stack([[item[key] for item in value] for key in sorted(value[0])], 1)
     items = [as_tensor(item) for item in value or ()]
     if len({item.shape for item in items}) == 1:
         return np.stack(items)

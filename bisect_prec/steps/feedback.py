@@ -1,6 +1,5 @@
 """Which outputs can go back into which inputs, and what to type for that."""
 
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
@@ -9,7 +8,7 @@ from onnx import TensorProto
 
 from ..errors import InputError
 from ..graph.model import Graph, Model, declared_shape
-from ..phrases import listed, shape_text
+from ..phrases import command, listed, shape_text
 
 Shape = Sequence[int | str | None]
 
@@ -60,7 +59,7 @@ def likely_states(model: Model, inputs: Iterable[str], outputs: Iterable[str] | 
 
 
 def as_flags(states: Mapping[str, str]) -> str | None:
-    return shlex.join(word for name, output in states.items() for word in ("--state", f"{output}={name}")) or None
+    return command(word for name, output in states.items() for word in ("--state", f"{output}={name}")) or None
 
 
 def _refusal(problem: str, model: Model, inputs: Iterable[str], outputs: Iterable[str] | None = None) -> InputError:

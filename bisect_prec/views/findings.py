@@ -1,13 +1,12 @@
 """The findings of a report as labelled paragraphs of plain text, for every view to lay out."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import PurePath
 from typing import NamedTuple
 
-from ..phrases import counted, instead_of, listed, number, percent, relative, shape_text, told_apart
+from ..phrases import command, counted, instead_of, listed, number, percent, relative, shape_text, told_apart
 from ..report import Culprit, Doubt, NodeResult, OutputResult, Report, Soundness
 from ..settings import Settings, flags_of
 from .marks import news_of_a_crossing
@@ -205,8 +204,14 @@ def _blame(report: Report, culprit: Culprit, most: int | None) -> Iterator[Parag
         verdict = "passes" if noise.ratio <= 1 else f"is still {number(noise.ratio, 2)}x over the tolerance"
         cured = "those" if report.faults[1:] else "that"
         yield Paragraph("Noise", f"With {cured} cured, {noise.output} {left}, which {verdict}.")
-    if not report.doubt and (command := next_command(report)):
-        yield Paragraph("Try", command, is_command=True)
+    if names := report.lossy_inputs:
+        yield Paragraph(
+            "Inputs",
+            f"Rounding {listed(names)} to the model's input type fails the outputs alone, even with float64 after it. "
+            "Subtract an offset before the model sees it, or export with a double input.",
+        )
+    if not report.doubt and (line := next_command(report)):
+        yield Paragraph("Try", line, is_command=True)
 
 
 def _diagnosis(report: Report, culprit: Culprit) -> Iterator[Paragraph]:
@@ -260,24 +265,22 @@ def _comparison(report: Report) -> Iterator[Paragraph]:
 def next_command(report: Report) -> str | None:
     """`fix` where a wider format can help, and otherwise a repro."""
     setup, options = report.setup, dict(report.setup.options)
-    if (
-        not setup.model
-        or setup.data is None
-        or not report.culprit
-        or options.get("reference")
-        or options.get("against")
-    ):
+    if not setup.model or setup.data is None or not report.culprit or options.get("against"):
         return None
     precision = options.pop("precision", None) or setup.precision
     for name in "exhaustive", "rank", "budget":
         options.pop(name, None)
     inputs = [setup.model, *setup.data]
+    if options.get("reference"):
+        can_repair = setup.on_grids and not (precision or report.steps or options.keys() & {"strict", "truth"})
+        output = f"{PurePath(setup.model).stem}.repaired.onnx"
+        return command(["bisect-prec", "fix", *inputs, *flags_of(options), "-o", output]) if can_repair else None
     can_fix = setup.precision in ("float32", "float16", "bfloat16", "int8") and not options.get("strict")
-    if can_fix and precision and (report.truth is None or is_arithmetic(report.truth)):
+    if can_fix and precision and not report.lossy_inputs and (report.truth is None or is_arithmetic(report.truth)):
         options.pop("truth", None)
         rewrite = ["--rewrite"] * any(fault.can_rewrite for fault in report.faults)
         output = f"{PurePath(setup.model).stem}.{'fixed' if precision == 'float32' else precision}.onnx"
         words = ["fix", *inputs, "--precision", precision, *flags_of(options), *rewrite, "-o", output]
     else:
         words = [*inputs, *(["--precision", precision] if precision else []), *flags_of(options), "--repro", "repro"]
-    return shlex.join(["bisect-prec", *words])
+    return command(["bisect-prec", *words])

@@ -1,6 +1,7 @@
 """The first screen: the answer, then the tree, in about 40 lines for any model."""
 
 import io
+import re
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
@@ -78,7 +79,7 @@ def short_report(report: Report) -> str:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> list[Text]:
-    """The first column is a name, which loses its beginning if it is too long."""
+    """The first column is a name, which is shortened to fit."""
     if not rows:
         return []
     widths = [max(len(row[column]) for row in (header, *rows)) + 2 for column in range(1, len(header))]
@@ -86,10 +87,20 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> 
     room = max(min(width - sum(widths), max(map(len, names))), 10)
     lines = []
     for name, row in zip(names, (header, *rows), strict=True):
-        line = Text(name if len(name) <= room else "…" + name[1 - room :], "bold" if row is header else "")
+        line = Text(_shortened(name, room), "bold" if row is header else "")
         line.truncate(room, pad=True)
         lines.append(line.append("".join(cell.rjust(w) for cell, w in zip(row[1:], widths, strict=True))))
     return lines
+
+
+def _shortened(name: str, room: int) -> str:
+    """The end of a name says what it is, and its first numbered part in which layer."""
+    if len(name) <= room:
+        return name
+    name = name.removesuffix("_output_0")
+    layer = re.search(r"[^/]*\d/", name)
+    head = layer[0] if layer and len(layer[0]) < room / 2 and len(name) - layer.start() >= room else ""
+    return name if len(name) <= room else f"{head}…{name[len(head) + 1 - room :]}"
 
 
 def _ranking(report: Report, width: int, most: int | None) -> list[Text]:

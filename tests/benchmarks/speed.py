@@ -3,6 +3,9 @@
 MiniLM is downloaded. The other models are measured if FOLDER has them, as docs/performance.md lists them.
 """
 
+import contextlib
+import os
+import pty
 import statistics
 import subprocess
 import sys
@@ -54,10 +57,15 @@ def medians(function, *files):
 
 
 def first_fault(what, target, *arguments):
-    command, start = [sys.executable, "-m", "bisect_prec", *arguments], time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        found = [time.perf_counter() - start for line in process.stdout if line.startswith(("Found", "Fault 1"))]
-    show(what, f"{found[0]:.1f} s, and {found[-1]:.1f} s to the end", f"{target} s", found[0] <= target)
+    """On a terminal, where findings show as they come."""
+    (screen, terminal), start, found = pty.openpty(), time.perf_counter(), []
+    with subprocess.Popen([sys.executable, "-m", "bisect_prec", *arguments], stdout=terminal, stderr=terminal):
+        os.close(terminal)
+        # Reading a terminal raises once its last writer has gone.
+        with open(screen) as lines, contextlib.suppress(OSError):
+            found.extend(time.perf_counter() - start for line in lines if "Found " in line or "Fault 1" in line)
+    whole = time.perf_counter() - start
+    show(what, f"{found[0]:.1f} s, and {whole:.1f} s to the end", f"{target} s", found[0] <= target)
 
 
 def against_polygraphy(model, data, folder):
