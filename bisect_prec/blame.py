@@ -43,13 +43,15 @@ def blame(
 ) -> Investigation:
     case, others = screening.case, screening.worst[1:]
     told = set[tuple[str, str]]()
+    # Where float64 itself is unstable, every rounding is a fault, and no cure means anything.
+    if is_unstable := bool(report.doubt and report.doubt.kind == "unstable"):
+        traced = replace(traced, suspect=next((n for n in case.model.nodes if traced.nodes[n.index].total), None))
 
     def go_on(fault: Finding) -> bool:
-        """Where float64 itself is unstable, every rounding is a fault, and no cure means anything."""
         if (fault.cause, fault.node.op) not in told:
             told.add((fault.cause, fault.node.op))
             case.progress(News(f"Found {fault.cause} at {fault.node.name}."), 0, None)
-        return not (report.doubt and report.doubt.kind == "unstable")
+        return not is_unstable
 
     if settings.strict and not fails and (inner := _up_to_the_crossing(case, traced)):
         case, traced, others, fails = inner, replace(traced, outcome=inner.whole()), [], True

@@ -75,6 +75,8 @@ class Bench:
     mask: str | None = None
     files: tuple[Path, ...] = ()
     """Those that it was made from, besides the model's and the data's."""
+    in_detail: bool = True
+    """Whether to measure what only a saved report or the TUI shows, such as each node's local error."""
 
     def on(self, piece: Model, judge: Judge) -> "Bench":
         return replace(self, subject=self.subject.on(piece), judge=judge)

@@ -31,7 +31,9 @@ def investigate(
     case, shown = screening.case, screening.worst[0]
     traced = trace(case)
     check_judge(case)
-    outcome, rows = screening.outcome or traced.outcome, independent_rows(case)
+    outcome = screening.outcome or traced.outcome
+    needs_rows = case.bench.in_detail or outcome.fails or screening.batches > 1 or screening.padded
+    rows = independent_rows(case) if needs_rows else None
     _check_batching(screening, outcome, rows)
     undefined = _undefined(screening, outcome)
     is_questioned = outcome.fails and not undefined and settings.truth is None

@@ -68,7 +68,12 @@ class Session:
     """`progress` can be replaced at any time. Work that it cancels leaves the session usable."""
 
     def __init__(
-        self, model: ModelSource | Model, data: DataSource, settings: Settings, progress: Progress = silent
+        self,
+        model: ModelSource | Model,
+        data: DataSource,
+        settings: Settings,
+        progress: Progress = silent,
+        in_detail: bool = True,
     ) -> None:
         self.settings, self.progress, self._data = settings, progress, data
         self._source = model
@@ -82,7 +87,8 @@ class Session:
         self.model = model if isinstance(model, Model) else load_model(model, limits)
         reference = reference_of(self.model, settings, RoomyKernels if settings.is_stepped else Kernels)
         self.dataset = open_data(data, reference, settings)
-        self.bench = prepare(self.model, self.dataset, for_one_step(settings, self.dataset), reference)
+        bench = prepare(self.model, self.dataset, for_one_step(settings, self.dataset), reference)
+        self.bench = replace(bench, in_detail=in_detail)
         if settings.against:
             self.bench = self._against(str(settings.against))
 

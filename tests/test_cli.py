@@ -22,7 +22,7 @@ from bisect_prec.cli import console
 from bisect_prec.cli.options import ALL
 from bisect_prec.export import fix as fix_module
 from bisect_prec.reopen import reopen
-from bisect_prec.settings import Options, Settings
+from bisect_prec.settings import Options, Settings, flags_of
 from bisect_prec.testing import assert_precise
 from tests.faults import FAULTS, HALF
 from tests.graph.test_control_flow import late_overflow
@@ -209,3 +209,10 @@ def test_a_long_run_tells_its_first_fault_before_the_report(cli, tmp_path, monke
     monkeypatch.setattr(console, "_LOG_SECONDS", 0)
     done = cli(*save(tmp_path, *rms_norm()), "--precision", "float16")
     assert "Found overflow at square." in done.err.splitlines() and "Found" not in done.out
+
+
+@pytest.mark.parametrize("name", sorted(FAULTS))
+def test_the_screen_is_the_same_without_the_details_of_a_saved_report(cli, tmp_path, name):
+    fault = FAULTS[name]
+    command = *save(tmp_path, fault.model, fault.feeds), *flags_of(fault.options)
+    assert cli(*command) == cli(*command, "--json", tmp_path / "report.json")

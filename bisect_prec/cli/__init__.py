@@ -1,5 +1,7 @@
 """The command line. It reads flags, calls a session and prints; it analyses nothing itself."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -19,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     limit_blas_threads()
     _mend_streams()
     _unwind_when_terminated()
+    # The system takes the memory back at once, where a last collection would walk every object.
+    atexit.register(gc.freeze)
     sys.exit(run(sys.argv[1:] if arguments is None else arguments))
 
 

@@ -77,7 +77,9 @@ def find(
     if tui:
         require_terminal()
     with Terminal() as terminal:
-        session = Session(model, data, settings, terminal)
+        session = Session(
+            model, data, settings, terminal, in_detail=any((every_node, tui, json, html, repro, symptoms))
+        )
         check_writable([json, html, reference_file, symptoms, tensors], session.input_files)
         if repro:
             check_new_folder(repro, [json, html, reference_file, symptoms, tensors])

@@ -64,18 +64,29 @@ class Meter:
         if not slots:
             return outline(node, self._case.model)
         self._emulation.note_risk(rounded)
+        worst = (self._split if self._case.bench.in_detail else self._total)(exact, rounded, slots)
+        worst["input_shapes"] = tuple(x.shape for x in exact.inputs if isinstance(x, np.ndarray))
+        worst["quantization"] = tuple(map(quantization_of, self._emulation.grids(exact)))
+        return outline(node, self._case.model, iteration=exact.iteration, **worst)
+
+    def _total(self, exact: Step, rounded: Step, slots: list[int]) -> dict[str, Any]:
+        """Only the origin of an infinite error needs a third run of the node."""
+        worst = max((self._measure_output(exact, rounded, rounded.outputs, slot) for slot in slots), key=_badness)
+        if worst["total"] == np.inf:
+            return self._split(exact, rounded, slots)
+        return worst | {"local": None, "inherited": None}
+
+    def _split(self, exact: Step, rounded: Step, slots: list[int]) -> dict[str, Any]:
         alone = self._without_own_error(exact, rounded)
         results = [self._measure_output(exact, rounded, alone, slot) for slot in slots]
-        worst = max(results, key=lambda result: (result["ratio"], result["total"]))
+        worst = max(results, key=_badness)
         # Beside a NaN that it was given, a node's own error cannot be seen.
         local = max(result["local"] for result in results)
         worst["local"] = None if not local and worst["drift"] == np.inf and alone is not rounded.outputs else local
-        worst["input_shapes"] = tuple(x.shape for x in exact.inputs if isinstance(x, np.ndarray))
-        worst["quantization"] = tuple(map(quantization_of, self._emulation.grids(exact)))
-        incoming = max((self._errors.get(name, 0.0) for name in node.reads), default=0.0)
+        incoming = max((self._errors.get(name, 0.0) for name in exact.node.reads), default=0.0)
         if 0 < incoming < np.inf:
             worst["gain"] = worst["inherited"] / incoming
-        return outline(node, self._case.model, iteration=exact.iteration, **worst)
+        return worst
 
     def _without_own_error(self, exact: Step, rounded: Step) -> list[Value]:
         """The float64 operator on the subject's own inputs."""
@@ -157,7 +168,7 @@ class Meter:
             index = errors.unravel(total.position, got.shape)
             original = tuple(index[axis] for axis in inverse(order))
             result["worst"] = (element(original, got.item(index), reference.item(index), fmt),)
-        if fmt and got.shape == reference.shape:
+        if fmt and got.shape == reference.shape and self._case.bench.in_detail:
             result["ulps"] = errors.ulp_histogram(got, reference, fmt, total.position)
         return result
 
@@ -175,6 +186,10 @@ class Meter:
 
         subject, exact = convert(got, 1), convert(reference, 0)
         return subject, exact, subject if ideal is got else exact if ideal is reference else convert(ideal, 1)
+
+
+def _badness(result: dict[str, Any]) -> tuple[float, float]:
+    return result["ratio"], result["total"]
 
 
 def _overflows(got: Array, ideal: Array, inputs: list[Value], fmt: Format | None) -> bool:

@@ -6,7 +6,7 @@ few directions is the squared effect. Seeded with the real error e, it gives how
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from ..search.budget import Budget, OutOfBudget
 from ..search.leaders import search_effects
 from ..subjects.emulated import Variant
 from .backward import Backward
+from .trace import trace
 
 _DIRECTIONS = 8
 # The linear picture holds while it explains this much of the error.
@@ -68,8 +69,11 @@ def shares_of(case: Case, plan: Plan, nodes: Sequence[NodeResult], budget: Budge
     estimates = shares.effects
     if shares.is_linear:
         sources = {node for node in sources if node in estimates}
+        local = dict.fromkeys(sources, 0.0)
     else:
-        sources = {node for node in sources if nodes[node.index].local != 0 or node in estimates}
+        detailed = nodes if case.bench.in_detail else trace(case.on(replace(case.bench, in_detail=True))).nodes
+        sources = {node for node in sources if detailed[node.index].local != 0 or node in estimates}
+        local = {node: detailed[node.index].local or 0.0 for node in sources}
     shares.rounding = len(sources)
     shares.effects = dict.fromkeys(set(model.nodes) - sources, 0.0) | (estimates if shares.is_linear else {})
 
@@ -79,7 +83,7 @@ def shares_of(case: Case, plan: Plan, nodes: Sequence[NodeResult], budget: Budge
         start = case.reference_at(min(model.position[node] for node in chosen))
         return _norm(case.attempt(lambda: start.finish(lambda node: own if node in chosen else case.reference)))
 
-    order = sorted(sources, key=lambda node: (-estimates.get(node, 0), -(nodes[node.index].local or 0), node.index))
+    order = sorted(sources, key=lambda node: (-estimates.get(node, 0), -local[node], node.index))
     count = _SMALL if len(order) <= _SMALL else _LEADERS if thorough or not shares.is_linear else 1
     found: dict[Group | int, float] = {}
     try:

@@ -25,14 +25,14 @@ def seconds_of(work, *arguments):
     return time.perf_counter() - start
 
 
-def trace_over_pass(model, data):
+def trace_over_pass(model, data, in_detail):
     """As a user meets it: the first trace, against the median of five later passes."""
     from bisect_prec.experiment import Case
     from bisect_prec.locate.trace import trace
     from bisect_prec.session import Session
     from bisect_prec.settings import Settings
 
-    session = Session(model, data, Settings())
+    session = Session(model, data, Settings(), in_detail=in_detail == "True")
     first, *others = (Case(session.bench, session.case.batch) for _ in range(6))
     print(seconds_of(trace, first), statistics.median(seconds_of(lambda c: c.expected, case) for case in others))
 
@@ -82,8 +82,8 @@ def against_polygraphy(model, data, folder):
 
 
 def one_model(model, data):
-    traced, plain = medians(trace_over_pass, model, data)
-    figure = f"{traced:.2f} s over {plain:.2f} s, {traced / plain:.1f}x"
+    (traced, plain), (detailed, _) = (medians(trace_over_pass, model, data, str(flag)) for flag in (False, True))
+    figure = f"{traced:.2f} s over {plain:.2f} s, {traced / plain:.1f}x ({detailed / plain:.1f}x)"
     show(f"{data.stem}: trace over a float64 pass", figure, "3x", traced <= 3 * plain)
     whole = product(model, data, code=0, repeats=3)
     (warm,) = medians(warm_session, model, data)

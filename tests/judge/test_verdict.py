@@ -259,6 +259,13 @@ def test_chaos_is_unstable_in_any_format():
     assert [doubt and doubt.kind for doubt in kinds] == [None, "unstable"]
 
 
+def test_in_an_unstable_model_the_first_rounding_is_tried_first():
+    steps = "".join(f"r{i} = Sub(one, h{i})  b{i} = Mul(h{i}, r{i})  h{i + 1} = Mul(b{i}, four) " for i in range(80))
+    model = parse(f"g (float[3] h0) => (float[3] h80) {{ {steps} }}", one=1, four=4)
+    report = analyze(model, np.float32([0.1, 0.3, 0.6]))
+    assert report.doubt.kind == "unstable" and report.culprit.node == report.nodes[0].name and len(report.probes) <= 3
+
+
 @pytest.mark.parametrize("name", sorted(FAULTS.keys() - {"chaotic_map"}))
 def test_planted_faults_raise_no_doubt(name):
     fault = FAULTS[name]

@@ -84,8 +84,10 @@ def test_without_a_derivative_runs_are_measured_and_the_rest_is_unknown(cli, tmp
     report = analyze(model, x, precision="float16", rtol=1e-4, atol=0)
     assert report.explained is None and all(each.measured for each in report.ranking if each.effect)
     assert any(node.share is None for node in report.nodes) and all(node.share != 0 for node in report.nodes)
-    done = cli(*save(tmp_path, model, {"t0": x}), "--precision", "float16", "--rtol", "1e-4", "--atol", "0")
+    command = *save(tmp_path, model, {"t0": x}), "--precision", "float16", "--rtol", "1e-4", "--atol", "0"
+    done = cli(*command)
     assert "no derivative of Sin" in done.words and "?" in done.out
+    assert cli(*command, "--json", tmp_path / "report.json") == done
 
 
 def test_nodes_after_a_nan_have_their_shares():
