@@ -6,10 +6,10 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 
-def minilm_files(folder, file="model.onnx"):
-    """all-MiniLM-L6-v2 in the hub's cache, where it is a link, and two padded sequences of 64 tokens."""
+def minilm_files(folder, file="model.onnx", tokens=64):
+    """all-MiniLM-L6-v2 in the hub's cache, where it is a link, and two padded sequences."""
     rng = np.random.default_rng(0)
-    ids = np.zeros((2, 64), np.int64)
+    ids = np.zeros((2, tokens), np.int64)
     for row, length in enumerate((22, 5)):
         ids[row, :length] = [101, *rng.integers(1996, 12000, length - 2), 102]
     np.savez(folder / "minilm.npz", input_ids=ids, attention_mask=np.sign(ids), token_type_ids=0 * ids)

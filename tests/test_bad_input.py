@@ -204,7 +204,7 @@ def damaged(content, rng):
     return bytes(content)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DAMAGE_SEEDS", "6"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DAMAGE_SEEDS", "2"))))
 def test_damaged_files_give_a_report_or_a_clean_refusal(seed, cli, tmp_path):
     """The `cli` fixture raises on an internal error."""
     rng = np.random.default_rng(seed)

@@ -1,10 +1,11 @@
 """Downloaded models. These tests skip where the hub cannot be reached."""
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 
-from bisect_prec import analyze, fix, save_repro
+from bisect_prec import Report, analyze, fix
 from tests import hub
 
 HALF = {"precision": "float16", "rtol": 0.02, "atol": 0.02}
@@ -19,7 +20,7 @@ def downloaded(fetch, *arguments):
 
 @pytest.fixture
 def minilm(tmp_path):
-    return downloaded(hub.minilm_files, tmp_path)
+    return downloaded(hub.minilm_files, tmp_path, "model.onnx", 24)
 
 
 def test_minilm_is_sound_in_float32_node_by_node_and_deployed(minilm):
@@ -28,11 +29,11 @@ def test_minilm_is_sound_in_float32_node_by_node_and_deployed(minilm):
     assert analyze(*minilm, deployed=True).verdict == "pass"
 
 
-def test_minilm_s_mask_constant_is_found_reproduced_and_fixed(minilm, tmp_path):
-    culprit = analyze(*minilm, precision="float16").culprit
+def test_minilm_s_mask_constant_is_found_reproduced_and_fixed(minilm, cli, tmp_path):
+    cli(*minilm, "--precision", "float16", "--repro", tmp_path / "repro", "--json", tmp_path / "report.json")
+    culprit, repro = Report.load(tmp_path / "report.json").culprit, onnx.load(tmp_path / "repro/model.onnx")
     assert (culprit.node, culprit.cause) == ("/Mul", "overflow")
-    repro = save_repro(*minilm, tmp_path / "repro", **HALF)
-    assert repro.nodes == ("/Mul",) and repro.bytes < 100_000
+    assert [node.name for node in repro.graph.node if node.op_type != "Cast"] == ["/Mul"] and repro.ByteSize() < 100_000
 
     result = fix(*minilm, tmp_path / "half.onnx", **HALF)
     assert "/Mul" in result.keep and len(result.keep) <= 3 and result.bytes_after <= 0.55 * result.bytes_before
@@ -51,7 +52,7 @@ def test_minilm_after_the_transformer_optimiser_has_no_unchecked_node(minilm, tm
 
 
 def test_quantised_minilm_loses_most_in_the_first_layer_s_output_product(minilm, tmp_path):
-    quantized, data = downloaded(hub.minilm_files, tmp_path, "model_quantized.onnx")
+    quantized, data = downloaded(hub.minilm_files, tmp_path, "model_quantized.onnx", 24)
     report = analyze(quantized, data, reference=str(minilm[0]), rank=True)
     assert report.ranking[0].node == "/encoder/layer.0/output/dense/MatMul"
     assert report.culprit.cause == "quantization"

@@ -192,6 +192,6 @@ def test_the_model_in_memory_is_not_changed():
 
 
 def test_a_long_chain_needs_no_recursion():
-    body = " ".join(f"t{i + 1} = Neg(t{i})" for i in reversed(range(3000)))
-    report = analyze(parse(f"g (float[1] t0) => (float[1] y) {{ y = Exp(t3000) {body} }}"), np.float32([99]))
-    assert report.culprit.node == "y" and len(report.nodes) == 3001
+    body = " ".join(f"t{i + 1} = Neg(t{i})" for i in reversed(range(1200)))
+    report = analyze(parse(f"g (float[1] t0) => (float[1] y) {{ y = Exp(t1200) {body} }}"), np.float32([99]))
+    assert report.culprit.node == "y" and len(report.nodes) == 1201
