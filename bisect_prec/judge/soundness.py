@@ -79,7 +79,9 @@ class Tally(NamedTuple):
 
     @property
     def error(self) -> float:
-        return float(np.sqrt(ratios(self.noise.sum(0), self.signal.sum(0)).max()))
+        # numpy sums a tall, thin array down its columns three times slower than column by column.
+        noise, signal = (np.array([column.sum() for column in x.T]) for x in (self.noise, self.signal))
+        return float(np.sqrt(ratios(noise, signal).max()))
 
     @property
     def ratio(self) -> float:
