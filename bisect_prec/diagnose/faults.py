@@ -131,7 +131,7 @@ class _Search:
             outcome, suspect = case.run(self.found.plan()), None
             if is_new and outcome.fails and self._add_repeats(case, finding):
                 outcome = case.run(self.found.plan())
-        return outcome
+        return self._without_harmless_repeats(case, outcome)
 
     def _findings(self, prober: Prober, suspect: Node | None) -> Iterator[Finding]:
         """At the first failing probe and then, as noise can fail long before a fault, at far worse ones."""
@@ -182,17 +182,30 @@ class _Search:
         return True
 
     def _add_repeats(self, case: Case, finding: Finding) -> bool:
-        """Dozens of layers may overflow at one line. Each is run alone only where that is cheap."""
+        """Dozens of layers may overflow at one line."""
         kind, cured = self._kinds[kind_of(finding, self._results)], dict(self.found.plan().variants)
         repeats = [each for each in repeats_of(finding, case.model, self._results) if each.node.index not in cured]
-        is_cheap = len(repeats) * len(self._results) <= _WORK
-        faults = [Fault(each, cure_for(each, case.model, self._results), is_cheap) for each in repeats]
-        kind.faults += faults
-        if faults and is_cheap:
-            cured_size = case.run(self.found.plan()).size
-            harmless = [id(f) for f in faults if case.run(self.found.plan([f])).size <= max(1, _JUMP * cured_size)]
+        kind.faults += [Fault(each, cure_for(each, case.model, self._results), False) for each in repeats]
+        return bool(repeats)
+
+    def _without_harmless_repeats(self, case: Case, noise: Outcome) -> Outcome:
+        """Each is run alone where that is cheap. It waits for the end, since an uncured fault would hide its harm."""
+        harmless = set()
+        for kind in self.found.kinds:
+            repeats = [fault for fault in kind.faults if not fault.is_confirmed]
+            for fault in repeats if len(repeats) * len(self._results) <= _WORK else ():
+                fault.is_confirmed = True
+                if case.run(self.found.plan([fault])).size <= max(1, _JUMP * noise.size):
+                    harmless.add(id(fault))
+        if not harmless:
+            return noise
+        left = case.run(self.found.plan(f for kind in self.found.kinds for f in kind.faults if id(f) in harmless))
+        # Those that are harmless one by one may not be so together.
+        if left.fails and not (noise.fails and left.size <= _JUMP * noise.size):
+            return noise
+        for kind in self.found.kinds:
             kind.faults = [fault for fault in kind.faults if id(fault) not in harmless]
-        return bool(faults)
+        return left
 
 
 def _continues(finding: Finding, fault: Fault, case: Case) -> bool:

@@ -38,10 +38,11 @@ def test_the_screen_lists_the_faults_and_offers_no_tolerance_for_them(cli, tmp_p
     assert "gives 0 where" in done.words and "float16 ULPs" in done.words
 
 
-def stacked_norms(count):
+def stacked_norms(count, then="y = Identity(total)"):
     layer = "s{0} = Pow(x, two) m{0} = ReduceMean(s{0}) r{0} = Sqrt(m{0}) u{0} = Div(x, r{0})"
     body, units = " ".join(map(layer.format, range(count))), ", ".join(f"u{i}" for i in range(count))
-    return parse(f"g (float[N, 16] x) => (float[N, 16] y) {{ {body} y = Sum({units}) }}", two=2), rms_norm()[1]
+    text = f"g (float[N, 16] x) => (float[N, 16] y) {{ {body} total = Sum({units}) {then} }}"
+    return parse(text, two=2, huge=60_000), rms_norm()[1]
 
 
 def test_repeats_of_one_kind_are_one_entry(cli, tmp_path):
@@ -50,6 +51,13 @@ def test_repeats_of_one_kind_are_one_entry(cli, tmp_path):
     faults = Report.load(tmp_path / "r.json").faults
     assert [fault.node for fault in faults] == [f"s{i}" for i in range(9)] and {f.kind for f in faults} == {0}
     assert "overflow in 9 nodes of one kind: Pow" in done.words and "Fault 2" not in done.words
+
+
+def test_a_later_fault_does_not_make_the_repeats_look_harmless(monkeypatch):
+    monkeypatch.setattr("bisect_prec.diagnose.faults._MOST_ROUNDS", 3)
+    model, feeds = stacked_norms(9, "grow = Mul(total, huge) y = Div(grow, huge)")
+    report = analyze(model, feeds, precision="float16")
+    assert {fault.node for fault in report.faults} == {"grow", *(f"s{i}" for i in range(9))} and report.noise.ratio < 1
 
 
 def test_noise_alone_is_no_fault_and_its_culprit_has_the_largest_share():
