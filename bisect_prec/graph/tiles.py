@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..numerics.parallel import on_all_cores
 from .model import Node, Value
 
 HUGE = 1 << 22
@@ -18,5 +19,5 @@ def by_columns(run: Callable[[list[Value]], list[Value]], inputs: list[Value]) -
     """No column of a product depends on another, so the bits are those of one call."""
     left, matrix = inputs
     width = max(_TILE // len(matrix) // 64, 4) * 64
-    tiles = [run([left, matrix[:, start : start + width]])[0] for start in range(0, matrix.shape[1], width)]
+    tiles = on_all_cores(lambda at: run([left, matrix[:, at : at + width]])[0], range(0, matrix.shape[1], width))
     return [np.concatenate(tiles, -1)]
