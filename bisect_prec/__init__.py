@@ -13,9 +13,9 @@ __all__ = ["Fix", "InputError", "Report", "analyze", "fix", "register_operator",
 if TYPE_CHECKING:
     from .api import analyze, fix, save_repro
     from .errors import InputError
-    from .export.fix import Fix
     from .reference.loading import register_operator
     from .report import Report
+    from .report.fix import Fix
 
 _HOMES = {"InputError": "errors", "Report": "report", "register_operator": "reference.loading"}
 

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
+from .base.files import check_writable
+from .base.progress import Progress, silent
 from .data.dataset import DataSource
 from .errors import InputError
-from .export.fix import Fix
-from .export.repro import Saved
-from .files import check_writable
 from .graph.export import check_replaceable, data_file_of
 from .graph.load import ModelSource
-from .progress import Progress, silent
-from .quantizing import quantize
+from .repair.quantize.quantizer import quantize
 from .repair.quantize.request import request_of
+from .repair.repro.folder import Saved
 from .report import Report
+from .report.fix import Fix
 from .session import Session
 from .settings import Options, Settings
 

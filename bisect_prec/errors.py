@@ -1,5 +1,8 @@
 """The exceptions that cross module boundaries."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(Exception):
     """A model, data file or option cannot be used. The message names the cause and the next step."""
@@ -33,3 +36,14 @@ class CannotProbe(Exception):
 
 class Cancelled(Exception):
     """Raised from a progress callback to stop the work that called it."""
+
+
+@contextmanager
+def blaming_the_data() -> Iterator[None]:
+    """What float64 cannot run is bad input, not a finding."""
+    try:
+        yield
+    except NodeError as error:
+        raise InputError(
+            f"The model cannot run on this data even in float64: {error}. Check the inputs' shapes and values."
+        ) from error

@@ -11,44 +11,44 @@ from typing import NamedTuple
 import numpy as np
 
 from . import __version__
-from .blame import Investigation
+from .analysis.blame import Investigation
+from .analysis.case import Case, Study
+from .analysis.investigate import investigate
+from .analysis.locate.outputs import describe_outputs
+from .analysis.locate.screen import Runner, Screening, batches_of, run_here, screen
+from .analysis.prepare import prepare, reference_of
+from .analysis.steps.screening import Steps, for_one_step
+from .analysis.truth.analysis import TruthAnalysis, check_settings
+from .analysis.truth.forms import path_of
+from .backends.provider.loadable import refusal_of
+from .base.files import check_writable, digest_of
+from .base.jsonform import to_json
+from .base.numerics.error import as_tensor
+from .base.numerics.formats import Array, Format
+from .base.progress import Progress, silent
 from .data.dataset import Batch, DataSource
 from .errors import InputError
-from .experiment import Bench, Case
-from .export import arrays
-from .export.converted import narrow_interface, raised_for
-from .export.fix import Fix
-from .export.repro import Saved, save_cut, save_repro, save_selection
-from .files import check_writable, digest_of
-from .fixing import Fixer
 from .graph.cut import find_node, span
 from .graph.export import check_replaceable, data_file_of
 from .graph.limits import Limits
 from .graph.load import ModelSource, load_model
 from .graph.model import Model, Values
-from .investigate import investigate
-from .jsonform import to_json
-from .locate.outputs import describe_outputs
-from .locate.screen import Runner, Screening, batches_of, run_here, screen
-from .numerics.error import as_tensor
-from .numerics.formats import Array, Format
-from .prepare import prepare, reference_of
-from .progress import Progress, silent
+from .graph.runtime.kernels import Kernels
+from .programs.courses import Stepped
+from .programs.datasets import SteppedData, open_data
+from .programs.engines import RoomyKernels
+from .repair.converted import narrow_interface, raised_for
 from .repair.draws import PARTS, Draw
-from .repair.rewrite import Rewrite, rewritten
+from .repair.fixing import Fixer
+from .repair.repro.folder import Saved, save_cut, save_repro, save_selection
+from .repair.repro.looped import as_one_loop
+from .repair.rewrite import rewritten
+from .repair.saving import arrays
+from .repair.stepped import SteppedFixer, SteppedWidening
 from .repair.widen import Widening
 from .report import OutputResult, Report, Setup, Source
-from .runtime.kernels import Kernels
-from .runtime.loadable import refusal_of
+from .report.fix import Fix, Rewrite
 from .settings import Limit, Settings
-from .steps.courses import Stepped
-from .steps.datasets import SteppedData, open_data
-from .steps.engines import RoomyKernels
-from .steps.looped import as_one_loop
-from .steps.screening import Steps, for_one_step
-from .steps.trials import SteppedFixer, SteppedWidening
-from .truth.analysis import TruthAnalysis, check_settings
-from .truth.forms import path_of
 
 # A report identifies at most this many of its input files.
 _MAX_SOURCES = 64
@@ -87,10 +87,10 @@ class Session:
         self.model = model if isinstance(model, Model) else load_model(model, limits)
         reference = reference_of(self.model, settings, RoomyKernels if settings.is_stepped else Kernels)
         self.dataset = open_data(data, reference, settings)
-        bench = prepare(self.model, self.dataset, for_one_step(settings, self.dataset), reference)
-        self.bench = replace(bench, in_detail=in_detail)
+        study = prepare(self.model, self.dataset, for_one_step(settings, self.dataset), reference)
+        self.study = replace(study, in_detail=in_detail)
         if settings.against:
-            self.bench = self._against(str(settings.against))
+            self.study = self._against(str(settings.against))
 
     def _tell(self, stage: str, done: int, total: int | None) -> None:
         self.progress(stage, done, total)
@@ -104,12 +104,12 @@ class Session:
     def with_tolerance(self, rtol: Limit, atol: Limit) -> "Session":
         return self.changed(replace(self.settings, rtol=rtol, atol=atol))
 
-    def _against(self, source: str) -> Bench:
-        from .subjects.foreign import open_source
-        from .subjects.foreign.implementation import Implementation
-        from .subjects.foreign.subject import Foreign
+    def _against(self, source: str) -> Study:
+        from .backends.foreign import open_source
+        from .backends.foreign.implementation import Implementation
+        from .backends.foreign.subject import Foreign
 
-        first = Case(self.bench, next(self.batches()), self._tell)
+        first = Case(self.study, next(self.batches()), self._tell)
         if source.endswith(".txt"):
             from .extras.acetone.reader import read_acetone
 
@@ -118,9 +118,9 @@ class Session:
             other = open_source(source, self.model, first.batch.feeds, first.shapes, self.settings.budget)
         if other.is_recorded and self.dataset.arguments == () and self.model.graph.inputs:
             raise InputError(f"{source} is a recording. Pass the inputs that it was recorded on as DATA.")
-        subject, judge = Foreign.of(self.bench.subject, other, list(self.bench.judge.outputs)), self.bench.judge
+        subject, judge = Foreign.of(self.study.backend, other, list(self.study.judge.outputs)), self.study.judge
         judge = judge if subject.model is self.model else judge.on(subject.model.graph.outputs)
-        return replace(self.bench, subject=subject, judge=judge)
+        return replace(self.study, backend=subject, judge=judge)
 
     @property
     def input_files(self) -> list[Path]:
@@ -129,17 +129,17 @@ class Session:
         other = [Path(name) for name in names if os.path.isfile(name)]
         other += Path(against).glob("**/output_*.pb") if os.path.isdir(against) else ()
         truth = filter(None, [path_of(self.settings.truth)])
-        return [*self.model.files, *truth, *self.dataset.files, *self.bench.files, *other]
+        return [*self.model.files, *truth, *self.dataset.files, *self.study.files, *other]
 
     @cached_property
     def _steps(self) -> Steps | None:
         dataset = self.dataset
-        return Steps(self.bench, dataset, self.settings, self._tell) if isinstance(dataset, SteppedData) else None
+        return Steps(self.study, dataset, self.settings, self._tell) if isinstance(dataset, SteppedData) else None
 
     def batches(self) -> Iterator[Batch]:
         if self._steps:
             return iter(self._steps.batches)
-        return batches_of(self.dataset, self.bench, self.settings.batch_size)
+        return batches_of(self.dataset, self.study, self.settings.batch_size)
 
     @cached_property
     def screening(self) -> Screening:
@@ -147,7 +147,7 @@ class Session:
             return self._steps.screening
         if self._truth:
             return self._truth.screening
-        return screen(self.bench, self.batches, self._tell, self._runner(), self.settings.strict)
+        return screen(self.study, self.batches, self._tell, self._runner(), self.settings.strict)
 
     def _runner(self) -> Runner:
         if not self.settings.scheduler:
@@ -160,7 +160,7 @@ class Session:
     def _truth(self) -> TruthAnalysis | None:
         if self.settings.truth is None:
             return None
-        return TruthAnalysis(self.bench, self.dataset, self.batches, self.settings, self._runner(), self._tell)
+        return TruthAnalysis(self.study, self.dataset, self.batches, self.settings, self._runner(), self._tell)
 
     @cached_property
     def investigation(self) -> Investigation:
@@ -170,8 +170,8 @@ class Session:
     def report(self) -> Report:
         report = self._steps.added_to(self.investigation.report) if self._steps else self.investigation.report
         notes = [*self.dataset.notes, *report.notes]
-        if "nodes" in self.bench.subject.can and not isinstance(self._source, Model):
-            reason = refusal_of(self._source, self.bench.subject.deployment.libraries)
+        if "nodes" in self.study.backend.can and not isinstance(self._source, Model):
+            reason = refusal_of(self._source, self.study.backend.deployment.libraries)
             notes += [f"onnxruntime's CPU provider cannot load this model as stored: {reason}"] * bool(reason)
         return replace(report, notes=tuple(notes), setup=self._setup())
 
@@ -183,14 +183,14 @@ class Session:
     @cached_property
     def case(self) -> Case:
         """The only batch or the worst, for our own run of it. Its nodes are those of the report."""
-        if "tensors" in self.bench.subject.can:
-            return screen(self.bench.node_by_node(), self.batches, self._tell).case
+        if "tensors" in self.study.backend.can:
+            return screen(self.study.node_by_node(), self.batches, self._tell).case
         return self._case_of(self.report) if self.settings.reference else self.screening.case
 
     def _case_of(self, report: Report) -> Case:
         case = self.screening.case
         for node in [node for node in case.model.nodes if case.emulation.inside(node) and node.name in report.opened]:
-            case = case.on(case.bench.on(case.emulation.opened(case.model, node), case.judge))
+            case = case.on(case.study.on(case.emulation.opened(case.model, node), case.judge))
         return case
 
     def cases(self) -> Iterator[Case]:
@@ -201,10 +201,10 @@ class Session:
         """A lone batch is the case itself, which has already run."""
         if not self._truth and len(list(itertools.islice(self.batches(), 2))) == 1:
             return iter([case])
-        return (Case(case.bench, batch, self._tell) for batch in self.batches())
+        return (Case(case.study, batch, self._tell) for batch in self.batches())
 
     def _setup(self) -> Setup:
-        tolerance, facts = self.bench.judge.tolerance, self.bench.subject.facts
+        tolerance, facts = self.study.judge.tolerance, self.study.backend.facts
         files = [path for path in self.input_files[:_MAX_SOURCES] if path.is_file()]
         return Setup(
             subject=facts.name,
@@ -222,7 +222,7 @@ class Session:
         )
 
     def _require_nodes(self) -> None:
-        if "nodes" not in self.bench.subject.can:
+        if "nodes" not in self.study.backend.can:
             flag = "--against" if self.settings.against else "--deployed"
             raise InputError(f"This subject cannot run single nodes. Run it again without {flag}.")
 
@@ -281,7 +281,7 @@ class Session:
         original, notes = self._convertible(path)
         if rewrite and self.settings.reference:
             raise InputError("--rewrite changes the original. Pass that as MODEL, and leave out --reference.")
-        narrow = narrow_interface(original.model, original.bench.subject.facts, narrow_io)
+        narrow = narrow_interface(original.model, original.study.backend.facts, narrow_io)
         report = original._without_shares.report
         unchecked = [node.name for node in report.nodes if node.unchecked]
         if report.undefined or unchecked:
@@ -293,7 +293,7 @@ class Session:
         fix = replace(fixer.fix(path, self.settings.budget), rewrites=rewrites)
         notes += ["`fix` judges the outputs alone, so strict was not applied."] * self.settings.strict
         notes += original._steps.limits if original._steps else ()
-        return self._completed(fix, report, [*original.dataset.notes, *original.bench.subject.facts.caveats, *notes])
+        return self._completed(fix, report, [*original.dataset.notes, *original.study.backend.facts.caveats, *notes])
 
     def _rewritten(self) -> tuple["Session", tuple[Rewrite, ...]]:
         """One fault can hide another, so the rewritten model is examined again."""
@@ -313,8 +313,8 @@ class Session:
         case, rows = self._case_of(report), report.rows or 0
         if self.screening.batches > 1 or rows < 2 * PARTS:
             return Draw(partial(self._cases_like, case))
-        bench = replace(case.bench, judge=case.judge)
-        return Draw(lambda: (Case(bench, part, self._tell) for part in self.dataset.split(case.batch, rows // PARTS)))
+        study = replace(case.study, judge=case.judge)
+        return Draw(lambda: (Case(study, part, self._tell) for part in self.dataset.split(case.batch, rows // PARTS)))
 
     def _completed(self, fix: Fix, before: Report, notes: Sequence[str]) -> Fix:
         ratio = np.inf if before.raised else max((output.ratio for output in before.outputs), default=0.0)
@@ -327,7 +327,7 @@ class Session:
         self._require_nodes()
         check_writable([path, data_file_of(path)], self.input_files)
         check_replaceable(path)
-        model, notes = raised_for(self.model, self.bench.subject.facts)
+        model, notes = raised_for(self.model, self.study.backend.facts)
         return (self if model is self.model else self.changed(self.settings, model)), notes
 
     def save_reference(self, path: Path) -> None:

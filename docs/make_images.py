@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.text import Text
 
 from bisect_prec import Report, analyze
-from bisect_prec.files import write_atomically
+from bisect_prec.base.files import write_atomically
 from bisect_prec.views.terminal import report_lines
 from bisect_prec.views.tui import Explorer
 from bisect_prec.views.tui.app import COLOURS

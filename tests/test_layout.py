@@ -1,4 +1,4 @@
-"""The layers of docs/development.md, and the commands in the docs."""
+"""The layers of docs/architecture.md, and the commands in the docs."""
 
 import ast
 import re
@@ -12,22 +12,14 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "__init__ __main__ cli testing",
+    "__init__ __main__ cli testing quantizing",
     "views",
-    "api reopen session steps truth fixing quantizing",
-    "extras",
-    "export",
-    "investigate blame prepare",
-    "wording",
-    "repair",
-    "diagnose",
-    "locate",
-    "experiment",
-    "subjects judge",
+    "api session extras repair analysis",
+    "judge programs backends",
     "reference",
-    "runtime data",
-    "graph",
-    "numerics search report grouping errors files jsonform progress settings phrases __version__",
+    "data graph",
+    "report",
+    "base errors settings __version__",
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts.split()}
 

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from ..base.phrases import printable
 from ..errors import InputError
-from ..phrases import printable
 
 _COMMANDS = ("fix", "cut", "view", "hunt", "gradcheck")
 _BAD_INPUT, _INTERRUPTED = 2, 130

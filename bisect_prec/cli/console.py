@@ -10,9 +10,9 @@ from typing import Self
 from rich.console import Console
 from rich.text import Text
 
-from ..files import taken_descriptors
-from ..phrases import printable
-from ..progress import News
+from ..base.files import taken_descriptors
+from ..base.phrases import printable
+from ..base.progress import News
 from ..views.findings import Paragraph
 from ..views.terminal import paragraph_lines
 

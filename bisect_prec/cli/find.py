@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .. import __version__
+from ..base.phrases import counted
 from ..errors import InputError
-from ..phrases import counted
 from ..settings import Settings
 from .options import ALL, Data, Json, Model, with_settings
 
@@ -58,8 +58,8 @@ def find(
       bisect-prec hunt       search random inputs for one that fails
       bisect-prec gradcheck  check a gradient output by central differences
     """
-    from ..export.arrays import matching_tensors
-    from ..files import check_new_folder, check_writable
+    from ..base.files import check_new_folder, check_writable
+    from ..repair.saving.arrays import matching_tensors
     from ..session import Session
     from ..views.findings import Paragraph
     from ..views.terminal import report_lines
@@ -84,7 +84,7 @@ def find(
         if repro:
             check_new_folder(repro, [json, html, reference_file, symptoms, tensors])
         if only:
-            matching_tensors(session.bench.subject.model, only)
+            matching_tensors(session.study.backend.model, only)
         report = session.report
         if json:
             report.save(json)

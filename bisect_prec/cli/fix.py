@@ -38,7 +38,7 @@ def fix(
     Ctrl-C keeps the best set found so far. Exit codes: 0 written, 1 nothing can pass, 2 inconclusive or bad input.
     """
     from ..api import run_fix
-    from ..files import write_atomically
+    from ..base.files import write_atomically
     from ..views.fix import fix_paragraphs, script_lines
     from .console import Terminal
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..jsonform import to_json
+from ..base.jsonform import to_json
 from ..settings import Settings
 from .options import DEPLOYING, GENERATING, JUDGING, LOADING, Data, Json, Model, with_settings
 
@@ -45,10 +45,10 @@ def gradcheck(
     """
     from rich.text import Text
 
-    from ..experiment import Case
+    from ..analysis.case import Case
+    from ..base.files import check_writable, write_atomically
     from ..extras.gradcheck.check import Options, check_gradient
     from ..extras.gradcheck.roles import RoleFlags, find_roles
-    from ..files import check_writable, write_atomically
     from ..graph.model import Graph
     from ..report import FORMAT, Verdict
     from ..session import Session
@@ -62,7 +62,7 @@ def gradcheck(
         session = Session(model, data, settings, terminal)
         check_writable([json], session.input_files)
         batches = session.batches()
-        case = Case(session.bench, next(batches), terminal)
+        case = Case(session.study, next(batches), terminal)
         flags = RoleFlags(forward or (), gradient or (), cotangent or (), is_sum)
         roles = find_roles(case.model, case.batch.feeds, case.expected, flags)
 

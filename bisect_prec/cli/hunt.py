@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..base.jsonform import to_json
+from ..base.phrases import command
 from ..errors import InputError
-from ..jsonform import to_json
-from ..phrases import command
 from ..settings import Settings, flags_of
 from .options import DEPLOYING, GENERATING, JUDGING, LOADING, Json, Model, with_settings
 
@@ -36,10 +36,10 @@ def hunt(
     """
     from rich.text import Text
 
-    from ..export.arrays import save_npz
+    from ..base.files import check_writable, write_atomically
     from ..extras.hunt.search import run_hunt
     from ..extras.hunt.trial import Trials, for_data
-    from ..files import check_writable, write_atomically
+    from ..repair.saving.arrays import save_npz
     from ..session import Session
     from ..views.findings import Paragraph
     from ..views.hunt import Replays, hunt_paragraphs
@@ -53,7 +53,7 @@ def hunt(
     with Terminal() as terminal:
         session = Session(model, None, settings, terminal)
         check_writable([json, save_pushed], session.input_files)
-        trials = Trials(session.model, session.dataset, session.bench, settings)
+        trials = Trials(session.model, session.dataset, session.study, settings)
         found, feeds = run_hunt(trials, range(settings.seed, settings.seed + seeds), push, settings.budget, terminal)
 
         worst, pushed = found.seeds.worst, found.pushed and found.pushed.worst

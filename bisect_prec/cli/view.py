@@ -21,7 +21,7 @@ def view(
     every_node: Annotated[bool, typer.Option("--all", help="Print it with every node.")] = False,
 ) -> None:
     """Open a saved report in the TUI. The model is needed only for what-ifs, heat maps and repros."""
-    from ..files import check_writable
+    from ..base.files import check_writable
     from ..report import Report
     from ..views.terminal import report_lines
     from .console import Terminal
@@ -47,7 +47,7 @@ def require_terminal() -> None:
 
 
 def save_html(report: "Report", path: Path) -> None:
-    from ..files import write_atomically
+    from ..base.files import write_atomically
     from ..views.html import render_html
 
     write_atomically(path, render_html(report).encode())
@@ -55,7 +55,7 @@ def save_html(report: "Report", path: Path) -> None:
 
 def explore(report: "Report", session: "Session | None", path: Path | None) -> None:
     """What was saved is told again afterwards, since the TUI's screen is gone by then."""
-    from ..phrases import printable
+    from ..base.phrases import printable
     from ..views.tui import Explorer
 
     explorer = Explorer(report, session, path)

@@ -19,11 +19,11 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 
+from ..base.numerics.formats import Array
+from ..base.phrases import command
 from ..errors import InputError
 from ..graph.limits import Limits, check_elements
 from ..graph.mapping import array_in_file
-from ..numerics.formats import Array
-from ..phrases import command
 
 Sample = Array | Mapping[str, Array]
 """One array with no name, or arrays by name."""

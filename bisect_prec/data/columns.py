@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..base.numerics.formats import Array
 from ..errors import InputError
-from ..numerics.formats import Array
 
 _MISSING = ["", "na", "n/a", "#n/a", "#na", "<na>", "null", "none"]
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from ..base.numerics.error import as_tensor
+from ..base.numerics.formats import Array
+from ..base.phrases import counted
 from ..errors import InputError
 from ..graph.model import Model, Values, declared_shape
-from ..numerics.error import as_tensor
-from ..numerics.formats import Array
-from ..phrases import counted
 from ..settings import Settings
 from .fit import fit_sample, shape_error
 from .generate import InputSpace

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ..base.numerics.formats import Array, is_float
+from ..base.phrases import listed, shape_text
 from ..errors import InputError
 from ..graph.model import Model, Values, declared_shape
 from ..graph.types import FORMAT_OF_TYPE
-from ..numerics.formats import Array, is_float
-from ..phrases import listed, shape_text
 
 Note = Callable[[str], None]
 _MOST_SPARE_AXES = 12

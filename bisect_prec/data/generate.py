@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx
 
+from ..base.numerics.formats import Array
+from ..base.phrases import listed, number, shape_text
 from ..errors import InputError
 from ..graph.limits import check_elements
 from ..graph.model import Model, Values, declared_shape
 from ..graph.types import FORMAT_OF_TYPE
-from ..numerics.formats import Array
-from ..phrases import listed, number, shape_text
 
 # Safe for logarithms, masks and indices alike.
 _DEFAULT_RANGE = (0.0, 1.0)

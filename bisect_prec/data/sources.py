@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..base.numerics.formats import Array
+from ..base.phrases import listed
 from ..errors import InputError
 from ..graph.model import Model
-from ..numerics.formats import Array
-from ..phrases import listed
 from .arrays import Sample, polygraphy_array, read_json, read_proto, read_sample, read_samples, table_format
 from .fit import Note
 

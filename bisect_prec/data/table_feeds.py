@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from ..base.numerics.formats import Array
+from ..base.phrases import counted, listed
 from ..errors import InputError
 from ..graph.model import Model, Values, declared_shape
 from ..graph.types import FORMAT_OF_TYPE
-from ..numerics.formats import Array
-from ..phrases import counted, listed
 from .columns import Column
 from .fit import Note
 from .tables import Table

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from ..base.numerics.formats import Array
+from ..base.phrases import counted, listed
 from ..errors import InputError
-from ..numerics.formats import Array
-from ..phrases import counted, listed
 from .arrays import table_format
 from .columns import Column, is_number
 

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from ..analysis.case import Study
+from ..analysis.locate.screen import BatchResult, Results, in_order, run_batch
+from ..backends.provider.deployed import Deployed
+from ..base.numerics.formats import FORMATS, Format
 from ..data.dataset import Batch
 from ..errors import InputError
-from ..experiment import Bench
 from ..graph.model import Weight
-from ..locate.screen import BatchResult, Results, in_order, run_batch
-from ..numerics.formats import FORMATS, Format
+from ..graph.runtime.kernels import Kernels
+from ..graph.runtime.rounded import RoundedKernels
 from ..reference.loading import import_user_code, load_operators
-from ..runtime.kernels import Kernels
-from ..runtime.rounded import RoundedKernels
-from ..subjects.deployed import Deployed
 
 try:
     import distributed
@@ -38,8 +38,8 @@ copyreg.pickle(Deployed, lambda own: (Deployed, (own.model, own.emulation, own.f
 
 
 class _HoldsBench(distributed.WorkerPlugin):
-    def __init__(self, bench: Bench, plugins: Sequence[str]) -> None:
-        self.bench, self._plugins = bench, plugins
+    def __init__(self, study: Study, plugins: Sequence[str]) -> None:
+        self.study, self._plugins = study, plugins
 
     def setup(self, worker: Any) -> None:
         load_operators(["ai.onnx.ml", "com.microsoft"])
@@ -48,10 +48,10 @@ class _HoldsBench(distributed.WorkerPlugin):
 
 
 def _run_on_worker(key: str, batch: Batch) -> BatchResult:
-    return run_batch(distributed.get_worker().plugins[key].bench, batch)
+    return run_batch(distributed.get_worker().plugins[key].study, batch)
 
 
-def run_on_cluster(address: str, plugins: Sequence[str], bench: Bench, batches: Iterable[Batch]) -> Results:
+def run_on_cluster(address: str, plugins: Sequence[str], study: Study, batches: Iterable[Batch]) -> Results:
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -60,7 +60,7 @@ def run_on_cluster(address: str, plugins: Sequence[str], bench: Bench, batches: 
     with client:
         try:
             client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
-            client.register_plugin(_HoldsBench(bench, plugins), name=key)
+            client.register_plugin(_HoldsBench(study, plugins), name=key)
         except Exception as error:
             raise InputError(
                 f"The cluster at {address} has no worker that can take the model: {error}. "

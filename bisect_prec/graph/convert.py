@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
-from ..numerics.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, Array, Format, Rounder
-from ..numerics.grid import Grid
+from ..base.numerics.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, Array, Format, Rounder
+from ..base.numerics.grid import Grid
 from .build import UniqueNames
 from .model import Graph, Model, Node, Weight
 from .types import FLOAT_TYPES, TYPE_ATTRIBUTES, TYPE_OF_FORMAT, output_type

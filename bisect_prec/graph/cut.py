@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import onnx
 
+from ..base.phrases import listed
 from ..errors import InputError
-from ..phrases import listed
 from .build import number_and_name
 from .export import export, type_of
 from .load import load_exported

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ..base.numerics.parallel import PART, on_all_cores
 from ..errors import Cancelled, InputError, NodeError
-from ..numerics.parallel import PART, on_all_cores
 from .control import CONTROL_FLOW, BodyCall, too_many_trips
 from .limits import LimitError, check_tensor
 from .model import Graph, Model, Node, Value, Values

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..numerics.formats import Array
+from ..base.numerics.formats import Array
 
 # Each mapping holds a descriptor, and macOS gives a process 256.
 _MOST_MAPPINGS = 48

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, NodeProto, TypeProto
 
-from ..numerics.formats import Array, widen
+from ..base.numerics.formats import Array, widen
 from .limits import Limits
 
 Value = Any

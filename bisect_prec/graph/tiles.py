@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..numerics.parallel import on_all_cores
+from ..base.numerics.parallel import on_all_cores
 from .model import Node, Value
 
 HUGE = 1 << 22

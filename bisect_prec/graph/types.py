@@ -6,7 +6,7 @@ serialised. Element types alone follow from the schemas' type variables.
 
 from onnx import TensorProto, TypeProto
 
-from ..numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS, Format
+from ..base.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS, Format
 from .model import Graph, Model, Node
 from .schemas import signature_of
 

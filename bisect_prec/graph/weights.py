@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import NodeProto, SparseTensorProto, TensorProto
 
+from ..base.numerics.formats import Array
 from ..errors import InputError
-from ..numerics.formats import Array
 from .embedded import place_in_file
 from .limits import Limits, check_tensor
 from .mapping import array_in_file

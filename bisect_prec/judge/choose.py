@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from ..base.numerics.formats import Format
+from ..base.phrases import listed
 from ..errors import InputError
 from ..graph.model import Model
-from ..numerics.formats import Format
-from ..phrases import listed
 from ..settings import Limit, Settings
 from .elementwise import Tolerance
 from .judge import Judge

@@ -7,9 +7,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..base.numerics.formats import Array, Format, is_float
+from ..base.numerics.sizes import NOISE, typical_size
 from ..graph.evaluate import Step
-from ..numerics.formats import Array, Format, is_float
-from ..numerics.sizes import NOISE, typical_size
 from ..reference.registry import has_trait, operator_of, terms_of
 
 # Fewer elements than this say little of their tensor's scale.

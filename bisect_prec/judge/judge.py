@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..base.numerics.error import are_real, as_tensor, counted_positions, distances, finite_magnitudes, ratios, unravel
+from ..base.numerics.formats import Array, is_float, widen
+from ..base.phrases import shape_text
 from ..errors import InputError
 from ..graph.model import Value, Values
-from ..numerics.error import are_real, as_tensor, counted_positions, distances, finite_magnitudes, ratios, unravel
-from ..numerics.formats import Array, is_float, widen
-from ..phrases import shape_text
 from . import soundness
 from .elementwise import Tolerance, size_at_scale
 from .judgement import BEYOND, Judgement, Outcome, Worst

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base.numerics.error import relative_norm
+from ..base.numerics.formats import Array
 from ..errors import NodeError
 from ..graph.model import Values
-from ..numerics.error import relative_norm
-from ..numerics.formats import Array
 from .metrics import COMPARED, NOISE, SIGNAL, Metric
 from .soundness import Tally
 

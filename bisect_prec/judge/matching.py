@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from ..base.numerics.error import are_real, as_tensor, distances
+from ..base.numerics.formats import Array
 from ..errors import InputError
 from ..graph.model import Values
-from ..numerics.error import are_real, as_tensor, distances
-from ..numerics.formats import Array
 
 # Matching takes memory by the square of this, and time by its cube.
 MOST_ROWS = 5000

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ..base.numerics.error import ratios
+from ..base.numerics.formats import Array
 from ..errors import InputError
-from ..numerics.error import ratios
-from ..numerics.formats import Array
 
 ROW_METRICS = ("elementwise", "absolute", "quantile")
 POOLED_METRICS = ("l2", "rms", "cosine", "sqnr", "top1", "kl")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..numerics.formats import Array
+from ..base.numerics.formats import Array
 
 # How often a sound output may have a part that seems to have a scale of its own. A few values show no
 # scale, so there a large relative error fails more readily.

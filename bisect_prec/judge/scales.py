@@ -6,10 +6,10 @@ that is zero on paper. Floors follow their values to the outputs, through operat
 
 import numpy as np
 
+from ..base.numerics.error import as_tensor
+from ..base.numerics.formats import Array, is_float
 from ..graph.evaluate import Engine, Step
 from ..graph.model import Model, Node, Value
-from ..numerics.error import as_tensor
-from ..numerics.formats import Array, is_float
 from ..reference.registry import has_trait, operator_of
 from .elementwise import scale_of_terms
 from .population import ZERO_ON_PAPER

@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..numerics.error import ratios, unravel
-from ..numerics.formats import FORMATS, Array
+from ..base.numerics.error import ratios, unravel
+from ..base.numerics.formats import FORMATS, Array
 from .population import Population, rms
 
 PROBABILITY_FLOOR, _RUINED = 0.01, 0.75

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..base.numerics.formats import widen
 from ..graph.evaluate import Run
 from ..graph.load import ModelSource, load_model
 from ..graph.model import Model, Values
-from ..numerics.formats import widen
-from ..runtime.kernels import Kernels
+from ..graph.runtime.kernels import Kernels
 from .engine import Reference
 
 

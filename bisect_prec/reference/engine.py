@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from ..base.numerics.formats import FLOAT32, is_float, widen
+from ..base.numerics.grid import Unrounded
 from ..errors import InputError, Unsupported
 from ..graph.evaluate import Iteration
 from ..graph.model import Node, Value
 from ..graph.roles import keeps_steps
+from ..graph.runtime.kernels import Kernels
+from ..graph.runtime.precision import AsStored
+from ..graph.runtime.rounded import RoundedKernels
 from ..graph.types import FORMAT_OF_TYPE
-from ..numerics.formats import FLOAT32, is_float, widen
-from ..numerics.grid import Unrounded
-from ..runtime.kernels import Kernels
-from ..runtime.precision import AsStored
-from ..runtime.rounded import RoundedKernels
 from .loading import load_operators
 from .registry import Operator, find_operator
 

@@ -1,1 +1,1 @@
-"""Searches that start from a finding: for the nodes to keep wide, and for a smaller case."""
+"""What is made of an analysis: a model that passes, or a small one that fails."""

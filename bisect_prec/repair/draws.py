@@ -12,12 +12,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ..analysis.case import Case
+from ..analysis.locate.undefined import has_unexplained_nan
+from ..base.numerics.formats import Array, is_float
 from ..errors import InputError
-from ..experiment import Case
 from ..graph.model import Model, Value, Values
 from ..judge.judgement import Outcome, pooled
-from ..locate.undefined import has_unexplained_nan
-from ..numerics.formats import Array, is_float
 from ..reference.registry import operator_of
 
 Cases = Callable[[], Iterable[Case]]
@@ -75,9 +75,9 @@ def nudged(given: Draw, seeds: Iterable[int]) -> Unseen:
     def copy(seed: int) -> Iterator[Case]:
         for count, case in enumerate(given.cases()):
             rng, feeds = np.random.default_rng([seed, count]), case.batch.feeds
-            moved = {name: x if name == case.bench.mask else _nudged(x, rng) for name, x in feeds.items()}
+            moved = {name: x if name == case.study.mask else _nudged(x, rng) for name, x in feeds.items()}
             moved |= {name: _reordered(feeds, name, rng) for name in _token_inputs(case.model, feeds)}
-            other = Case(case.bench, replace(case.batch, feeds=moved), case.progress)
+            other = Case(case.study, replace(case.batch, feeds=moved), case.progress)
             if any(x is not feeds[name] for name, x in moved.items()) and _is_defined(other):
                 yield other
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from itertools import groupby
 
-from ..diagnose.cure import extreme_of, site_of
+from ..analysis.diagnose.cure import extreme_of, site_of
+from ..base.numerics.formats import Format
+from ..base.search.keep import Level, Unit
 from ..graph.model import Model, Node
-from ..numerics.formats import Format
 from ..reference.registry import operator_of
 from ..report import Report
-from ..search.keep import Level, Unit
 
 # A repeat within this factor of the format's largest value would overflow on other data.
 _HEADROOM = 8

@@ -6,19 +6,19 @@ from functools import cached_property
 
 import numpy as np
 
+from ..analysis.case import AS_SUBJECT, Case, Plan
+from ..analysis.oracles.original.match import SEGMENT
+from ..backends.emulated.engine import Emulated, Variant
+from ..base.numerics.formats import FLOAT64, Format, is_float
 from ..errors import InputError
-from ..experiment import AS_SUBJECT, Case, Plan
 from ..graph.convert import handles_containers
 from ..graph.evaluate import Engine
 from ..graph.model import Model, Node, Values
 from ..graph.roles import is_size_input
+from ..graph.runtime.precision import Uniform
 from ..graph.schemas import signature_of
 from ..graph.types import FLOAT_TYPES, TYPE_OF_FORMAT
 from ..judge.judgement import Outcome
-from ..numerics.formats import FLOAT64, Format, is_float
-from ..runtime.precision import Uniform
-from ..subjects.emulated import Emulated, Variant
-from ..subjects.paired.match import SEGMENT
 from .draws import Trial
 
 

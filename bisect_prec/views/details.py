@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..numerics.error import ULP_EDGES
-from ..numerics.formats import FORMATS
-from ..phrases import counted, instead_of, listed, number, percent, shape_text
+from ..base.numerics.error import ULP_EDGES
+from ..base.numerics.formats import FORMATS
+from ..base.phrases import counted, instead_of, listed, number, percent, shape_text
 from ..report import Effect, Element, NodeResult, Probe, Quantization, Report
 from .findings import Paragraph, kinds_of
 from .marks import error_text, handed_on, has_shares, marks_of, share_text, worst

@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import PurePath
 from typing import NamedTuple
 
-from ..phrases import command, counted, instead_of, listed, number, percent, relative, shape_text, told_apart
+from ..base.phrases import command, counted, instead_of, listed, number, percent, relative, shape_text, told_apart
 from ..report import Culprit, Doubt, NodeResult, OutputResult, Report, Soundness
 from ..settings import Settings, flags_of
 from .marks import news_of_a_crossing

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from ..export.fix import Fix, Quantized
-from ..phrases import counted, listed, number, percent
+from ..base.phrases import counted, listed, number, percent
+from ..report.fix import Fix, Quantized
 from .findings import Paragraph, doubts
 from .marks import plain
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..base.phrases import command, counted, listed, number, percent, told_apart
 from ..extras.gradcheck.check import Entry, GradientCheck
 from ..extras.gradcheck.roles import Gradient, Roles
-from ..phrases import command, counted, listed, number, percent, told_apart
 from ..report import Report, Verdict
 from .findings import Paragraph, headline
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..base.phrases import counted, listed, number, percent, told_apart
 from ..extras.hunt.search import Found, Hunt, PushSearch, SeedSearch
-from ..phrases import counted, listed, number, percent, told_apart
 from ..report import Report
 from .findings import Paragraph, headline
 

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from ..phrases import printable
+from ..base.phrases import printable
 from ..report import Report
 from .findings import kinds_of
 from .marks import drift_of, has_shares, marks_of, news_of_a_crossing

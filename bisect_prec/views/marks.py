@@ -6,8 +6,8 @@ from statistics import median_high
 
 from rich.text import Text
 
-from ..numerics.formats import FLOAT32, FORMATS
-from ..phrases import printable
+from ..base.numerics.formats import FLOAT32, FORMATS
+from ..base.phrases import printable
 from ..report import Crossing, NodeResult, Quantization, Report
 
 BARS = "▁▂▃▄▅▆▇█"

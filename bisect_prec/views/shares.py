@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..grouping import Group, members_of
 from ..report import Effect, Report
+from ..report.grouping import Group, members_of
 from .marks import error_text, handed_on, has_shares, share_of, share_text
 
 NO_SHARES = "This report has no shares. They are computed for a failure, and with --rank for a pass."

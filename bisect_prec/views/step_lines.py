@@ -5,7 +5,7 @@ import math
 from rich.console import Console
 from rich.text import Text
 
-from ..phrases import number, printable
+from ..base.phrases import number, printable
 from ..report import Report
 from .marks import BARS, plain
 from .steps import curve_of, generated, is_decoding, mark_of, marked, token_text

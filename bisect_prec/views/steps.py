@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from ..phrases import counted, number, percent, printable, relative
+from ..base.phrases import counted, number, percent, printable, relative
 from ..report import Report, StepResult
 
 _MOST_DECADES = 6

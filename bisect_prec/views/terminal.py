@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from ..phrases import number, percent
+from ..base.phrases import number, percent
 from ..report import Report
 from .findings import Paragraph, findings, headline
 from .marks import VERDICT_STYLES, error_text, plain, share_text, worst_grids

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from ..grouping import Group, group_nodes, members_of, short_name
 from ..report import NodeResult, Report
+from ..report.grouping import Group, group_nodes, members_of, short_name
 from .marks import (
     drift_of,
     drift_style,

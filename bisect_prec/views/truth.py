@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..phrases import counted, listed, number, relative
+from ..base.phrases import counted, listed, number, relative
 from ..report import ColumnHarm, Gap, Report, Truth
 
 _COLUMNS = 3

@@ -9,8 +9,8 @@ from typing import get_args
 
 from bisect_prec import analyze
 from bisect_prec.report import Cause
+from tests.analysis.diagnose.families import FAMILIES, NOISY, draw
 from tests.benchmarks.measure import show
-from tests.diagnose.families import FAMILIES, NOISY, draw
 
 
 def said_of(example):

@@ -27,20 +27,20 @@ def seconds_of(work, *arguments):
 
 def trace_over_pass(model, data, in_detail):
     """As a user meets it: the first trace, against the median of five later passes."""
-    from bisect_prec.experiment import Case
-    from bisect_prec.locate.trace import trace
+    from bisect_prec.analysis.case import Case
+    from bisect_prec.analysis.locate.trace import trace
     from bisect_prec.session import Session
     from bisect_prec.settings import Settings
 
     session = Session(model, data, Settings(), in_detail=in_detail == "True")
-    first, *others = (Case(session.bench, session.case.batch) for _ in range(6))
+    first, *others = (Case(session.study, session.case.batch) for _ in range(6))
     print(seconds_of(trace, first), statistics.median(seconds_of(lambda c: c.expected, case) for case in others))
 
 
 def warm_session(model, data):
     import numpy as np
 
-    from bisect_prec.runtime.sessions import ort
+    from bisect_prec.graph.runtime.sessions import ort
 
     session, feeds = ort.InferenceSession(model), dict(np.load(data))
     print(statistics.median([seconds_of(session.run, None, feeds) for _ in range(7)][2:]))

@@ -16,7 +16,7 @@ import onnxruntime
 
 from tests.benchmarks.measure import in_child, product, show
 from tests.models import normal, save
-from tests.steps.models import LEVEL, START, running_mean
+from tests.programs.models import LEVEL, START, running_mean
 
 TOKENS = 32
 

@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 from bisect_prec import InputError, analyze
+from tests.data.test_data import MODEL, X, findings, polygraphy
 from tests.faults import HALF
 from tests.models import normal, parse
-from tests.test_data import MODEL, X, findings, polygraphy
 
 
 def test_subfolders_are_read_or_named(tmp_path):

@@ -14,8 +14,8 @@ from bisect_prec import InputError, analyze
 from bisect_prec.data import table_feeds
 from bisect_prec.data.dataset import Dataset
 from bisect_prec.data.tables import read_columns
-from bisect_prec.export.arrays import save_npz
 from bisect_prec.graph.load import load_model
+from bisect_prec.repair.saving.arrays import save_npz
 from bisect_prec.settings import Settings
 from tests.faults import HALF
 from tests.models import normal, parse, rms_norm, save

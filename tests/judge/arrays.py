@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from bisect_prec.base.numerics.formats import FLOAT32
 from bisect_prec.judge.elementwise import Tolerance
 from bisect_prec.judge.judge import Expected, Judge
 from bisect_prec.judge.metrics import Metric
 from bisect_prec.judge.scales import Scales
 from bisect_prec.judge.soundness import LIMITS
-from bisect_prec.numerics.formats import FLOAT32
 
 
 def judge_for(reference, *metrics, fmt=FLOAT32, rtol=None, atol=None, mask=None):

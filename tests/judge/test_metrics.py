@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from bisect_prec.base.numerics.error import deviation
+from bisect_prec.base.numerics.formats import FLOAT16, FORMATS
+from bisect_prec.base.numerics.sizes import typical_size
 from bisect_prec.judge.judgement import joined
-from bisect_prec.numerics.error import deviation
-from bisect_prec.numerics.formats import FLOAT16, FORMATS
-from bisect_prec.numerics.sizes import typical_size
 from tests.judge.arrays import judged
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from bisect_prec.export import repro_checks
-from bisect_prec.export.repro_rules import rules_of
-from bisect_prec.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
+from bisect_prec.base.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
+from bisect_prec.repair.repro import checks
+from bisect_prec.repair.repro.rules import rules_of
 from tests.judge.arrays import judge_for, judged
 
 # About the noise of the noisiest sound models in docs/tolerances.md.
@@ -119,6 +119,6 @@ def test_a_repro_s_script_gives_the_judge_s_verdict(metric):
             judge, expected = judge_for(reference, *filter(None, [metric]), fmt=FLOAT16)
             ((check, *limits),) = rules_of(judge, expected, "y")
             fails = judge.outcome({"y": got}, expected).fails
-            assert np.any(getattr(repro_checks, check)(got, reference, *limits)) == fails
+            assert np.any(getattr(checks, check)(got, reference, *limits)) == fails
             verdicts.add(fails)
     assert verdicts == {True, False}

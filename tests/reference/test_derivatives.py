@@ -9,15 +9,15 @@ import pytest
 from onnx import TensorProto
 
 from bisect_prec import InputError, register_operator
+from bisect_prec.base.numerics.formats import is_float, widen
 from bisect_prec.graph.load import load_model
 from bisect_prec.graph.roles import is_quantized, is_size_input
-from bisect_prec.numerics.formats import is_float, widen
+from bisect_prec.graph.runtime.kernels import Kernels
 from bisect_prec.reference.derivatives import constant, linalg, pullback_of
 from bisect_prec.reference.derivatives.pullback import rule_of
 from bisect_prec.reference.engine import Reference
 from bisect_prec.reference.microsoft import blockwise
 from bisect_prec.reference.registry import OPERATORS
-from bisect_prec.runtime.kernels import Kernels
 
 from .derivative_calls import CALLS
 from .differential import Case, normal

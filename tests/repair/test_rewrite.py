@@ -13,7 +13,8 @@ from scipy import special
 import bisect_prec
 from bisect_prec.graph.export import export
 from bisect_prec.graph.model import Model
-from bisect_prec.repair.rewrite import Rewrite, can_rewrite, choose, rewritten
+from bisect_prec.repair.rewrite import can_rewrite, choose, rewritten
+from bisect_prec.report.fix import Rewrite
 from bisect_prec.session import Session
 from bisect_prec.settings import Settings
 from tests.models import normal, parse

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...backends.foreign.implementation import Shape
+from ...base.numerics.formats import Array
+from ...base.phrases import counted
 from ...errors import InputError
 from ...graph.model import Model, Node
 from ...graph.types import FLOAT_TYPES
-from ...numerics.formats import Array
-from ...phrases import counted
-from ...subjects.foreign.implementation import Shape
 
 # The operators that a layer can begin with. Any other layer is named as its operator.
 _OPERATORS = {

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto
 
+from ...backends.foreign.implementation import Shape
+from ...backends.foreign.recording import Recording
+from ...base.numerics.formats import Array
 from ...data.arrays import reading
 from ...errors import InputError
 from ...graph.model import Model, Node
-from ...numerics.formats import Array
-from ...subjects.foreign.implementation import Shape
-from ...subjects.foreign.recording import Recording
 from .alignment import Layer, align, data_input, last_of_layer
 
 _HEADER = re.compile(r"(\w+) (\d{1,9}) (?:0|1 (\d+) (\d+) (\d+))")

@@ -6,12 +6,12 @@ from typing import Literal
 
 import numpy as np
 
+from ...analysis.case import Case
+from ...base.numerics.error import unravel
+from ...base.numerics.formats import FLOAT64, Array, Format
 from ...errors import InputError
-from ...experiment import Case
 from ...graph.model import Model
 from ...graph.types import FORMAT_OF_TYPE
-from ...numerics.error import unravel
-from ...numerics.formats import FLOAT64, Array, Format
 from .differences import Table
 from .linearize import SMALL, Direction, Linearization, part_for
 from .roles import Gradient, Roles

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...numerics.formats import Array
+from ...base.numerics.formats import Array
 
 # Multiples of the step, tried in turn until the derivatives agree. Smaller ones get past a kink or a
 # pole nearby, and the larger one gets above the noise.

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...analysis.case import IN_FLOAT64, Case
+from ...base.numerics.error import unravel
+from ...base.numerics.formats import FLOAT32, FLOAT64, Array, Format, is_float, widen
+from ...base.numerics.sizes import typical_size
 from ...errors import NodeError
-from ...experiment import IN_FLOAT64, Case
 from ...graph.evaluate import Engine, Iteration
 from ...graph.model import Graph, Model, Node, Value, Values
 from ...graph.types import FORMAT_OF_TYPE
-from ...numerics.error import unravel
-from ...numerics.formats import FLOAT32, FLOAT64, Array, Format, is_float, widen
-from ...numerics.sizes import typical_size
 from .differences import Table, central_difference, tabulate
 from .roles import Gradient, Roles
 

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ...base.numerics.formats import is_float
+from ...base.phrases import listed, shape_text
 from ...errors import InputError
 from ...graph.model import Model, Values
 from ...graph.types import FORMAT_OF_TYPE
-from ...numerics.formats import is_float
-from ...phrases import listed, shape_text
 
 Shape = tuple[int, ...]
 Kind = Literal["scalar", "sum", "vjp", "jacobian"]

@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
+from ...base.numerics.formats import Array
 from ...data.generate import InputSpace
 from ...graph.model import Values
-from ...numerics.formats import Array
 
 Rng = np.random.Generator
 

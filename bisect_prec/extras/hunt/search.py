@@ -7,15 +7,15 @@ from itertools import starmap
 
 import numpy as np
 
+from ...analysis.locate.outputs import describe_outputs
+from ...analysis.locate.undefined import explain_nan, has_unexplained_nan, nothing_compared
+from ...base.phrases import counted
+from ...base.progress import Progress
+from ...base.search.budget import Budget, OutOfBudget
 from ...errors import InputError
 from ...graph.model import Values
 from ...judge.judgement import Judgement
-from ...locate.outputs import describe_outputs
-from ...locate.undefined import explain_nan, has_unexplained_nan, nothing_compared
-from ...phrases import counted
-from ...progress import Progress
 from ...report import OutputResult
-from ...search.budget import Budget, OutOfBudget
 from .moves import movable_inputs, moved
 from .trial import Trial, Trials, is_one_ulp
 

@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...analysis.case import Case, Study
+from ...analysis.locate.undefined import has_unexplained_nan, nothing_compared
+from ...analysis.prepare import prepare
+from ...base.numerics.error import as_tensor, counted_positions, distances, finite_magnitudes, ulps
 from ...data.dataset import Batch, Dataset
 from ...data.fit import shape_error
 from ...data.generate import InputSpace
 from ...errors import InputError, NodeError
-from ...experiment import Bench, Case
 from ...graph.limits import LimitError
 from ...graph.model import Model, Values
 from ...graph.roles import is_random
 from ...judge.judgement import Outcome
 from ...judge.metrics import ELEMENTWISE
-from ...locate.undefined import has_unexplained_nan, nothing_compared
-from ...numerics.error import as_tensor, counted_positions, distances, finite_magnitudes, ulps
-from ...prepare import prepare
 from ...settings import Settings
 
 
@@ -41,10 +41,10 @@ def for_data(settings: Settings, seed: int) -> Settings:
 
 
 class Trials:
-    def __init__(self, model: Model, dataset: Dataset, bench: Bench, settings: Settings) -> None:
+    def __init__(self, model: Model, dataset: Dataset, study: Study, settings: Settings) -> None:
         self.space = InputSpace(model, settings.input_shapes, settings.val_range)
         self._model, self._settings = model, settings
-        self._bench, self._bench_seed = bench, settings.seed
+        self._study, self._study_seed = study, settings.seed
         self._has_random = any(map(is_random, model.nodes))
         for name, value in next(dataset.samples()).feeds.items():
             if value.shape != self.space.shapes[name] or (
@@ -56,9 +56,9 @@ class Trials:
     def run(self, seed: int, feeds: Values | None = None) -> Trial:
         """The seed's own inputs, unless others are given."""
         feeds = self.space.draw(seed) if feeds is None else feeds
-        case = Case(self._bench, Batch(feeds))
+        case = Case(self._study, Batch(feeds))
         try:
-            case = Case(self._bench_for(seed, feeds), case.batch)
+            case = Case(self._study_for(seed, feeds), case.batch)
             is_undefined = has_unexplained_nan(case)
         except InputError as error:
             if not isinstance(error, LimitError) and not isinstance(error.__cause__, NodeError):
@@ -66,13 +66,13 @@ class Trials:
             return Trial(seed, case, None, str(error if isinstance(error, LimitError) else error.__cause__))
         return Trial(seed, case, None if is_undefined or nothing_compared(outcome := case.whole(), case) else outcome)
 
-    def _bench_for(self, seed: int, feeds: Values) -> Bench:
-        is_calibrated = self._bench.subject.facts.precision == "int8"
-        if is_calibrated or (self._has_random and seed != self._bench_seed):
+    def _study_for(self, seed: int, feeds: Values) -> Study:
+        is_calibrated = self._study.backend.facts.precision == "int8"
+        if is_calibrated or (self._has_random and seed != self._study_seed):
             settings = for_data(self._settings, seed)
-            self._bench = prepare(self._model, Dataset(feeds, self._model, settings), settings)
-            self._bench_seed = seed
-        return self._bench
+            self._study = prepare(self._model, Dataset(feeds, self._model, settings), settings)
+            self._study_seed = seed
+        return self._study
 
 
 @np.errstate(all="ignore")

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ...base.numerics.formats import widen
 from ...errors import InputError
-from ...numerics.formats import widen
 from ..registry import Array
 from .rules import EVERY, Backward, BySlot, Point, Rule, sum_to
 

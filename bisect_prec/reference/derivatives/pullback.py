@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...base.numerics.formats import is_float
 from ...errors import Unsupported
 from ...graph.evaluate import Iteration
 from ...graph.model import Node, Value
-from ...numerics.formats import is_float
 from ..engine import Reference
 from ..registry import Array, Operator
 from .moves import BY_INDICES

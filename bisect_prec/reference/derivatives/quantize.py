@@ -12,8 +12,8 @@ import ml_dtypes
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from ...base.numerics.formats import is_float
 from ...errors import Unsupported
-from ...numerics.formats import is_float
 from ..microsoft.blockwise import weight_rows
 from ..ops.quantize import along_axis, per_row
 from ..registry import MICROSOFT, Array

@@ -19,11 +19,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...base.numerics.formats import as_wider
+from ...base.numerics.parallel import by_parts
 from ...errors import Unsupported
 from ...graph.evaluate import Iteration
 from ...graph.model import Node, Value
-from ...numerics.formats import as_wider
-from ...numerics.parallel import by_parts
 from ..engine import Reference
 from ..registry import Array, Function, Operator
 

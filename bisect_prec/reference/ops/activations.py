@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from bisect_prec.numerics.parallel import by_parts
+from bisect_prec.base.numerics.parallel import by_parts
 from bisect_prec.reference.ops.common import stored
 from bisect_prec.reference.ops.error_function import erfc
 from bisect_prec.reference.registry import Array, operator

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bisect_prec.numerics.parallel import on_all_cores
+from bisect_prec.base.numerics.parallel import on_all_cores
 from bisect_prec.reference.ops.common import along, filter_terms, ints
 from bisect_prec.reference.ops.linalg import for_blas, multiply_into
 from bisect_prec.reference.ops.window import Axis, overlap_add, plan_axes, split_padding, windows

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from bisect_prec.numerics.parallel import by_parts
+from bisect_prec.base.numerics.parallel import by_parts
 from bisect_prec.reference.ops.common import is_float
 from bisect_prec.reference.ops.error_function import erf
 from bisect_prec.reference.registry import Array, Trait, operator

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from bisect_prec.numerics.formats import as_wider, is_float, widen
-from bisect_prec.numerics.parallel import PART, leading_parts, on_all_cores
+from bisect_prec.base.numerics.formats import as_wider, is_float, widen
+from bisect_prec.base.numerics.parallel import PART, leading_parts, on_all_cores
 from bisect_prec.reference.ops.common import product_terms
 from bisect_prec.reference.registry import Array, operator
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from bisect_prec.numerics.grid import Unrounded, centred
+from bisect_prec.base.numerics.grid import Unrounded, centred
 from bisect_prec.reference.ops.conv import conv
 from bisect_prec.reference.ops.linalg import matmul
 from bisect_prec.reference.registry import Array, operator

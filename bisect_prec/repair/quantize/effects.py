@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...experiment import Case
+from ...analysis.case import Case
+from ...analysis.locate.backward import Backward
+from ...base.numerics.formats import Array, is_float
 from ...graph.evaluate import Step
 from ...graph.model import Node
-from ...locate.backward import Backward
-from ...numerics.formats import Array, is_float
 from .layers import Layer, rounds_output, weight_slot
 from .recipe import Recipe
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 from onnx import helper
 
+from ...analysis.case import Case, Study
+from ...analysis.locate.undefined import has_unexplained_nan, nothing_compared
+from ...base.numerics.formats import is_float
+from ...base.progress import Progress
 from ...data.dataset import Batch, Dataset
 from ...errors import InputError
-from ...experiment import Bench, Case
 from ...graph.model import Model, Node, Values
-from ...locate.undefined import has_unexplained_nan, nothing_compared
-from ...numerics.formats import is_float
-from ...progress import Progress
 from ..draws import PARTS
 
 # The search holds this much of the data, with its reference. The written file is judged on all of it.
@@ -26,29 +26,29 @@ _SAMPLE_BATCHES, _SAMPLE_ELEMENTS = 8, 40_000_000
 
 class Parts:
     def __init__(
-        self, bench: Bench, dataset: Dataset, batches: Callable[[], Iterator[Batch]], progress: Progress
+        self, study: Study, dataset: Dataset, batches: Callable[[], Iterator[Batch]], progress: Progress
     ) -> None:
         self._dataset, self._batches, self._progress = dataset, batches, progress
         self._ran: dict[Batch, set[Node]] = {}
         self._elements: Counter[Batch] = Counter()
         head, size = [], 0
         for batch in itertools.islice(batches(), _MOST_BATCHES):
-            head.append(case := self._case(bench, batch))
+            head.append(case := self._case(study, batch))
             size += sum(getattr(x, "nbytes", 0) for x in (*batch.feeds.values(), *case.expected.values()))
             if size > _MOST_BYTES and len(head) >= PARTS:
                 break
         if unchecked := head[0].emulation.reference.unchecked:
             raise _unverifiable(f"{next(iter(unchecked))} has no float64 reference.")
-        self._bench = replace(bench, judge=bench.judge.based_on([case.target for case in head]))
-        self.head = [case.on(self._bench) for case in head]
+        self._study = replace(study, judge=study.judge.based_on([case.target for case in head]))
+        self.head = [case.on(self._study) for case in head]
         if any(map(has_unexplained_nan, self.head)):
             raise _unverifiable("the model gives NaN even in float64.")
         if all(reasons := [nothing_compared(case.assess(case.expected), case) for case in self.head]):
             raise _unverifiable(str(reasons[0]))
         self.seen, self.held_out = self._divided()
 
-    def _case(self, bench: Bench, batch: Batch) -> Case:
-        case = Case(bench, batch, self._progress)
+    def _case(self, study: Study, batch: Batch) -> Case:
+        case = Case(study, batch, self._progress)
         ran = self._ran[batch] = set()
         for step in case.reference_steps():
             self._progress("Running in float64", step.node.index, len(case.model.nodes))
@@ -80,12 +80,12 @@ class Parts:
         batch = case.batch
         names = [name for name in batch.inputs_with(len(chosen)) if self._dataset.fixed_rows(name) is None]
         part = replace(batch, feeds=batch.feeds | {name: batch.feeds[name][chosen] for name in names})
-        return self._case(self._bench, part)
+        return self._case(self._study, part)
 
     def given(self) -> Iterator[Case]:
         """All the data, in its own batches."""
         rest = itertools.islice(self._batches(), len(self.head), None)
-        return itertools.chain(self.head, (Case(self._bench, batch, self._progress) for batch in rest))
+        return itertools.chain(self.head, (Case(self._study, batch, self._progress) for batch in rest))
 
     def sample(self) -> list[Case]:
         """A little of the search's data, for work that is too slow for all of it."""

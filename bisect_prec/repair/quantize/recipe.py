@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import onnx.parser
 
-from ...runtime.sessions import create_session, session_options
+from ...graph.runtime.sessions import create_session, session_options
 
 Scheme = Literal["static", "dynamic", "blocks"]
 FLOAT = 32

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import TensorProto
 
+from ...base.numerics.formats import Array
 from ...errors import InputError
 from ...graph.model import Model, Node
 from ...graph.roles import PACKED_WEIGHTS, is_quantized
-from ...numerics.formats import Array
 from .layers import layers_of
 from .recipe import Recipe
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ...backends.emulated.calibrated import Calibrator
+from ...base.phrases import listed
 from ...errors import InputError
 from ...graph.limits import Limits
 from ...graph.load import ModelSource, load_model
 from ...graph.model import Model
-from ...phrases import listed
 from ...settings import Settings
-from ...subjects.calibrated import Calibrator
 from .recipe import Recipe
 from .recognize import has_grids, recipe_of
 

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from ...analysis.case import Case
+from ...base.search.budget import Budget
 from ...errors import NodeError
-from ...experiment import Case
 from ...graph.export import export
 from ...graph.model import Model, Values
 from ...judge.judgement import Outcome, pooled
-from ...search.budget import Budget
 from .calls import Call, calls_for
 from .layers import Layer
 from .parts import as_fed, feeds_of

@@ -21,9 +21,9 @@ import onnx
 import onnxruntime as ort
 
 from ... import __version__
+from ...backends.provider.proving import command_for
 from ...graph.model import Values
-from ...runtime.proving import command_for
-from ...runtime.sessions import reason_of
+from ...graph.runtime.sessions import reason_of
 from .calls import BLOCKS, Call, Member
 
 _CODES = {getattr(onnx.TensorProto, name) for name in ("INT8", "UINT8", "INT4", "UINT4")}

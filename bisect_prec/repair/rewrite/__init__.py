@@ -3,6 +3,6 @@
 `rules` lists them, and `choose` picks those that the faults call for and checks them in float64.
 """
 
-from .choose import Rewrite, can_rewrite, rewritten
+from .choose import can_rewrite, rewritten
 
-__all__ = ["Rewrite", "can_rewrite", "rewritten"]
+__all__ = ["can_rewrite", "rewritten"]

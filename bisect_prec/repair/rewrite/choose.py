@@ -2,23 +2,24 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from ...diagnose.finding import Finding, Lost
+from ...analysis.case import Case
+from ...analysis.diagnose.finding import Finding, Lost
+from ...base.numerics.error import finite_range
+from ...base.numerics.formats import is_float
+from ...base.phrases import counted
 from ...errors import NodeError
-from ...experiment import Case
 from ...graph.evaluate import Rule as EngineRule
 from ...graph.evaluate import Run
 from ...graph.model import Model, Node
 from ...graph.modules import origin_of
-from ...numerics.error import finite_range
-from ...numerics.formats import is_float
-from ...phrases import counted
+from ...graph.runtime.kernels import Kernels
 from ...reference.engine import Reference
-from ...runtime.kernels import Kernels
+from ...report.fix import Rewrite
 from .opset import raised
 from .patch import Patch, patched
 from .regions import ends_of
@@ -27,15 +28,6 @@ from .view import Peaks, View
 
 # All the rewrites together may use up this much of the tolerance.
 _MARGIN = 0.1
-
-
-@dataclass(frozen=True)
-class Rewrite:
-    rule: str
-    nodes: tuple[str, ...]
-    """The faults' nodes that it cures. The repeats of one rule at one line of the source are one rewrite."""
-    description: str
-    source: str | None
 
 
 class _Chosen(NamedTuple):

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+from ...base.phrases import number
 from ...graph.model import Node
-from ...phrases import number
 from .patch import Patch, Writer
 from .view import View
 

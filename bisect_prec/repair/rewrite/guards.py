@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...base.phrases import number
 from ...graph.model import Node
-from ...phrases import number
 from .patch import Patch, constants_of
 from .view import View
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from ...base.numerics.error import finite_range
+from ...base.numerics.formats import Array
+from ...base.phrases import number
 from ...graph.model import Node
-from ...numerics.error import finite_range
-from ...numerics.formats import Array
-from ...phrases import number
 from .patch import Patch, constants_of
 from .view import View
 

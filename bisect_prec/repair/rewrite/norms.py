@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...base.numerics.formats import FLOAT32
+from ...base.phrases import number
 from ...graph.model import Node
-from ...numerics.formats import FLOAT32
-from ...phrases import number
 from .patch import Patch, Writer
 from .view import Guard, Reduction, View
 

@@ -7,7 +7,7 @@ import onnx
 from ...errors import InputError
 from ...graph.cut import at_opset
 from ...graph.model import Model
-from ...runtime.sessions import runs_opset
+from ...graph.runtime.sessions import runs_opset
 
 
 def raised(model: Model, opset: int) -> Model | None:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
+from ...base.numerics.formats import Array, widen
 from ...graph.build import number_and_name
 from ...graph.model import Graph, Model, Node, Weight
 from ...graph.roles import mark_roles
 from ...graph.types import infer_types
-from ...numerics.formats import Array, widen
 from .view import View
 
 # A changed weight with more elements is computed for each read, as a stored one is mapped for each.

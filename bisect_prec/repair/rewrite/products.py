@@ -1,7 +1,7 @@
 """A product that overflows just before it is scaled down."""
 
+from ...base.phrases import number
 from ...graph.model import Node
-from ...phrases import number
 from .patch import Patch
 from .view import View
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...base.numerics.error import finite_range
+from ...base.phrases import counted, number
 from ...graph.model import Node
-from ...numerics.error import finite_range
-from ...phrases import counted, number
 from .patch import Patch, Writer
 from .view import Peaks, View
 

@@ -5,13 +5,13 @@ import math
 import numpy as np
 from onnx import helper
 
+from ...base.numerics.error import finite_range
+from ...base.numerics.formats import Array
+from ...base.phrases import number
 from ...errors import Unsupported
 from ...graph.model import Node, Weight
-from ...numerics.error import finite_range
-from ...numerics.formats import Array
-from ...phrases import number
+from ...graph.runtime.kernels import Kernels
 from ...reference.engine import Reference
-from ...runtime.kernels import Kernels
 from .patch import Patch
 from .view import View
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import onnx
 
+from ...base.numerics.formats import Array, Format, widen
 from ...graph.build import UniqueNames
 from ...graph.export import export
 from ...graph.model import Model, Node, declared_shape
 from ...graph.types import FLOAT_TYPES
-from ...numerics.formats import Array, Format, widen
 
 Shape = tuple[int | str | None, ...]
 Peaks = Mapping[str, float]

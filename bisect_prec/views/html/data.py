@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from ...grouping import Group, group_nodes, short_name
-from ...phrases import number, percent, printable
+from ...base.phrases import number, percent, printable
 from ...report import NodeResult, Report
+from ...report.grouping import Group, group_nodes, short_name
 from .. import shares
 from ..details import PROBES_EXPLAINED, ULP_LABELS, Details, gauge_of, is_sampled, probe_result
 from ..findings import Paragraph

@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import PurePath
 from string import Template
 
-from ...phrases import printable
+from ...base.phrases import printable
 from ...report import Report
 from ..findings import findings, headline, place_of
 from ..links import Links

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterator
 
-from ...phrases import number, printable
+from ...base.phrases import number, printable
 from ...report import Report
 from ..steps import about_step, curve_of, generated, is_decoding, mark_of, token_text
 

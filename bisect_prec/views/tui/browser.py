@@ -10,8 +10,8 @@ from textual.geometry import Size
 from textual.screen import Screen
 from textual.widget import Widget
 
-from ...grouping import Group
 from ...report import Report
+from ...report.grouping import Group
 from ..findings import headline
 from ..links import Links
 from ..marks import VERDICT_STYLES, plain

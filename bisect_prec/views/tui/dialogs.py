@@ -12,7 +12,7 @@ from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList, Static
 
-from ...phrases import counted, printable
+from ...base.phrases import counted, printable
 from ...report import Report
 from ..marks import drift_of, drift_style, error_text, plain
 from ..terms import TERMS

@@ -5,11 +5,19 @@ import math
 import numpy as np
 from rich.text import Text
 
+from ...base.numerics.error import (
+    are_real,
+    counted_positions,
+    distances,
+    finite_magnitudes,
+    mask_applies,
+    ulps,
+    unravel,
+)
+from ...base.numerics.formats import FORMATS, Array
+from ...base.numerics.sizes import typical_size
+from ...base.phrases import shape_text
 from ...errors import InputError
-from ...numerics.error import are_real, counted_positions, distances, finite_magnitudes, mask_applies, ulps, unravel
-from ...numerics.formats import FORMATS, Array
-from ...numerics.sizes import typical_size
-from ...phrases import shape_text
 from ...report import Element, NodeResult
 from ..marks import error_text
 

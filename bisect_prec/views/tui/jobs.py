@@ -87,7 +87,7 @@ class Jobs:
         try:
             if self.session is None:
                 self._progress("Finding the model", 0, None)
-                from ...reopen import reopen  # this loads onnxruntime
+                from ..reopen import reopen  # this loads onnxruntime
 
                 self.session = reopen(self._report, self._report_path, self._progress)
             self.session.progress = self._progress

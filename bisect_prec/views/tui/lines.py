@@ -10,7 +10,7 @@ from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from ...phrases import printable
+from ...base.phrases import printable
 
 HIGHLIGHT = Style(bgcolor="#2d4260")
 _KEPT_LINES = 400

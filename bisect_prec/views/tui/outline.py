@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import NamedTuple
 
-from ...grouping import Group, group_nodes, members_of
 from ...report import NodeResult, Report
+from ...report.grouping import Group, group_nodes, members_of
 from ..details import Details
 from ..marks import drift_of, handed_on, has_shares, limit_of, share_of, worst
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from ...grouping import Group
-from ...phrases import counted, listed, percent
+from ...base.phrases import counted, listed, percent
 from ...report import NodeResult, OutputResult, Report
+from ...report.grouping import Group
 from .. import details, step_lines
 from ..findings import Paragraph, findings, headline
 from ..links import Links

@@ -7,7 +7,7 @@ from rich.style import Style
 from rich.text import Text
 from textual import events
 
-from ...phrases import number
+from ...base.phrases import number
 from ...report import Report
 from ..marks import BARS, drift_of, limit_of, news_of_a_crossing
 from ..profile import NO_INTERMEDIATES, Column, columns_for, columns_of, decades

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from rich.text import Text
 
-from ...grouping import Group
 from ...report import Report
+from ...report.grouping import Group
 from ..marks import drift_style, error_text
 from ..shares import ORDERS, Entry, first_order, in_order, module_entries, node_entries
 from .lines import HIGHLIGHT, clickable, link

@@ -6,7 +6,7 @@ from rich.text import Text
 from textual import events
 from textual.message import Message
 
-from ...grouping import Group, members_of, short_name
+from ...report.grouping import Group, members_of, short_name
 from ..marks import drift_style, error_text, handed_on, plain, share_bar, share_text, strip, worst
 from .lines import HIGHLIGHT, Painted, cut_in_the_middle, mark_style
 from .outline import Outline, Row

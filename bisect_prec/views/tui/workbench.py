@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 from textual.geometry import Size
 
+from ...base.phrases import counted
 from ...errors import InputError
-from ...phrases import counted
 from ...report import NodeResult, Report
 from ..details import against_tolerance
 from ..findings import headline

@@ -1,0 +1,1 @@
+"""From a study to its report: where the error starts, and why."""

@@ -1,0 +1,230 @@
+"""All the independent faults: find one, cure it, and search again until the model passes or only noise is left."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from ...backends.emulated.engine import Variant
+from ...base.search.budget import Budget, OutOfBudget
+from ...graph.model import Node
+from ...judge.judgement import Outcome
+from ...report import NodeResult, Probe
+from ..case import AS_SUBJECT, Case, Plan
+from ..locate.bisect import Prober
+from ..locate.trace import Trace
+from .causes import diagnose
+from .cure import Cure, cure_for, kind_of, repeats_of
+from .finding import Coarse, Finding, Flipped, Lost, Unopened
+from .fusions import diagnose_session
+from .inquiry import judged_plainly
+
+# The search may run about this many nodes for each probe of all its rounds, and at least a few rounds.
+_WORK, _LEAST_ROUNDS, _MOST_ROUNDS = 6000, 6, 60
+# A probe that is no worse than this many times the one before it adds only noise.
+_JUMP = 1.5
+# Once a cure has grown past this many nodes, all that feed its magnifier are cured at once.
+_LONG_PATH = 8
+
+GoOn = Callable[[Finding], bool]
+"""Hears of each new fault, and says whether to cure it and look for more."""
+
+
+@dataclass
+class Fault:
+    finding: Finding
+    cure: Cure
+    is_confirmed: bool = True
+    """False for a repeat that shows the same symptom, and was not run alone."""
+
+
+@dataclass
+class Kind:
+    """Faults with one cause at one line of the source."""
+
+    faults: list[Fault]
+    harm: list[Outcome] = field(default_factory=list)
+    """For each batch searched, with all the other kinds cured."""
+
+
+@dataclass
+class Faults:
+    kinds: list[Kind] = field(default_factory=list)
+    """The most harmful first."""
+    first: Prober | None = None
+    boundary: Node | None = None
+    """The first search, and the node at which its probes begin to fail."""
+    noise: Outcome | None = None
+    """Of the first batch, with all faults cured. None if they could not all be."""
+    is_complete: bool = True
+
+    def plan(self, without: Iterable[Fault] = ()) -> Plan:
+        plan, left_out = AS_SUBJECT, set(map(id, without))
+        for fault in (fault for kind in self.kinds for fault in kind.faults if id(fault) not in left_out):
+            for variant, nodes in fault.cure.items():
+                plan = plan.but(nodes, variant)
+        return plan
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [fault.finding for kind in self.kinds for fault in kind.faults]
+
+    @property
+    def probes(self) -> tuple[Probe, ...]:
+        return self.first.probes() if self.first else ()
+
+
+def find_faults(
+    case: Case, traced: Trace, others: Iterable[Case], exhaustive: bool, budget: Budget, go_on: GoOn
+) -> Faults:
+    """`others` are further batches that fail, which may have faults of their own."""
+    search = _Search({node.name: node for node in traced.nodes}, exhaustive, budget, go_on)
+    found, cases = search.found, [case]
+    found.noise = search.until_only_noise(case, traced.outcome, traced.suspect)
+    for other in others if found.kinds and found.noise and not found.noise.fails else ():
+        cases.append(other)
+        left = search.until_only_noise(other, other.run(found.plan()), None)
+        if left is None or left.fails:
+            break
+    for kind in found.kinds:
+        kind.harm = [each.run(found.plan(kind.faults)) for each in cases] if len(found.kinds) > 1 else [traced.outcome]
+    # One that does no harm once the others are cured was only their consequence.
+    found.kinds = [kind for kind in found.kinds if any(harm.fails for harm in kind.harm)] or found.kinds
+    found.kinds = list(_by_harm(found.kinds))
+    return found
+
+
+def _by_harm(kinds: list[Kind]) -> Iterator[Kind]:
+    """Of those that do about as much, the one found first leads: the others show only once it is cured."""
+    sizes = {id(kind): max(harm.size for harm in kind.harm) for kind in kinds}
+    while kinds:
+        most = max(sizes[id(kind)] for kind in kinds)
+        leader = next(kind for kind in kinds if sizes[id(kind)] * _JUMP >= most)
+        yield leader
+        kinds = [kind for kind in kinds if kind is not leader]
+
+
+class _Search:
+    def __init__(self, results: Mapping[str, NodeResult], exhaustive: bool, budget: Budget, go_on: GoOn) -> None:
+        self._go_on = go_on
+        self.found, self._results, self._exhaustive, self._budget = Faults(), results, exhaustive, budget
+        self._kinds: dict[Hashable, Kind] = {}
+        self._rounds = min(max(_WORK // len(results), _LEAST_ROUNDS), _MOST_ROUNDS)
+
+    def until_only_noise(self, case: Case, outcome: Outcome, suspect: Node | None) -> Outcome | None:
+        while outcome.fails:
+            try:
+                self._budget.spend(enforce=bool(self._kinds))
+                if self._budget.evaluations > self._rounds:
+                    raise OutOfBudget
+            except OutOfBudget:
+                self.found.is_complete = False
+                return None
+            prober = Prober(case, outcome, self.found.plan())
+            self.found.first = self.found.first or prober
+            finding = next((found for found in self._findings(prober, suspect) if found.is_fault), None)
+            if finding is None:
+                break
+            is_new = self._add(case, finding)
+            if "nodes" not in case.backend.can or isinstance(finding.evidence, Unopened):
+                return None
+            if is_new and not self._go_on(finding):
+                return None
+            outcome, suspect = case.run(self.found.plan()), None
+            if is_new and outcome.fails and self._add_repeats(case, finding):
+                outcome = case.run(self.found.plan())
+        return self._without_harmless_repeats(case, outcome)
+
+    def _findings(self, prober: Prober, suspect: Node | None) -> Iterator[Finding]:
+        """At the first failing probe and then, as noise can fail long before a fault, at far worse ones."""
+        case, whole, seen = prober.case, prober.whole, set()
+        hints = (prober.place_of(suspect), prober.place_of(suspect) - 1) if suspect else ()
+        levels = [0.0, whole.size / 10, whole.size / 2]
+        while levels:
+            before, place = prober.boundary(levels[0], self._exhaustive, hints)
+            node, here, earlier = case.model.nodes[place], prober.outcome(place), prober.outcome(before)
+            assert here and earlier
+            finding = None
+            if node not in seen and "optimizers" in case.backend.can:
+                finding = diagnose_session(prober, node)
+            elif node not in seen and here.size >= _JUMP * earlier.size:
+                finding = diagnose(prober, node)
+            if finding and (flip := self._only_at_a_cut(finding)):
+                prober.skip(node, flip, f"{flip.name} would flip at this cut, and does not in the whole run")
+                continue
+            self.found.boundary = self.found.boundary or node
+            seen.add(node)
+            yield from filter(None, [finding])
+            levels = levels[1:] if judged_plainly(case, whole).fails else []
+
+    def _only_at_a_cut(self, finding: Finding) -> Node | None:
+        """A rounded value may meet its own unrounded copy at a cut. The real run rounds both."""
+        flip = finding.evidence.flip if isinstance(finding.evidence, Flipped) else None
+        is_false = flip and flip.node.index > finding.node.index and self._results[flip.node.name].total == 0
+        return flip.node if flip and is_false and not self._kinds else None
+
+    def _add(self, case: Case, finding: Finding) -> bool:
+        """False if it only shows that an earlier fault needs a wider cure."""
+        cure, faults = cure_for(finding, case.model, self._results), [f for k in self._kinds.values() for f in k.faults]
+        if same := next((fault for fault in reversed(faults) if _continues(finding, fault, case)), None):
+            if all(nodes <= same.cure.get(variant, set()) for variant, nodes in cure.items()):
+                cure = {Variant.EXACT: {finding.node}}
+            elif (
+                finding.shown_by and not finding.is_of_range and len(same.cure.get(Variant.ALL_DIGITS, ())) > _LONG_PATH
+            ):
+                feeding = case.model.ancestors(finding.shown_by.top.outputs)
+                cure[Variant.ALL_DIGITS] = {node for top in feeding for node in top.walk()}
+            for variant, nodes in cure.items():
+                same.cure[variant] = same.cure.get(variant, set()) | nodes
+            return False
+        key = kind_of(finding, self._results)
+        if key not in self._kinds:
+            self.found.kinds.append(self._kinds.setdefault(key, Kind([])))
+        self._kinds[key].faults.append(Fault(finding, cure))
+        return True
+
+    def _add_repeats(self, case: Case, finding: Finding) -> bool:
+        """Dozens of layers may overflow at one line."""
+        kind, cured = self._kinds[kind_of(finding, self._results)], dict(self.found.plan().variants)
+        repeats = [each for each in repeats_of(finding, case.model, self._results) if each.node.index not in cured]
+        kind.faults += [Fault(each, cure_for(each, case.model, self._results), False) for each in repeats]
+        return bool(repeats)
+
+    def _without_harmless_repeats(self, case: Case, noise: Outcome) -> Outcome:
+        """Each is run alone where that is cheap. It waits for the end, since an uncured fault would hide its harm."""
+        harmless = set()
+        for kind in self.found.kinds:
+            repeats = [fault for fault in kind.faults if not fault.is_confirmed]
+            for fault in repeats if len(repeats) * len(self._results) <= _WORK else ():
+                fault.is_confirmed = True
+                if case.run(self.found.plan([fault])).size <= max(1, _JUMP * noise.size):
+                    harmless.add(id(fault))
+        if not harmless:
+            return noise
+        left = case.run(self.found.plan(f for kind in self.found.kinds for f in kind.faults if id(f) in harmless))
+        # Those that are harmless one by one may not be so together.
+        if left.fails and not (noise.fails and left.size <= _JUMP * noise.size):
+            return noise
+        for kind in self.found.kinds:
+            kind.faults = [fault for fault in kind.faults if id(fault) not in harmless]
+        return left
+
+
+def _continues(finding: Finding, fault: Fault, case: Case) -> bool:
+    """A cure moves a rounding on to the readers, and several roundings can meet one magnifier."""
+    earlier, lost = fault.finding, finding.evidence
+    cured = {node for nodes in fault.cure.values() for node in nodes}
+    is_range = [earlier.is_of_range, finding.is_of_range]
+    if isinstance(lost, Lost) and lost.role == "input" and lost.tensor not in case.model.graph.inputs:
+        is_moved = case.model.producer.get(lost.tensor, earlier.node) in cured or finding.node.top is earlier.node.top
+        if is_moved and (finding.cause == earlier.cause or not any(is_range)):
+            return True
+    if (
+        isinstance(lost, Coarse)
+        and isinstance(first := earlier.evidence, Coarse)
+        and lost.fit.tensor == first.fit.tensor
+    ):
+        return True  # every reader of a tensor meets the same grid
+    if any(is_range) or "quantization" in (finding.cause, earlier.cause):
+        return finding.node is earlier.node and finding.cause == earlier.cause
+    if finding.cause == earlier.cause == "amplification" and not earlier.magnifier:
+        return earlier.node.top in case.model.ancestors(finding.node.top.outputs)  # one chaotic stretch
+    return finding.node in cured or (finding.shown_by or finding.node) is (earlier.shown_by or earlier.node)

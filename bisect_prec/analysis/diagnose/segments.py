@@ -1,0 +1,73 @@
+"""The test for what a converter replaced. No test of a single operator may look at such a segment."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from ...backends.emulated.engine import Variant
+from ...base.numerics.error import as_tensor, deviation, unravel
+from ...base.numerics.formats import Array, is_float, widen
+from ...graph.roles import PACKED_WEIGHTS, is_quantized
+from ...graph.types import FLOAT_TYPES
+from ..oracles.original.match import is_weighted
+from .finding import Biased, CoarseWeight, Finding, Remedy, Replaced, Unopened
+from .grids import by_channel, quantization
+from .inquiry import Inquiry
+
+_NO_FLOAT_LIMITS = Variant.NO_OVERFLOW | Variant.NO_UNDERFLOW | Variant.ALL_DIGITS
+
+
+def segment(at: Inquiry) -> Finding | None:
+    emulation = at.case.emulation
+    if not (inside := emulation.inside(at.node)):
+        return None
+    original = emulation.replaced(at.node)
+    has_grids = any(is_quantized(node) or node.op in PACKED_WEIGHTS for node in inside.nodes)
+    is_computed = at.is_cured_by(Variant.STORED)
+    if is_computed and (not has_grids or at.is_cured_by(_NO_FLOAT_LIMITS)):
+        return replace(at.found("accumulation", Unopened(too_wide=False)), is_fault=at.effect.fails)
+    if sum(is_weighted(node, original) for node in original.nodes) > 1:
+        return at.found("accumulation", Unopened(too_wide=True))
+    if is_computed and (found := quantization(at)):
+        return found
+    stored, exact = as_tensor((at.rerun(Variant.STORED) or at.ripple.result)[0]), as_tensor(at.origin.outputs[0])
+    l2 = deviation(stored, exact, 1.0, (1.0, 1.0)).l2
+    found = (_bias(at, stored, exact) or _weight(at, l2)) if has_grids and stored.shape == exact.shape else None
+    replaced = Replaced(l2, tuple(node.name for node in inside.nodes))
+    return replace(found or at.found("representation", replaced, "convert_again"), is_fault=at.stands_out)
+
+
+def _bias(at: Inquiry, stored: Array, exact: Array) -> Finding | None:
+    """The error of a bias is still there when the inputs are zero."""
+    zeros = [np.zeros_like(x) if is_float(x) else x for x in at.origin.inputs]
+    got, right = at.rerun(Variant.STORED, zeros), at.rerun(Variant.EXACT, zeros)
+    if not (got and right and is_float(got[0]) and len(_weights(at)) > 1 and got[0].shape == exact.shape):
+        return None
+    offset = got[0] - right[0]
+    if not np.linalg.norm(stored - exact - offset) < np.linalg.norm(stored - exact) / 2:
+        return None
+    index = unravel(int(np.abs(offset).argmax()), offset.shape)
+    evidence = Biased(_weights(at)[0], float(got[0][index]), float(right[0][index]))
+    return at.found("quantization", evidence, "leave_in_float")
+
+
+def _weight(at: Inquiry, l2: float) -> Finding | None:
+    emulation, names = at.case.emulation, _weights(at)
+    if not names:
+        return None
+    weight = widen(emulation.replaced(at.node).weights[names[-1]].read())
+    finer = at.run_on(emulation.original_with(at.node, {names[-1]: by_channel(weight)})) if weight.ndim > 1 else None
+    after = finer.l2 if finer and finer.size < at.effect.size / 2 else None
+    largest, typical = float(np.abs(weight).max()), float(np.median(np.abs(weight)))
+    remedies: list[Remedy] = ["finer_weights"] if after is not None else []
+    evidence = CoarseWeight(names[-1], largest, typical, l2, at.effect.l2, after)
+    return at.found("quantization", evidence, *remedies, "leave_in_float")
+
+
+def _weights(at: Inquiry) -> list[str]:
+    """The original's, from the smallest to the largest."""
+    original = at.case.emulation.replaced(at.node)
+    names = {name for node in original.nodes for name in node.inputs if name in original.weights}
+    floats = (name for name in names if original.weights[name].elem_type in FLOAT_TYPES)
+    return sorted(floats, key=lambda name: (math.prod(original.weights[name].shape), name))

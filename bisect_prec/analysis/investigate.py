@@ -1,0 +1,155 @@
+"""The one pipeline: from screened data, through the steps that the subject allows, to a report."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..base.phrases import counted, relative
+from ..base.progress import News
+from ..errors import InputError
+from ..judge.judgement import Outcome
+from ..report import Crossing, Report, Verdict
+from ..settings import Settings
+from .blame import Investigation, blame
+from .case import Case
+from .diagnose.doubt import doubt_of_the_weights, instability
+from .diagnose.finding import Finding
+from .diagnose.foreign.examine import examine
+from .diagnose.inputs import lossy_inputs
+from .locate.measure import describe_crossing, outline
+from .locate.outputs import check_judge, describe_outputs, differs_only_in_order
+from .locate.rows import independent_rows
+from .locate.screen import Placed, Screening, screen
+from .locate.trace import trace
+from .locate.undefined import explain_nan, has_unexplained_nan, nothing_compared
+from .wording import notes
+
+
+def investigate(
+    screening: Screening, settings: Settings, with_shares: bool = True, with_blame: bool = True
+) -> Investigation:
+    case, shown = screening.case, screening.worst[0]
+    traced = trace(case)
+    check_judge(case)
+    outcome = screening.outcome or traced.outcome
+    needs_rows = case.study.in_detail or outcome.fails or screening.batches > 1 or screening.padded
+    rows = independent_rows(case) if needs_rows else None
+    _check_batching(screening, outcome, rows)
+    undefined = _undefined(screening, outcome)
+    is_questioned = outcome.fails and not undefined and settings.truth is None
+    if is_questioned and (name := outcome.worst_output):
+        case.progress(
+            News(f"{name} is off by {relative(outcome.judgements[name].l2)}. Looking for the cause."), 0, None
+        )
+    unstable = instability(case) if is_questioned else None
+    report = Report(
+        verdict="pass",
+        first_crossing=traced.first_crossing,
+        outputs=describe_outputs(outcome, case),
+        only_order_differs=differs_only_in_order(traced.outcome, case, rows),
+        raised=str(outcome.raised) if outcome.raised else None,
+        undefined=undefined,
+        doubt=unstable,
+        nodes=tuple(traced.nodes),
+    )
+    if rows is not None:
+        ratios = screening.row_ratios if screening.outcome else outcome.row_ratios(case.batch.real_rows or rows)
+        if ratios is not None:
+            report = replace(report, rows=len(ratios), failing_rows=tuple(np.flatnonzero(ratios > 1).tolist()))
+    faults: tuple[Finding, ...] = ()
+    if "prefixes" in case.backend.can:
+        report, faults = blame(report, screening, traced, outcome.fails and with_blame, settings, with_shares)
+    else:
+        report, shown = _compared(report, screening, outcome, settings)
+    # These need not hold up the first fault.
+    if is_questioned and not unstable:
+        report = replace(report, doubt=doubt_of_the_weights(case), lossy_inputs=lossy_inputs(case))
+    unchecked = case.emulation.reference.unchecked
+    is_partial = settings.strict and screening.batches > 1 and "nodes" not in case.backend.can
+    fails = outcome.fails or bool(settings.strict and report.first_crossing)
+    report = replace(
+        report,
+        verdict=_verdict(fails, undefined, bool(unchecked) or is_partial),
+        notes=(
+            *notes.on_batches(screening, shown, rows),
+            *["--strict saw the inner tensors of that batch alone. Give one batch at a time."]
+            * (is_partial and not fails),
+            *notes.on_left_out(outcome, case, settings.truth is not None),
+            *case.backend.caveats(case.start()),
+            *report.notes,
+        ),
+        nodes=tuple(
+            replace(node, unchecked=_unchecked(case, node.name)) if unchecked else node for node in report.nodes
+        ),
+    )
+    return Investigation(report, faults)
+
+
+def _verdict(fails: bool, undefined: str | None, has_gaps: bool) -> Verdict:
+    if undefined or (has_gaps and not fails):
+        return "inconclusive"
+    return "fail" if fails else "pass"
+
+
+def _unchecked(case: Case, name: str) -> str | None:
+    unchecked, node = case.emulation.reference.unchecked, case.model.by_name.get(name)
+    inner = case.emulation.replaced(node).nodes if node and case.emulation.inside(node) else ()
+    return next(filter(None, map(unchecked.get, [name, *(each.name for each in inner)])), None)
+
+
+def _undefined(screening: Screening, outcome: Outcome) -> str | None:
+    case = Case(screening.study, screening.undefined) if screening.undefined else screening.case
+    is_nan = screening.undefined or (not screening.outcome and has_unexplained_nan(case))
+    return explain_nan(case) if is_nan else nothing_compared(outcome, case)
+
+
+def _check_batching(screening: Screening, outcome: Outcome, rows: int | None) -> None:
+    """Rows may be filled up or cut apart only if the model does not mix them."""
+    subject = screening.study.backend
+    if "tensors" in subject.can:
+        subject.implementation.finish()
+        if outcome.fails and rows is None and subject.implementation.was_cut:
+            raise InputError(
+                f"The model mixes its rows, and {subject.implementation.label} saw them in other batches. "
+                "Run both on the same batches."
+            )
+    if (padded := screening.padded) and rows is None:
+        shapes = ", ".join(f"{name} {list(np.shape(value))}" for name, value in padded.feeds.items())
+        raise InputError(
+            f"The model takes {shapes}, and the data leaves {counted(padded.real_rows or 0, 'row')} for the last such "
+            "batch. The model mixes its rows, so they cannot be filled up. Check the data's shape."
+        )
+
+
+def _compared(report: Report, screening: Screening, outcome: Outcome, settings: Settings) -> tuple[Report, Placed]:
+    """A subject that cannot be probed has its tensors compared, on the batch that says most."""
+    examined = examine(screening, outcome.fails, has_known_format=bool(settings.precision))
+    replay, model = examined.replay, screening.case.model
+    results = replay.results if replay.shows_layers else {}
+    crossing = next((result for result in results.values() if result.crosses), None)
+    report = replace(
+        report,
+        comparison=(examined._replace(located=None) if report.undefined else examined).comparison,
+        first_crossing=Crossing(crossing.name, describe_crossing(crossing)) if crossing else None,
+        nodes=tuple(results.get(node) or outline(node, model) for node in model.nodes),
+        notes=(examined.note,),
+    )
+    if outcome.fails and not report.undefined and not replay.shows_layers:
+        own = screen(screening.study.node_by_node(), screening.all_batches, screening.progress)
+        report = _with_own_run(report, investigate(own, replace(settings, strict=False)).report)
+    return report, examined.placed
+
+
+def _with_own_run(report: Report, own: Report) -> Report:
+    """Our run can be bisected, and stands in for the other if both fail alike."""
+    assert report.comparison
+    theirs, ours = None if report.failing_rows is None else set(report.failing_rows), set(own.failing_rows or ())
+    is_alike = (
+        report.comparison.explanation != "logic"
+        if theirs is None
+        else 2 * len(theirs & ours) > max(len(theirs), len(ours))
+    )
+    note = notes.on_own_run(theirs, ours, own.verdict == "fail", is_alike and bool(own.culprit))
+    if is_alike:
+        report = replace(report, culprit=own.culprit, faults=own.faults, probes=own.probes, row_groups=own.row_groups)
+    return replace(report, notes=(note, *report.notes))

@@ -1,0 +1,84 @@
+"""Prefix bisection: the node from which the outputs are wrong."""
+
+import bisect
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from ...base.search.boundary import find_boundary, find_first
+from ...errors import CannotProbe
+from ...graph.evaluate import Run
+from ...graph.model import Node
+from ...judge.judgement import Outcome
+from ...report import Probe
+from ..case import AS_SUBJECT, Case, Plan
+
+
+class Prober:
+    """Runs probes, and remembers them. Probe k follows `plan` up to the k-th node, and probe -1 is empty."""
+
+    def __init__(self, case: Case, whole: Outcome, plan: Plan = AS_SUBJECT) -> None:
+        self.case, self.whole, self.plan = case, whole, plan
+        self._nodes = case.model.nodes
+        self._outcomes: dict[int, Outcome | str] = {len(self._nodes) - 1: whole}
+        self._ends = [place for place, node in enumerate(self._nodes) if not node.parent]
+        self._checkpoints = [case.start()]
+
+    def outcome(self, place: int) -> Outcome | None:
+        """None if the probe was skipped."""
+        while "nodes" not in self.case.backend.can and place >= 0 and self._nodes[place].parent:
+            place -= 1  # a session cannot be cut inside a subgraph, so that counts as one node
+        if place < 0:
+            return Outcome({})
+        if place not in self._outcomes:
+            self.case.progress("Bisecting", len(self._outcomes), None)
+            rule = self.case.rule(self.plan.up_to(self._nodes[place].index))
+            try:
+                self._outcomes[place] = replace(
+                    self.case.attempt(lambda: self.run_to(place).finish(rule)), outputs=None
+                )
+            except CannotProbe as reason:
+                self._outcomes[place] = str(reason)
+        known = self._outcomes[place]
+        return None if isinstance(known, str) else known
+
+    def place_of(self, node: Node) -> int:
+        return self._nodes.index(node)
+
+    def skip(self, first: Node, stop: Node, why: str) -> None:
+        """No cut can be trusted from after one node to before the other."""
+        self._outcomes.update(dict.fromkeys(range(self.place_of(first), self.place_of(stop)), why))
+
+    def run_to(self, place: int) -> Run:
+        """The subject, up to the last cut of the main graph that the prefix covers."""
+        stop = bisect.bisect_right(self._ends, place)
+        # A binary search next probes either after this cut, or between it and the one that it came from.
+        base = max((run for run in self._checkpoints if run.position <= stop), key=lambda run: run.position)
+        if base.position == stop:
+            return base.copy()
+        if self.plan.variants:
+            reached = base.copy().advance(self.case.rule(self.plan), stop)
+        else:
+            reached = self.case.backend.run_prefix(base, stop)
+        self._checkpoints = [self._checkpoints[0], base, reached]
+        return reached.copy()
+
+    def test(self, fails: Callable[[Outcome], bool]) -> Callable[[int], bool | None]:
+        return lambda place: None if (outcome := self.outcome(place)) is None else fails(outcome)
+
+    def boundary(self, least: float, exhaustive: bool, hints: Iterable[int] = ()) -> tuple[int, int]:
+        """A passing place, and the next that fails by at least this size. Earlier probes narrow the search."""
+        probe = self.test(lambda outcome: outcome.fails and outcome.size >= least)
+        if exhaustive:
+            return find_first(probe, -1, len(self._nodes) - 1)
+        failing = min(place for place in self._outcomes if probe(place))
+        passing = max((place for place in self._outcomes if place < failing and probe(place) is False), default=-1)
+        return find_boundary(probe, passing, failing, hints)
+
+    def probes(self) -> tuple[Probe, ...]:
+        def probe(place: int, known: Outcome | str) -> Probe:
+            name = self._nodes[place].name
+            if isinstance(known, str):
+                return Probe(name, place, "skipped", None, known)
+            return Probe(name, place, "fail" if known.fails else "pass", known.ratio, str(known.raised or "") or None)
+
+        return tuple(probe(*pair) for pair in self._outcomes.items())

@@ -1,0 +1,114 @@
+"""One pass with the reference and the subject in step, measuring every node's error."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...base.phrases import counted
+from ...errors import NodeError
+from ...graph.evaluate import Run, Step, in_step
+from ...graph.model import Node
+from ...judge.judgement import Outcome
+from ...programs.courses import Course
+from ...report import Crossing, NodeResult
+from ..case import Case
+from .measure import Meter, describe_crossing, outline
+
+
+@dataclass
+class Trace:
+    nodes: list[NodeResult]
+    outcome: Outcome
+    first_crossing: Crossing | None = None
+    suspect: Node | None = None
+    """A guess at the culprit, to try first."""
+
+
+def trace(case: Case) -> Trace:
+    model, meter = case.model, Meter(case)
+    if "nodes" not in case.backend.can:
+        return Trace([outline(node, model) for node in model.nodes], case.whole())
+    results: dict[Node, NodeResult] = {}
+    crossing: Crossing | None = None
+    traced = case.batch.traced if isinstance(case.batch, Course) else None
+    subject, raised = case.start(), list[NodeError]()
+
+    def record(node: Node, result: NodeResult, detail: str | None = None) -> None:
+        nonlocal crossing
+        if crossing is None and result.crosses:
+            crossing = Crossing(node.name, detail or describe_crossing(result), result.iteration)
+        results[node] = _worse(results[node], result) if node in results else result
+
+    for exact, rounded in in_step(case.reference_steps(), _until_it_raises(case, subject, raised)):
+        if (
+            raised
+            and (node := model.by_name[raised[0].node])
+            and not (node in results and results[node].ratio == np.inf)
+        ):
+            record(node, replace(outline(node, model), total=np.inf, ratio=np.inf), f"raises: {raised[0].reason}")
+        if exact and rounded and (traced is None or exact.iteration[0] in traced or exact.path != rounded.path):
+            case.progress("Tracing", exact.node.index, len(model.nodes))
+            result = meter.measure(exact, rounded)
+            if exact.path != rounded.path:
+                record(exact.node, replace(result, total=np.inf, ratio=np.inf), _other_path(exact, rounded))
+            else:
+                record(exact.node, result)
+    outcome = Outcome({}, raised=raised[0]) if raised else case.assess(subject.outputs)
+    nodes = [results.get(node) or outline(node, model) for node in model.nodes]
+    if crossing:
+        crossing = replace(crossing, heals_at=_heals_at(case, nodes, model.by_name[crossing.node]))
+    return Trace(nodes, outcome, crossing, _suspect(case, nodes, outcome))
+
+
+def _until_it_raises(case: Case, run: Run, raised: list[NodeError]) -> Iterator[Step]:
+    try:
+        yield from run.steps(lambda node: case.emulation)
+    except NodeError as error:
+        raised.append(error)
+
+
+def _worse(old: NodeResult, new: NodeResult) -> NodeResult:
+    """Two iterations of a node as one."""
+    worst = new if (new.ratio or 0) > (old.ratio or 0) else old
+    local = max((x for x in (old.local, new.local) if x is not None), default=None)
+    return worst if local == worst.local else replace(worst, local=local, overflows=old.overflows or new.overflows)
+
+
+def _other_path(exact: Step, rounded: Step) -> str:
+    assert exact.path and rounded.path
+    if exact.node.op == "If":
+        return f"takes the {rounded.path[0]}, where float64 takes the {exact.path[0]}"
+    return f"runs {counted(rounded.path[1], 'iteration')}, where float64 runs {exact.path[1]:,}"
+
+
+def _heals_at(case: Case, results: list[NodeResult], node: Node) -> str | None:
+    """Follow the crossing through its first readers, to where it is back inside the tolerance."""
+    model = case.model
+    while model.results.isdisjoint(node.outputs):
+        readers = [reader for name in node.outputs if name for reader in model.consumers.get(name, ())]
+        readers = [reader for reader in readers if reader.op not in ("Shape", "Size")]
+        crossing = [reader for reader in readers if results[reader.index].crosses]
+        if not crossing:
+            return next((reader.name for reader in readers if results[reader.index].total is not None), None)
+        node = crossing[0]
+    return None
+
+
+def _suspect(case: Case, results: list[NodeResult], outcome: Outcome) -> Node | None:
+    """Back from the worst output to where its error jumps, and on to where an infinity there was made."""
+
+    def producers(node: Node) -> list[Node]:
+        return [case.model.by_name[name] for name in results[node.index].producers]
+
+    def drift(node: Node) -> float:
+        return results[node.index].drift or 0.0
+
+    node = case.model.producer.get(outcome.worst_output or "") if outcome.fails else None
+    path = [node] if node else []
+    while path and (earlier := [each for each in producers(path[-1]) if each.index < path[-1].index]):
+        path.append(max(earlier, key=drift))
+    node = next((each for each in reversed(path) if drift(each) > min(drift(path[0]), 1) / 10), node)
+    while node and (worst := next((p for p in producers(node) if results[p.index].total == np.inf), None)):
+        node = worst
+    return node

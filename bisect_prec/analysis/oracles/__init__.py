@@ -1,0 +1,1 @@
+"""What is right: the model in float64, or the original that it was converted from."""

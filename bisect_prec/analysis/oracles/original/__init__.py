@@ -1,0 +1,31 @@
+"""A converted model beside its original, which is the reference.
+
+A node that is its original's twin stays itself, and the reference runs it on the original's weights. What
+the converter replaced becomes a segment: one node, named after the original's, that each side runs from its
+own graph. A guilty segment is opened to find the real node inside.
+"""
+
+from dataclasses import replace
+
+from ....backends.backend import Backend
+from ....base.phrases import listed
+from ....graph.model import Model, Values
+from ....graph.runtime.kernels import Kernels
+from ....reference.engine import Reference
+from .engine import Paired
+from .match import match
+
+
+def beside(subject: Backend, original: Model, feeds: Values) -> Backend:
+    ours = subject.emulation.reference
+    theirs = Reference(Kernels(original, ours.kernels.libraries), ours.seed)
+    theirs.unchecked = ours.unchecked
+    pairing = match(ours, theirs, feeds)
+    total = sum(bool(name) for node in original.nodes for name in node.outputs)
+    caveats = [f"{pairing.matched:,} of the reference model's {total:,} tensors matched."]
+    if pairing.segments:
+        caveats[0] += " Where the converter replaced nodes, one node here stands for all up to the next match."
+    if missing := [name for name in subject.model.graph.outputs if name not in pairing.model.graph.outputs]:
+        caveats.append(f"Not compared, as the reference model has no such output: {listed(missing)}.")
+    emulation = Paired(subject.emulation, theirs, pairing)
+    return Backend(pairing.model, emulation, replace(subject.facts, caveats=tuple(caveats)), subject.deployment)

@@ -1,0 +1,1 @@
+"""Judging a program step by step, and choosing the steps to search."""

@@ -1,0 +1,100 @@
+"""What a reader must know to trust the result."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ...base.phrases import counted, listed, percent
+from ...graph.model import Node
+from ...judge.judgement import Outcome
+from ...judge.metrics import COUNT
+from ...programs.courses import Course
+from ...report import Probe
+from ..case import Case
+from ..diagnose.faults import Faults
+from ..locate.screen import Placed, Screening
+from ..locate.shares import Shares
+
+
+def on_batches(screening: Screening, shown: Placed, rows: int | None) -> Iterator[str]:
+    if screening.batches == 1 or not screening.outcome:
+        return
+    place = shown.batch.label if rows is None else f"from row {shown.first_row:,} of the data"
+    batches = counted(screening.batches, "batch")
+    if shown is screening.worst[0]:
+        yield f"{batches} were screened on their outputs. The nodes' figures are of the worst ({place})."
+    else:
+        yield f"Rounding explains the worst of {batches}, so the figures are of another that fails ({place})."
+    if rows is None:
+        yield "The model mixes its rows or has none, so no rows are named, and the batching affects the result."
+    if screening.outcome.fails and len(screening.samples) > 1:
+        yield f"Failing samples: {listed([label for label, fails in screening.samples.items() if fails])}."
+
+
+def on_left_out(outcome: Outcome, case: Case, has_truth: bool = False) -> Iterator[str]:
+    """All that the verdict does not cover."""
+    ignored = [name for name in case.model.graph.outputs if name not in case.judge.outputs]
+    if ignored and not isinstance(case.batch, Course):
+        yield f"Not judged: {listed(ignored)}."
+    totals = {name: math.prod(j.shapes[1]) for name, j in outcome.judgements.items()}
+    counts = {name: j.sums[COUNT] for name, j in outcome.judgements.items()}
+    if case.study.mask:
+        hidden = [f"{percent(1 - counts[n] / total)} of {n}" for n, total in totals.items() if counts[n] < total]
+        yield f"--mask {case.study.mask} left out {listed(hidden) or 'nothing'}."
+    for name, judgement in outcome.judgements.items():
+        share = percent(1 - judgement.compared / max(counts[name], 1))
+        if has_truth and judgement.compared < counts[name]:
+            yield f"{share} of {name} is missing or infinite in the truth, and only the same value passes there."
+        elif 0 < judgement.compared < counts[name]:
+            yield f"{share} of {name} is NaN or infinite in float64 too, so its digits were not compared."
+
+
+def on_probes(probes: Sequence[Probe]) -> Iterator[str]:
+    if skipped := [probe for probe in probes if probe.verdict == "skipped"]:
+        yield (
+            f"The culprit is uncertain: {counted(len(skipped), 'probe')} could not be used ({skipped[0].note}). "
+            f"The fault may be in a skipped node: {listed([probe.node for probe in skipped], 3)}."
+        )
+
+
+def on_faults(faults: Faults) -> Iterator[str]:
+    if not faults.is_complete:
+        yield "The search stopped while the outputs still failed, so there may be more faults."
+    if guessed := sum(not fault.is_confirmed for kind in faults.kinds for fault in kind.faults):
+        yield f"The repeats overflow in the same way, and were cured together. {guessed:,} of them were not run alone."
+
+
+def on_wide_segment(segment: Node, case: Case) -> str:
+    nodes = case.emulation.replaced(segment).nodes
+    return (
+        f"Too few tensors match to name a node. The error arises somewhere in the {counted(len(nodes), 'node')} from "
+        f"{nodes[0].name} to {nodes[-1].name}. Run it without --reference to look inside."
+    )
+
+
+def on_shares(shares: Shares, thorough: bool) -> Iterator[str]:
+    runs = f"{len(shares.measured):,} of {counted(shares.rounding, 'rounding node')}"
+    is_partial = len(shares.measured) < shares.rounding
+    if shares.is_linear:
+        explained = f"Derivatives explain {percent(shares.explained)} of the noise. " if shares.explained else ""
+        rest = " The others' effects are estimates, good to about 25%." * is_partial
+        yield from [f"{explained}The ranking measured {runs} in runs of their own.{rest}"] * thorough
+        return
+    why = "The error is not linear"
+    if shares.lacking:
+        why = f"There is no derivative of {listed(shares.lacking)}"
+    elif shares.explained:
+        why = f"Derivatives explain {percent(shares.explained)} of the error"
+    rest = " The others' shares are unknown, and one may be larger." + " --rank measures more." * (not thorough)
+    yield f"{why}, so the shares come from runs of {runs}.{rest * is_partial}"
+
+
+def on_own_run(theirs: set[int] | None, ours: set[int], own_fails: bool, is_alike: bool) -> str:
+    """Beside another implementation that shows only its outputs."""
+    if not own_fails:
+        return "onnxruntime passes on this data, so there is nothing to bisect."
+    text = "onnxruntime fails on this data too"
+    if theirs is not None:
+        text = f"onnxruntime fails on {counted(len(ours), 'row')}, {len(theirs & ours):,} of them the same"
+    if is_alike:
+        return f"{text}, so its run was bisected: the culprit and the cause are onnxruntime's."
+    return f"{text}. To bisect that failure, leave out --against."

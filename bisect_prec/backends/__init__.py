@@ -1,0 +1,1 @@
+"""Who computes: an emulated format, an onnxruntime provider, or another implementation."""

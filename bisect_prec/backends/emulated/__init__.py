@@ -1,0 +1,1 @@
+"""A format emulated on the CPU, node by node."""

@@ -1,0 +1,70 @@
+"""Another implementation as the subject. It shows values, and cannot be probed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from ...base.numerics.error import as_tensor, deviation
+from ...base.numerics.formats import FLOAT32, is_float
+from ...base.numerics.sizes import typical_size
+from ...base.phrases import counted, listed
+from ...data.dataset import Batch
+from ...errors import InputError
+from ...graph.evaluate import Run
+from ...graph.model import Graph, Model, Values
+from ..backend import Ability, Backend
+from .implementation import Implementation, read_like
+
+
+@dataclass(frozen=True)
+class Foreign(Backend):
+    other: Implementation
+
+    can: ClassVar[frozenset[Ability]] = frozenset({"tensors"})
+
+    @classmethod
+    def of(cls, own: Backend, other: Implementation, wanted: list[str]) -> "Foreign":
+        """Its model's outputs are the `wanted` ones, or what it shows last on the way to them."""
+        model = own.model
+        if not (shown := other.tensors_of(model)):
+            raise InputError(
+                f"None of the {counted(len(other.names), 'tensor')} of {other.label} ({listed(list(other.names))}) "
+                f"has the name of a tensor that the model computes, such as {listed(wanted)}. Names must be equal."
+            )
+        judged, caveats = _last_tensors(model, wanted, shown), []
+        if missing := [name for name in wanted if name not in judged]:
+            model = replace(model, graph=Graph(model.graph.nodes, model.graph.inputs, judged))
+            caveats.append(
+                f"It does not show the output {listed(missing, 3)}, so the verdict is on the last tensors that it "
+                f"does show: {listed(judged, 3)}."
+            )
+        return cls(model, own.emulation, replace(own.facts, caveats=tuple(caveats)), own.deployment, other)
+
+    @property
+    def implementation(self) -> Implementation:
+        return self.other
+
+    def outputs(self, start: Run, batch: Batch, expected: Values) -> Values:
+        shown = self.other.shown(batch, expected)
+        for name in batch.feeds.keys() & self.other.names:
+            ours = as_tensor(batch.feeds[name])
+            theirs = read_like(shown, name, ours)
+            rounding = max(self.facts.format.unit_roundoff, 2.0**-8 if theirs.itemsize == 2 else FLOAT32.unit_roundoff)
+            if deviation(theirs, ours, typical_size(ours) if is_float(ours) else 1.0).error > 4 * rounding:
+                raise InputError(
+                    f"{self.other.label} was run with another {name} than the data has. "
+                    "Pass the data that it was recorded on."
+                )
+        return {name: read_like(shown, name, value) for name, value in expected.items()}
+
+    def caveats(self, start: Run) -> Iterator[str]:
+        yield from (*self.facts.caveats, *self.other.notes)
+
+
+def _last_tensors(model: Model, wanted: list[str], shown: list[str]) -> list[str]:
+    """The outputs that are shown and, on the way to the others, the tensors with none shown after them."""
+    outputs = [name for name in wanted if name in shown]
+    checked = {name for node in model.ancestors(shown) if node.op not in ("Shape", "Size") for name in node.reads}
+    needed = {name for node in model.ancestors(set(wanted) - set(shown)) for name in node.reads}
+    last = [name for name in shown if name not in checked and name not in outputs]
+    return outputs + [name for name in last if name in needed] or last

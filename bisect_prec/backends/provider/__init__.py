@@ -1,0 +1,1 @@
+"""The real kernels of an onnxruntime provider."""

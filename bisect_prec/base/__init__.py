@@ -1,0 +1,1 @@
+"""What knows nothing of models: number formats, searches, files and phrases."""

@@ -1,1 +1,0 @@
-"""Files for the user: repro folders, converted models and arrays."""

@@ -1,0 +1,1 @@
+"""A graph's nodes on onnxruntime's CPU kernels, in this process."""

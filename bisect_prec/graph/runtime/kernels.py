@@ -1,0 +1,148 @@
+"""Single nodes on onnxruntime's CPU kernels, bit for bit as in an unoptimised session."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper
+
+from ...errors import Unsupported
+from ..export import placeholder
+from ..model import Model, Node, Value
+from ..types import TYPE_ATTRIBUTES
+from .sessions import create_session, reason_of, session_options
+
+# These repack a constant weight and then add in another order, so their weights must be initializers.
+# Every other node shares its session with all nodes of the same kind.
+_PREPACKING = frozenset(
+    "MatMul Gemm FusedMatMul FusedGemm ConvTranspose LSTM GRU Attention MatMulNBits QLinearConv".split()
+)
+# Sessions that hold weights are kept until they add up to this. A pass needs each once, so none is kept the first time.
+_CACHED_WEIGHT_BYTES = 256 << 20
+_SESSION_BYTES = 32 << 10
+
+_SIXTEEN_BIT = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+class Kernels:
+    def __init__(self, model: Model, libraries: Sequence[Path] = ()) -> None:
+        self.model = model
+        self.libraries = libraries
+        self._sessions: dict[Hashable, Any] = {}
+        self._kinds: dict[Node, Hashable] = {}
+        self._kept: set[Hashable] = set()
+        self._seen: set[Hashable] = set()
+        self._cached_bytes = 0
+
+    def keeps(self, node: Node, reader: object, size: int) -> bool:
+        """Whether a session that holds so many bytes of this node's weights will serve again."""
+        return (node, reader) in self._kept or self._has_room((node, reader), size + _SESSION_BYTES)
+
+    def _has_room(self, use: Hashable, size: int) -> bool:
+        return use in self._seen and self._cached_bytes + size <= _CACHED_WEIGHT_BYTES
+
+    def run(
+        self, node: Node, inputs: list[Value], read: Callable[[int], Value], reader: object, double: bool
+    ) -> list[Value]:
+        """`read` gives an input as the kernel must see it, and equal `reader`s read weights alike.
+
+        Types named by attributes become float32, and so does float64 unless `double` is set.
+        """
+        present = [slot for slot, name in enumerate(node.inputs) if name]
+        packed = [slot for slot in present[1:] if node.op in _PREPACKING and self._is_weight(node, inputs, slot)]
+        feeds = {f"in{slot}": read(slot) for slot in present if slot not in packed}
+        types = tuple(map(_describe, feeds.values()))
+        key = ((node, reader) if packed else self._kind(node), types, double)
+        is_stored = all(inputs[slot] is self.model.weights[node.inputs[slot]].read() for slot in packed)
+        session = self._sessions.get(key) if is_stored else None
+        if session is None:
+            weights = {f"in{slot}": read(slot) for slot in packed}
+            session = self._create(node, dict(zip(feeds, types, strict=True)), weights, double)
+            size = sum(_SESSION_BYTES + weight.nbytes for weight in weights.values())
+            if not packed or (is_stored and self._has_room(key[0], size)):
+                self._sessions[key] = session
+                self._cached_bytes += size
+                self._kept.add(key[0])
+            self._seen.add(key[0])
+        if isinstance(session, str):
+            raise Unsupported(session)
+        try:
+            results = iter(session.run(None, feeds))
+        except Exception as error:
+            # A function body with a loop needs the shapes that a whole model would have given it.
+            shaped = {
+                name: (*kind, np.shape(x) if kind[0] == "tensor" else None)
+                for (name, x), kind in zip(feeds.items(), types, strict=True)
+            }
+            with contextlib.suppress(Exception):
+                weights = {f"in{slot}": read(slot) for slot in packed}
+                results = iter(self._create(node, shaped, weights, double).run(None, feeds))
+                return [next(results) if name else None for name in node.outputs]
+            reason = reason_of(error)
+            if "does not support double" in reason or "NOT_IMPLEMENTED" in str(error):
+                raise Unsupported(reason) from error
+            raise (MemoryError if "bad_alloc" in reason else ValueError)(reason) from error
+        return [next(results) if name else None for name in node.outputs]
+
+    def _is_weight(self, node: Node, inputs: list[Value], slot: int) -> bool:
+        weight = self.model.weights.get(node.inputs[slot])
+        return weight is not None and inputs[slot].size > 1
+
+    def _kind(self, node: Node) -> Hashable:
+        if node not in self._kinds:
+            attributes = tuple(attribute.SerializeToString() for attribute in node.proto.attribute)
+            slots = tuple(map(bool, node.inputs)), tuple(map(bool, node.outputs))
+            self._kinds[node] = (node.domain, node.op, node.opset, attributes, slots)
+        return self._kinds[node]
+
+    def _create(self, node: Node, feeds: dict[str, tuple[Any, ...]], weights: dict[str, Value], double: bool) -> Any:
+        """A session, or the reason why there is none."""
+        dtypes = [*(kind[1] for kind in feeds.values()), *(weight.dtype for weight in weights.values())]
+        written = (self.model.types[name] for name in node.outputs if name)
+        if any(dtype.isbuiltin == 2 for dtype in dtypes) or any(t > TensorProto.BFLOAT16 for t in written):
+            return "onnxruntime cannot exchange float8 or 4-bit tensors with numpy"
+        single = NodeProto(op_type=node.op, domain=node.domain, attribute=node.proto.attribute)
+        single.input.extend(name and f"in{slot}" for slot, name in enumerate(node.inputs))
+        while single.input and not single.input[-1]:  # some kernels crash on a trailing omitted input
+            single.input.pop()
+        single.output.extend(name and f"out{slot}" for slot, name in enumerate(node.outputs))
+        _carry_in_float32(single, _SIXTEEN_BIT if double else (*_SIXTEEN_BIT, TensorProto.DOUBLE))
+        graph = helper.make_graph(
+            [single],
+            "node",
+            [helper.make_value_info(name, _type_proto(*kind)) for name, kind in feeds.items()],
+            [onnx.ValueInfoProto(name=name) for name in single.output if name],
+            [placeholder(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for name, x in weights.items()],
+        )
+        opsets = {"": self.model.opsets.get("", 13), node.domain: node.opset}
+        imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
+        options = session_options(libraries=self.libraries)
+        try:
+            return create_session(onnx.ModelProto(ir_version=10, opset_import=imports, graph=graph), options, weights)
+        except Exception as error:
+            return reason_of(error)
+
+
+def _describe(value: Value) -> tuple[Any, ...]:
+    if isinstance(value, np.ndarray):
+        return "tensor", value.dtype
+    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+        return "sequence", value[0].dtype
+    raise Unsupported("onnxruntime cannot be given a map, an empty sequence or an empty optional here")
+
+
+def _type_proto(kind: str, dtype: np.dtype[Any], shape: tuple[int, ...] | None = None) -> onnx.TypeProto:
+    tensor = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
+    return tensor if kind == "tensor" else helper.make_sequence_type_proto(tensor)
+
+
+def _carry_in_float32(node: NodeProto, replaced: Sequence[int]) -> None:
+    for attribute in node.attribute:
+        if attribute.name in TYPE_ATTRIBUTES and attribute.i in replaced:
+            attribute.i = TensorProto.FLOAT
+        elif attribute.name == "value" and attribute.t.data_type in replaced:
+            value = onnx.numpy_helper.to_array(attribute.t).astype(np.float32)
+            attribute.t.CopyFrom(onnx.numpy_helper.from_array(value))

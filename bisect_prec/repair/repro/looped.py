@@ -1,0 +1,95 @@
+"""What a repro can hold of a run in steps: a stream as one model with a Loop around it, or else one step."""
+
+from collections import deque
+from dataclasses import replace
+
+import numpy as np
+from onnx import GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from ...analysis.case import Case
+from ...analysis.prepare import prepare
+from ...data.dataset import Batch, Dataset
+from ...errors import InputError
+from ...graph.build import UniqueNames
+from ...graph.cut import at_opset
+from ...graph.export import export
+from ...graph.load import load_exported
+from ...graph.model import Values
+from ...programs.courses import Cycle, Stepped
+from ...settings import Settings
+from ..widen import as_declared
+
+
+def _one_step(case: Case, course: Stepped) -> Case:
+    """The culprit's, on the reference's state."""
+    run = course.start(case.model, course.feeds)
+    while run.step < course.blamed:
+        deque(run.call(lambda node: case.reference), maxlen=0)
+    state = as_declared(run.values, case.model)
+    alone = Case(case.study, Batch(state | course.schedule.inputs(course.feeds, run.step)), case.progress)
+    if not alone.whole().fails:
+        raise InputError(
+            "This failure needs its steps, and a repro can hold them only for --state, without --reference, on "
+            "samples of one shape. Pass on the model with its data and this command."
+        )
+    return alone
+
+
+def as_one_loop(case: Case, settings: Settings) -> Case:
+    course, model = case.batch, case.model
+    assert isinstance(course, Stepped)
+    count, states = course.schedule.count, course.schedule.states
+    is_plain = all(isinstance(x, np.ndarray) for x in course.feeds.values()) and not settings.reference
+    if not (isinstance(course.schedule, Cycle) and is_plain) or course.feeds.keys() - set(model.graph.inputs):
+        return _one_step(case, course)
+    judged = [name for name, rows in course.kept.items() if len(rows) == count]
+    if not judged:
+        raise InputError("The outputs of so many steps are too large for a repro. Give fewer --steps.")
+    exported = export(at_opset(model, 11) if model.opsets.get("", 13) < 11 else model)
+    graph, tensors, names = exported.proto.graph, UniqueNames(model.types), UniqueNames(model.by_name)
+    del graph.input[:], graph.output[:]
+    body, feeds = GraphProto(name="step"), dict(course.feeds)
+
+    def value(name: str, elem_type: int, rank: int | None = None) -> ValueInfoProto:
+        return helper.make_tensor_value_info(name, elem_type, None if rank is None else [None] * rank)
+
+    def add(op: str, inputs: list[str], output: str) -> str:
+        body.node.append(helper.make_node(op, inputs, [output], names.claim(f"steps/{op}")))
+        return output
+
+    def constant(name: str, array: object) -> str:
+        graph.initializer.append(numpy_helper.from_array(np.array(array), tensors.claim(name)))
+        return str(graph.initializer[-1].name)
+
+    outer: Values = {}
+    step, go_on = tensors.claim("step"), tensors.claim("go_on")
+    body.input.extend([value(step, TensorProto.INT64, 0), value(go_on, TensorProto.BOOL, 0)])
+    for name in (*states, *(name for name in feeds if name not in states)):
+        outer[given := tensors.claim(f"{name}/{'first' if name in states else 'steps'}")] = feeds[name]
+        graph.input.append(value(given, model.types[name], feeds[name].ndim))
+        if name in states:
+            body.input.append(value(name, model.types[name], feeds[name].ndim))
+        else:
+            samples = constant(f"{name}/samples", len(feeds[name]))
+            add("Gather", [given, add("Mod", [step, samples], tensors.claim(f"{name}/sample"))], name)
+    body.node.extend(graph.node)
+    body.output.append(value(add("Identity", [go_on], tensors.claim("go_on/next")), TensorProto.BOOL, 0))
+    for name in (*states.values(), *judged):
+        body.output.append(value(add("Identity", [name], tensors.claim(f"{name}/next")), model.types[name]))
+    stacked = {name: tensors.claim(f"{name}/steps") for name in judged}
+    inputs = [constant("steps/count", count), constant("steps/go_on", True), *list(outer)[: len(states)]]
+    outputs = [*(tensors.claim(f"{name}/last") for name in states), *stacked.values()]
+    del graph.node[:]
+    graph.node.append(helper.make_node("Loop", inputs, outputs, names.claim("steps"), body=body))
+    graph.output.extend(value(new, model.types[name], case.expected[name].ndim) for name, new in stacked.items())
+
+    looped, judge = load_exported(exported, model.limits), case.judge
+    plain = Settings(precision=settings.precision, accumulate=settings.accumulate, custom_ops=settings.custom_ops)
+    judge = replace(
+        judge,
+        outputs={new: judge.outputs[name] for name, new in stacked.items()},
+        per_output={new: judge.tolerance_for(name) for name, new in stacked.items()},
+        bases={new: judge.bases[name] for name, new in stacked.items()},
+    )
+    study = prepare(looped, Dataset(outer, looped, plain), replace(plain, seed=settings.seed))
+    return Case(replace(study, judge=judge), Batch(outer), case.progress)

@@ -1,0 +1,135 @@
+"""Why `fix` kept what it kept, or wrote nothing."""
+
+from collections.abc import Iterator, Sequence
+
+from ..base.phrases import counted, listed, number, percent
+from ..graph.export import bytes_of
+from ..graph.model import Model, Node
+from ..graph.types import FLOAT_TYPES
+from .quantize.layers import OPERATORS
+from .quantize.recipe import FLOAT, Recipe
+from .widen import Widening
+
+
+def on_interface(written: Model, widening: Widening) -> Iterator[str]:
+    fmt = widening.case.format
+    if widening.formless:
+        yield f"Kept because they compute sizes or have no {fmt.name} form: {listed(widening.formless)}."
+    if widening.ruined_on_cuda:
+        yield (
+            f"Kept because CUDA's kernels work in {fmt.name} inside, which ruins them on this data: "
+            f"{listed(widening.ruined_on_cuda)}."
+        )
+    defaults = [name for name in written.overridable if FLOAT_TYPES.get(written.types[name], fmt) is not fmt]
+    if sum(bytes_of(written.weights[name]) for name in defaults) > 1e5:
+        yield f"Inputs with defaults keep their types: {listed(defaults)}. --narrow-io narrows them too."
+
+
+def on_unloadable(nodes: Sequence[Node], reason: str) -> str:
+    kinds = listed(sorted({node.op for node in nodes}))
+    return f"Kept {counted(len(nodes), 'node')} ({kinds}), whose narrow form does not load or run: {reason}"
+
+
+def on_never_loading(reason: str, by_checker: bool) -> str:
+    judge = "onnx's full checker" if by_checker else "onnxruntime's CPU provider"
+    return f"{judge} refuses it even with every node wide, so the narrow format is not the cause: {reason}"
+
+
+def on_rejection(ratio: float, other: float) -> str:
+    if ratio > 1:
+        return "The set that passes in emulation fails as a written file. Loosen the tolerance a little."
+    return (
+        f"Each set that passes on this data leaves no margin on other data ({number(other, 2)}x the tolerance), "
+        "so its pass is luck. Loosen the tolerance, or give more data."
+    )
+
+
+def on_failing_elsewhere(ratio: float) -> str:
+    how = ", where an output has another shape or is not finite" * (ratio == float("inf"))
+    return f"It passes on this data by luck, and fails on other data{how}. Run fix with more data before you ship it."
+
+
+def on_no_cheap_cure(wide: str, finished: bool) -> str:
+    if not finished:
+        return "The search was stopped before any set that narrows the model passed. Raise --budget, or the tolerance."
+    return (
+        f"The error is noise from many roundings, and it has no cheap cure: nearly every node would stay in {wide}. "
+        "Loosen the tolerance, or judge by a metric of the task."
+    )
+
+
+def on_nothing_passing(widening: Widening, ratio: float, by_inputs: bool, by_outputs: bool) -> str:
+    wide = widening.case.emulation.wide.name
+    error = f"{number(ratio, 2)} times the tolerance" if ratio < float("inf") else "not finite"
+    text = f"Even with every node in {wide}, the error is {error}."
+    if widening.narrow_io and (by_inputs or by_outputs):
+        return f"{text} The narrow {'inputs' if by_inputs else 'outputs'} lose too much. Leave them out of --narrow-io."
+    if by_inputs:
+        return f"{text} The model's input types already lose the digits. Declare them wider, or shift the data first."
+    if by_outputs:
+        return f"{text} The model's output types cannot hold the result that closely. Loosen the tolerance."
+    if names := widening.never_wide:
+        return f"{text} onnxruntime has no float64 form of {listed(names)}. Write that step with other operators."
+    return f"{text} Run bisect-prec without --precision to find that fault, or loosen the tolerance."
+
+
+def on_trial(recipe: Recipe) -> str:
+    options = {
+        f"blocks of {recipe.block_size}" if recipe.scheme == "blocks" else recipe.scheme: True,
+        "QOperator": recipe.as_operators,
+        "symmetric": recipe.symmetric,
+        "per channel": recipe.per_channel,
+        "7-bit weights": recipe.reduce_range,
+        "float results": recipe.float_products,
+        "float inputs": recipe.scheme == "blocks" and not recipe.int8_activations,
+        recipe.calibration: recipe.calibration != "minmax",
+    }
+    widths = [recipe.bits_of(weight) for weight in {weight for weight, _ in recipe.raised}]
+    steps = [(widths.count(8), "in 8 bits"), (widths.count(FLOAT), "left out")]
+    chosen = [option for option, is_on in options.items() if is_on]
+    return ", ".join([*chosen, *(f"{counted(count, 'layer')} {what}" for count, what in steps if count)])
+
+
+def on_few_layers(recipe: Recipe, share: float) -> str:
+    return (
+        f"{f'Only {percent(share)}' if share else 'None'} of the model's weights can be quantised in this scheme. It "
+        f"takes the float32 weights of {', '.join(OPERATORS[recipe.scheme])}"
+        f"{', outside If, Loop and Scan' * (recipe.scheme == 'static')}. Try another scheme, or --precision float16."
+    )
+
+
+def on_untaken(nodes: Sequence[Node]) -> str:
+    return (
+        f"The data never takes the branch with {listed([node.name for node in nodes])}, so it stays in float. "
+        "Nothing could calibrate or verify it."
+    )
+
+
+def on_bodies(nodes: Sequence[Node]) -> str:
+    return (
+        f"onnxruntime's static quantiser does not enter If, Loop or Scan, so {listed([node.name for node in nodes])} "
+        "stayed in float. --scheme dynamic does."
+    )
+
+
+def on_saturation() -> str:
+    return "On x86 without VNNI, sums of int8 products can saturate, which this CPU does not show. Run fix there too."
+
+
+def on_refusal(reason: str) -> str:
+    return f"onnxruntime cannot write or run the quantised model: {reason}"
+
+
+def on_float_failing(ratio: float) -> str:
+    error = f"{number(ratio, 2)} times the tolerance" if ratio < float("inf") else "not finite"
+    return f"Even in float, the error of a default session is {error}. Run bisect-prec --deployed to find that fault."
+
+
+def on_no_quantized_model(recipe: Recipe, least_share: float, finished: bool) -> str:
+    if not finished:
+        return "The search was stopped before any file passed. Raise --budget, or the tolerance."
+    other = "--scheme dynamic or " * (recipe.scheme == "static")
+    return (
+        f"No file passes with at least {percent(least_share)} of its layers' weights quantised, and less would gain "
+        f"next to nothing. Loosen the tolerance, judge by a metric of the task, or try {other}--precision float16."
+    )

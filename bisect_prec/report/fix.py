@@ -1,0 +1,99 @@
+"""What `fix` did, as data with a JSON form."""
+
+import json
+from dataclasses import dataclass
+from typing import Literal
+
+from ..base.jsonform import to_json
+from . import FORMAT, Doubt
+
+TOKEN_SHARE = 0.1
+"""With less than this share of its weights in integers, a model does not count as quantised."""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    rule: str
+    nodes: tuple[str, ...]
+    """The faults' nodes that it cures. The repeats of one rule at one line of the source are one rewrite."""
+    description: str
+    source: str | None
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    """One set of wide nodes that was tried against noise, or one quantised file."""
+
+    nodes: int
+    cost: float
+    """Its share of the model: half by weights, and half by count. For a quantised file, by weights alone."""
+    ratio: float
+    bytes: int | None = None
+    options: str = ""
+
+
+@dataclass(frozen=True)
+class Verified:
+    """The written file on data that the search did not see."""
+
+    on: Literal["held out", "nudged"]
+    copies: int
+    ratio: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantized:
+    """How onnxruntime's quantisers wrote the file."""
+
+    scheme: Literal["static", "dynamic", "blocks"]
+    options: str = ""
+    share: float = 0.0
+    """Of the original's float weights, those that are integers now."""
+    excluded: tuple[str, ...] = ()
+    """The layers in `keep` that the search left out, with the most harm for each byte first."""
+    eight_bit: tuple[str, ...] = ()
+    """The layers of an int4 model that have 8 bits."""
+    repaired: bool = False
+    """If so, `ratio_before` is that of the quantised model that was given."""
+    seconds_before: float | None = None
+    seconds_after: float | None = None
+    """For one batch in a default session: of the float original, and of the file."""
+    script: str = ""
+    """Python that writes the same model again."""
+
+    @property
+    def is_token(self) -> bool:
+        return self.share < TOKEN_SHARE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fix:
+    format: int = FORMAT
+    path: str | None = None
+    """The model that was written, or None if nothing meets the tolerance."""
+    precision: str
+    wide: str
+    keep: tuple[str, ...] = ()
+    """Every node that stays wide, by its name in the written file."""
+    required: tuple[str, ...] = ()
+    """Those among them that have no narrow form, or none that onnxruntime can run."""
+    rewrites: tuple[Rewrite, ...] = ()
+    narrow_io: tuple[str, ...] = ()
+    evaluations: int = 0
+    finished: bool = True
+    """False if the search was stopped, so that a smaller set may pass too."""
+    ratio_before: float = 0.0
+    ratio_after: float | None = None
+    """The error over the tolerance: with no node kept, and of the written file."""
+    unseen: Verified | None = None
+    curve: tuple[Tradeoff, ...] = ()
+    """Set if noise had to be bought down."""
+    bytes_before: int | None = None
+    bytes_after: int | None = None
+    notes: tuple[str, ...] = ()
+    doubt: Doubt | None = None
+    """Set if float64 is no truth to verify against."""
+    quantized: Quantized | None = None
+
+    def to_json(self) -> str:
+        return json.dumps(to_json(self), allow_nan=False)

@@ -1,1 +1,0 @@
-"""onnxruntime, one node or one graph at a time."""

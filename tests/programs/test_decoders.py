@@ -1,0 +1,176 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import bisect_prec
+from bisect_prec import analyze
+from tests.cli.test_bad_input import refused
+from tests.models import normal, parse, save
+from tests.programs.models import PAST, PROMPT, VOCABULARY, decoder, decoder_weights, greedy, in_a_session, next_logits
+
+DATA = {"input_ids": np.array([PROMPT])}
+
+
+def merged(model):
+    """As Optimum merges them: one branch for the prompt, and one for the tokens after it."""
+
+    def branch(prefix):
+        graph = onnx.compose.add_prefix_graph(model.graph, prefix, rename_inputs=False, rename_initializers=False)
+        for node in graph.node:
+            node.input[:] = [
+                name.removeprefix(prefix) if name.removeprefix(prefix) in outer else name for name in node.input
+            ]
+        return helper.make_graph(graph.node, prefix, [], graph.output)
+
+    outer = {each.name for each in (*model.graph.input, *model.graph.initializer)}
+    branches = {"then_branch": branch("cached/"), "else_branch": branch("first/")}
+    del model.graph.node[:]
+    model.graph.input.append(helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1]))
+    outputs = [output.name for output in model.graph.output]
+    model.graph.node.append(helper.make_node("If", ["use_cache_branch"], outputs, "choice", **branches))
+    return model
+
+
+def with_tokenizer(folder, words=None):
+    words = words or [f"w{token}" for token in range(VOCABULARY)]
+    model = {"type": "WordLevel", "vocab": {word: token for token, word in enumerate(words)}, "unk_token": words[0]}
+    text = json.dumps(
+        {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
+    )
+    (folder / "tokenizer.json").write_text(text)
+
+
+def damaged_pair(folder):
+    """A model whose head has other weights than its original's. Its files, the original's, and both weights."""
+    weights = decoder_weights()
+    other = weights | {"head": weights["head"] + normal(*weights["head"].shape, seed=6, scale=0.4)}
+    return save(folder, decoder(other), DATA), save(folder, decoder(weights), DATA, "original")[0], weights, other
+
+
+@pytest.mark.parametrize("form", [decoder, lambda w: decoder(w, head_size="D"), lambda w: merged(decoder(w))])
+def test_the_reference_chooses_the_tokens_of_a_model_without_a_cache(form):
+    weights = decoder_weights()
+    exact = greedy(weights, PROMPT, 8)
+    report = analyze(form(weights), DATA, decode=8, precision="float16")
+    assert (report.verdict, report.first_divergent_step) == ("pass", None)
+    assert [step.token for step in report.steps] == exact.argmax(1).tolist()
+    assert [step.margin for step in report.steps] == pytest.approx(np.diff(np.sort(exact))[:, -1])
+    assert not any("positions" in note for note in report.notes)
+
+
+def test_both_branches_of_a_merged_decoder_are_measured():
+    report = analyze(merged(decoder(decoder_weights())), DATA, decode=3, precision="float16")
+    assert report.by_name["first/logits"].l2 > 0 and report.by_name["cached/logits"].l2 > 0
+
+
+def test_a_merged_decoder_has_faults_in_both_branches_and_a_repro_of_one_step(cli, tmp_path, monkeypatch):
+    # The first two steps alone show only one of the faults.
+    monkeypatch.setattr("bisect_prec.analysis.steps.screening._LONG_STREAM", 0)
+    files = save(tmp_path, merged(decoder(decoder_weights(outlier=300))), DATA)
+    done = cli(*files, "--decode", 6, "--precision", "float16", "--repro", tmp_path / "repro")
+    assert done.code == 1 and "cached/square (Mul), step 1" in done.words and "first/square (Mul), step 0" in done.words
+    assert "repro.py shows the fault" in done.words and "--rewrite" not in done.words
+
+
+def test_each_padded_row_is_a_prompt():
+    weights, data = decoder_weights(), {"input_ids": [PROMPT, [0, 9, 4]], "attention_mask": [[1, 1, 1], [0, 1, 1]]}
+    report = analyze(decoder(weights), {name: np.array(x) for name, x in data.items()}, decode=4)
+    for sample, prompt in enumerate((PROMPT, [9, 4])):
+        tokens = [step.token for step in report.steps if step.sample == sample]
+        assert tokens == greedy(weights, prompt, 4).argmax(1).tolist()
+
+
+def test_both_sides_read_the_reference_tokens(tmp_path):
+    files, original, weights, other = damaged_pair(tmp_path)
+    exact = greedy(weights, PROMPT, 12)
+    tokens = exact.argmax(1)
+    got = np.array([next_logits(other, [*PROMPT, *tokens[:step]]) for step in range(12)])
+    p, q = (x - np.logaddexp.reduce(x, 1, keepdims=True) for x in (exact, got))
+    report = analyze(*files, decode=12, reference=original, metric="top1")
+    assert (report.verdict, report.culprit.node) == ("fail", "logits")
+    assert [step.subject_token for step in report.steps] == got.argmax(1).tolist()
+    assert report.first_divergent_step == (got.argmax(1) != tokens).argmax()
+    assert [step.kl for step in report.steps] == pytest.approx((np.exp(p) * (p - q)).sum(1), rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.parametrize(("lead", "change"), [(1e-5, "near tie"), (2.0, "damage")])
+def test_a_changed_token_is_a_near_tie_or_damage(lead, change, tmp_path):
+    weights = decoder_weights()
+    exact = next_logits(weights, PROMPT)
+    best, rival = exact.argmax(), exact.argmin()
+    weights["head"][:, rival] = weights["head"][:, best] * (1 - lead / exact[best])
+    swapped = weights | {"head": weights["head"].copy()}
+    swapped["head"][:, [best, rival]] = weights["head"][:, [rival, best]]
+    original, _ = save(tmp_path, decoder(weights), DATA)
+    (step,) = analyze(decoder(swapped), DATA, decode=1, reference=original).steps
+    assert (step.token, step.subject_token, step.change) == (best, rival, change)
+
+
+@pytest.mark.parametrize("rewrite", [False, True])
+def test_fix_cures_an_overflow_and_gives_a_float16_cache(rewrite, tmp_path):
+    weights = decoder_weights(outlier=300)
+    options = {"decode": 6, "precision": "float16"}
+    report = analyze(decoder(weights), DATA, **options)
+    assert (report.culprit.node, report.culprit.cause) == ("square", "overflow")
+    fix = bisect_prec.fix(decoder(weights), DATA, tmp_path / "m.onnx", rewrite=rewrite, narrow_io="past*", **options)
+    assert ("square" in fix.keep) != rewrite and {*PAST, "present.0.key"} < set(fix.narrow_io)
+    exact = greedy(weights, PROMPT, 6)
+    np.testing.assert_allclose(in_a_session(fix.path, PROMPT, exact.argmax(1), np.float16), exact, atol=0.1)
+
+
+def test_an_export_that_ignores_its_cache_for_positions_is_pointed_out():
+    model = decoder(decoder_weights())
+    model.graph.node[1].input[1] = "local"
+    restart = "g () => () { first = ReduceMin(position_ids) local = Sub(position_ids, first) }"
+    for node in reversed(parse(restart).graph.node):
+        model.graph.node.insert(0, node)
+    assert any("handles positions" in note for note in analyze(model, DATA, decode=4).notes)
+
+
+def test_without_decode_the_caches_start_empty(cli, tmp_path):
+    weights, saved = decoder_weights(), tmp_path / "reference.npz"
+    done = cli(*save(tmp_path, decoder(weights, head_size="D"), DATA), "--save-reference", saved)
+    assert done.code == 0 and "2 caches started empty" in done.words and "--decode" in done.words
+    np.testing.assert_allclose(np.load(saved)["logits"][0, -1], next_logits(weights, PROMPT))
+
+
+def test_prompts_are_read_and_shown_as_text(cli, tmp_path):
+    (model, _), original, weights, other = damaged_pair(tmp_path)
+    with_tokenizer(tmp_path)
+    tokens = greedy(weights, PROMPT, 12).argmax(1)
+    chosen = [next_logits(other, [*PROMPT, *tokens[:step]]).argmax() for step in range(12)]
+    text = " ".join(f"w{a}" if a == b else f"[w{a}→w{b}]" for a, b in zip(tokens, chosen, strict=True))
+    done = cli(model, "--prompt", "w3 w17 w5", "--prompt", "w9", "--decode", 12, "--reference", original)
+    assert "→" in text and f"Text 0 w3 w17 w5 {text} Text 1 w9" in done.words
+
+
+@pytest.mark.parametrize(
+    ("more_inputs", "flags", "words"),
+    [
+        (
+            ", float[B, S, 8] encoder_hidden_states",
+            "DATA --decode 2",
+            ["encoder_hidden_states", f"present.0.key={PAST[0]}"],
+        ),
+        (", float[B, 8] style", "DATA --decode 2", ["no rule for its input style", "--state"]),
+        ("", "--decode 2 --prompt a", ["tokenizer.json"]),
+        ("", "DATA --decode 2 --prompt a", ["either"]),
+        ("", "--decode 2", ["either"]),
+        ("", "--prompt a", ["Add --decode"]),
+        ("", "DATA --decode 2 --steps 2", ["Leave out --state and --steps"]),
+        ("", "DATA --decode 40", ["At step 30 of prompt 0", "float64"]),
+    ],
+)
+def test_bad_input(more_inputs, flags, words, cli, tmp_path):
+    model, data = save(tmp_path, decoder(decoder_weights(), more_inputs=more_inputs), DATA)
+    refused(cli(model, *(data if flag == "DATA" else flag for flag in flags.split())), *words)
+
+
+def test_a_broken_tokenizer_matters_only_to_a_prompt(cli, tmp_path):
+    model, data = save(tmp_path, decoder(decoder_weights()), DATA)
+    (tmp_path / "tokenizer.json").write_text("<html>")
+    refused(cli(model, "--decode", 2, "--prompt", "a"), "cannot be read")
+    assert cli(model, data, "--decode", 2).code == 0
