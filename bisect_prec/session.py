@@ -189,8 +189,8 @@ class Session:
 
     def _case_of(self, report: Report) -> Case:
         case = self.screening.case
-        for node in [node for node in case.model.nodes if case.emulation.inside(node) and node.name in report.opened]:
-            case = case.on(case.study.on(case.emulation.opened(case.model, node), case.judge))
+        for node in [node for node in case.model.nodes if case.oracle.inside(node) and node.name in report.opened]:
+            case = case.on(case.study.on(case.oracle.opened(case.model, node), case.judge))
         return case
 
     def cases(self) -> Iterator[Case]:

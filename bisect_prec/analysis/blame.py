@@ -62,7 +62,7 @@ def blame(
             return Investigation(
                 replace(report, probes=faults.probes, notes=(notes.on_wide_segment(segment.node, case),))
             )
-        case = case.on(case.study.on(case.emulation.opened(case.model, segment.node), case.judge))
+        case = case.on(case.study.on(case.oracle.opened(case.model, segment.node), case.judge))
         traced, opened = trace(case), (*report.opened, segment.node.name)
         report = replace(report, nodes=tuple(traced.nodes), first_crossing=traced.first_crossing, opened=opened)
         faults, shares, leader = _search(case, traced, others, fails, settings, with_shares, go_on)

@@ -25,6 +25,7 @@ from ..judge.judgement import Outcome
 from ..judge.scales import Scales, tail_of
 from ..programs.courses import Course
 from ..programs.stepped import SteppedRun
+from .oracles.oracle import Oracle
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Study:
     """Everything that does not depend on the batch."""
 
     backend: Backend
+    oracle: Oracle
     judge: Judge
     mask: str | None = None
     files: tuple[Path, ...] = ()
@@ -73,7 +75,7 @@ class Case:
     def __init__(self, study: Study, batch: Batch, progress: Progress = silent) -> None:
         self.study, self.batch, self.progress = study, batch, progress
         self.backend, self.model, self.emulation = study.backend, study.backend.model, study.backend.emulation
-        self.reference: Engine = self.emulation.truth
+        self.oracle, self.reference = study.oracle, study.oracle.engine
         self.format = self.backend.facts.format
         self.mask: Array | None = batch.feeds[study.mask] if study.mask else None
         self.scales = Scales()
@@ -105,7 +107,9 @@ class Case:
         def rule(node: Node) -> Engine:
             place = place_of(node, self.model)
             variant = variants.get(node.index, variants.get(place, plan.others))
-            return self.emulation.variant(Variant.EXACT if place > plan.until else variant)
+            if place > plan.until or Variant.EXACT in variant:
+                return self.reference
+            return self.emulation.variant(variant)
 
         return rule
 

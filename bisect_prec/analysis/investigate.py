@@ -93,7 +93,7 @@ def _verdict(fails: bool, undefined: str | None, has_gaps: bool) -> Verdict:
 
 def _unchecked(case: Case, name: str) -> str | None:
     unchecked, node = case.emulation.reference.unchecked, case.model.by_name.get(name)
-    inner = case.emulation.replaced(node).nodes if node and case.emulation.inside(node) else ()
+    inner = case.oracle.replaced(node).nodes if node and case.oracle.inside(node) else ()
     return next(filter(None, map(unchecked.get, [name, *(each.name for each in inner)])), None)
 
 

@@ -32,6 +32,7 @@ from ..reference.loading import import_user_code
 from ..reference.registry import has_trait
 from ..settings import Settings
 from .case import Study
+from .oracles.oracle import Oracle
 from .oracles.original import beside
 from .oracles.original.exposed import with_real_values
 
@@ -73,11 +74,14 @@ def prepare(model: Model, dataset: Dataset, settings: Settings, reference: Refer
     judged = [FLOAT32 if f is FLOAT64 and settings.truth is not None else f for f in (facts.format, facts.usual_format)]
     judge = choose_judge(model, settings, judged[0], judged[1], facts.on_grids)
     files = [*libraries, *(path for path in map(Path, settings.plugins) if path.suffix == ".py")]
+    oracle = Oracle(reference)
     if settings.reference:
         original = load_model(settings.reference, model.limits)
         check_opsets(original)
         with blaming_the_data():
-            subject = beside(subject, original, next(dataset.split(next(dataset.samples()), settings.batch_size)).feeds)
+            subject, oracle = beside(
+                subject, original, next(dataset.split(next(dataset.samples()), settings.batch_size)).feeds
+            )
         judge = replace(
             judge, outputs={n: rule for n, rule in judge.outputs.items() if n in subject.model.graph.outputs}
         )
@@ -89,7 +93,7 @@ def prepare(model: Model, dataset: Dataset, settings: Settings, reference: Refer
         deployment = Deployment.choose(settings.provider, settings.provider_options, level, libraries)
         name = f"a deployed {deployment.provider.removesuffix('ExecutionProvider')} session"
         subject = Deployed(model, subject.emulation, replace(facts, name=name, precision=None), deployment)
-    return Study(subject, judge, settings.mask, tuple(files))
+    return Study(subject, oracle, judge, settings.mask, tuple(files))
 
 
 def _check(model: Model, settings: Settings) -> None:

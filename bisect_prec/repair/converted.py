@@ -73,7 +73,7 @@ class Written:
 def write(widening: Widening, keep: Collection[str], path: Path) -> Written:
     case, narrow = widening.case, widening.case.emulation
     case.progress("Writing", 0, None)
-    stored = narrow.as_stored(case.model, frozenset(keep))
+    stored = case.oracle.as_stored(case.model, frozenset(keep))
     precision = Mixed(
         narrow.precision if stored.types is case.model.types else AsStored(stored), Uniform(narrow.wide), keep
     )

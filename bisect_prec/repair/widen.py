@@ -49,7 +49,7 @@ class Widening:
         if narrow.wide is not FLOAT64:
             return []
         wide = Emulated(narrow.reference, Uniform(FLOAT64))
-        case.attempt(lambda: case.start().finish(lambda node: narrow if narrow.inside(node) else wide))
+        case.attempt(lambda: case.start().finish(lambda node: narrow if case.oracle.inside(node) else wide))
         nodes = (node for node in self._floats if not node.is_size)
         return [node.name for node in nodes if node.name in wide.without_kernel or lacks(node, case.model, FLOAT64)]
 

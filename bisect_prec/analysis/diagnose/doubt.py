@@ -42,7 +42,7 @@ def doubt_of_the_weights(case: Case) -> Doubt | None:
     case.progress("Testing the weights", 0, None)
     model = case.model
     # Beside an original model, the reference reads that one's weights.
-    weights = {name: w for name, w in model.weights.items() if name not in case.emulation.original_weights}
+    weights = {name: w for name, w in model.weights.items() if name not in case.oracle.weights}
     stored = {name: fmt for name, w in weights.items() if (fmt := FLOAT_TYPES.get(w.elem_type, FLOAT64)) is not FLOAT64}
     if stored:
         narrowest = max(stored.values(), key=lambda fmt: fmt.unit_roundoff)

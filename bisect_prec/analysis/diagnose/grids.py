@@ -7,13 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from ...backends.emulated.engine import Emulated, Gridded
+from ...backends.emulated.engine import Gridded
 from ...base.numerics.formats import Array
 from ...base.numerics.grid import Unrounded, rounded_to_range
 from ...graph.evaluate import Iteration
 from ...graph.model import Node, Value
 from ...graph.roles import writes_codes
 from ...judge.judgement import Outcome
+from ..case import Case
 from ..locate.measure import quantization_of
 from ..oracles.original.engine import start_of
 from .finding import Coarse, Finding, Remedy
@@ -29,10 +30,10 @@ def quantization(at: Inquiry) -> Finding | None:
     grids = [grid for grid in at.case.emulation.grids(at.origin) if quantization_of(grid).sqnr < np.inf]
     if not grids:
         return None
-    baseline = at.run_on(_Tampered(at.case.emulation)).outputs
+    baseline = at.run_on(_Tampered(at.case)).outputs
 
     def effect(grid: Gridded, change: Change) -> Outcome:
-        return at.run_on(_Tampered(at.case.emulation, grid, change), baseline)
+        return at.run_on(_Tampered(at.case, grid, change), baseline)
 
     worst, alone = max(((grid, effect(grid, grid.grid.nearest)) for grid in grids), key=lambda pair: pair[1].size)
     if alone.size < at.effect.size / (2 * len(grids)) and not writes_codes(at.node):
@@ -109,17 +110,17 @@ def _mask_that_fits(values: Array) -> float | None:
 class _Tampered:
     """A node in float64 on its stored weights, with no grid but this change of one tensor."""
 
-    emulation: Emulated
+    case: Case
     gridded: Gridded | None = None
     change: Change = np.asarray
 
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
-        if inside := self.emulation.inside(node):
+        if inside := self.case.oracle.inside(node):
             return list(start_of(inside, inputs).finish(lambda _: self).values())
         gridded = self.gridded if self.gridded and self.gridded.node is node else None
         if gridded and not gridded.is_output:
             inputs = [self.change(x) if slot == gridded.slot else x for slot, x in enumerate(inputs)]
-        outputs = self.emulation.reference.run(node, inputs, iteration)
+        outputs = self.case.emulation.reference.run(node, inputs, iteration)
         if gridded and gridded.is_output and writes_codes(node):
             grid = gridded.grid
             outputs[0] = Unrounded.of(self.change(grid.real(outputs[0])) / grid.step, grid.zero_point)

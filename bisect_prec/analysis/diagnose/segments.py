@@ -19,10 +19,9 @@ _NO_FLOAT_LIMITS = Variant.NO_OVERFLOW | Variant.NO_UNDERFLOW | Variant.ALL_DIGI
 
 
 def segment(at: Inquiry) -> Finding | None:
-    emulation = at.case.emulation
-    if not (inside := emulation.inside(at.node)):
+    if not (inside := at.case.oracle.inside(at.node)):
         return None
-    original = emulation.replaced(at.node)
+    original = at.case.oracle.replaced(at.node)
     has_grids = any(is_quantized(node) or node.op in PACKED_WEIGHTS for node in inside.nodes)
     is_computed = at.is_cured_by(Variant.STORED)
     if is_computed and (not has_grids or at.is_cured_by(_NO_FLOAT_LIMITS)):
@@ -53,11 +52,13 @@ def _bias(at: Inquiry, stored: Array, exact: Array) -> Finding | None:
 
 
 def _weight(at: Inquiry, l2: float) -> Finding | None:
-    emulation, names = at.case.emulation, _weights(at)
+    names = _weights(at)
     if not names:
         return None
-    weight = widen(emulation.replaced(at.node).weights[names[-1]].read())
-    finer = at.run_on(emulation.original_with(at.node, {names[-1]: by_channel(weight)})) if weight.ndim > 1 else None
+    weight = widen(at.case.oracle.replaced(at.node).weights[names[-1]].read())
+    finer = (
+        at.run_on(at.case.oracle.with_weights(at.node, {names[-1]: by_channel(weight)})) if weight.ndim > 1 else None
+    )
     after = finer.l2 if finer and finer.size < at.effect.size / 2 else None
     largest, typical = float(np.abs(weight).max()), float(np.median(np.abs(weight)))
     remedies: list[Remedy] = ["finer_weights"] if after is not None else []
@@ -67,7 +68,7 @@ def _weight(at: Inquiry, l2: float) -> Finding | None:
 
 def _weights(at: Inquiry) -> list[str]:
     """The original's, from the smallest to the largest."""
-    original = at.case.emulation.replaced(at.node)
+    original = at.case.oracle.replaced(at.node)
     names = {name for node in original.nodes for name in node.inputs if name in original.weights}
     floats = (name for name in names if original.weights[name].elem_type in FLOAT_TYPES)
     return sorted(floats, key=lambda name: (math.prod(original.weights[name].shape), name))

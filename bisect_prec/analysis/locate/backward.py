@@ -178,7 +178,7 @@ class Backward:
         node, emulation = step.node, self._case.emulation
         if wanted is None:
             wanted = [slot for slot, name in enumerate(node.inputs) if name in (active or self._active)]
-        inside = emulation.inside(node)
+        inside = self._case.oracle.inside(node)
         if inside is None:
             return pullback_of(emulation.reference, node, step.inputs, step.outputs, wanted, step.iteration, self.dtype)
         varying = _downstream(inside.graph, (), {node.inputs[slot] for slot in wanted})

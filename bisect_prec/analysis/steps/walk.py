@@ -66,7 +66,9 @@ def walk(study: Study, courses: Iterable[Stepped], progress: Progress) -> Walk:
     found = Walk(study, courses=list(courses))
     emulation = study.backend.emulation
     # An original's weights take the place of the model's own, so those are not worth widening.
-    reference = Widened(emulation.truth, emulation.model) if emulation.truth is emulation.reference else emulation.truth
+    reference = study.oracle.engine
+    if reference is emulation.reference:
+        reference = Widened(reference, emulation.model)
     chunks = (
         chunk
         for sample, course in enumerate(found.courses)

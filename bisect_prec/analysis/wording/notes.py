@@ -64,7 +64,7 @@ def on_faults(faults: Faults) -> Iterator[str]:
 
 
 def on_wide_segment(segment: Node, case: Case) -> str:
-    nodes = case.emulation.replaced(segment).nodes
+    nodes = case.oracle.replaced(segment).nodes
     return (
         f"Too few tensors match to name a node. The error arises somewhere in the {counted(len(nodes), 'node')} from "
         f"{nodes[0].name} to {nodes[-1].name}. Run it without --reference to look inside."

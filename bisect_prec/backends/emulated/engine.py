@@ -1,7 +1,7 @@
 """A format emulated node by node: round what is read, run the float32 kernel, round what is written."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Literal, NamedTuple
@@ -13,7 +13,7 @@ from ...base.numerics.grid import Grid
 from ...errors import Unsupported
 from ...graph.convert import Precision
 from ...graph.evaluate import Engine, Iteration, Step
-from ...graph.model import Model, Node, Value, Weight
+from ...graph.model import Node, Value
 from ...graph.roles import is_quantized, is_random, quantizes_inside
 from ...graph.runtime.precision import Uniform
 from ...graph.runtime.rounded import RoundedKernels, to_codes
@@ -135,12 +135,8 @@ class Emulated(Ideal):
         """The operators with sums that still work in float32 inside."""
         self.risks: dict[str, Risk] = {}
         """The nodes of the trace that a float16 kernel would ruin."""
-        self.truth: Engine = reference
-        """What it is compared with."""
         self.without_kernel: dict[str, str] = {}
         """The nodes that onnxruntime cannot load, and why. They count as correctly rounded."""
-        self.original_weights: Mapping[str, Weight] = {}
-        """Where the reference reads other weights than the subject."""
         self._variants: dict[Variant, Engine] = {}
 
     def _compute(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
@@ -158,8 +154,9 @@ class Emulated(Ideal):
         return super()._compute(node, inputs, iteration)
 
     def variant(self, variant: Variant) -> Engine:
-        if variant is Variant.SUBJECT or Variant.EXACT in variant:
-            return self.truth if variant else self
+        """Any but EXACT, which is the oracle's."""
+        if variant is Variant.SUBJECT:
+            return self
         if variant not in self._variants:
             self._variants[variant] = self._engine_for(variant)
         return self._variants[variant]
@@ -236,26 +233,6 @@ class Emulated(Ideal):
         for slot, value in enumerate(() if operator and operator.moves else exact.outputs):
             if is_float(value) and isinstance(grid := self.precision.writes(node, slot), Grid):
                 yield Gridded(node.outputs[slot], value, grid, node, slot, True, "result")
-
-    def inside(self, node: Node) -> Model | None:
-        """The real nodes, if this one stands for several."""
-        return None
-
-    def replaced(self, node: Node) -> Model:
-        """What the original model has in the place of such a node."""
-        raise NotImplementedError
-
-    def original_with(self, segment: Node, weights: Mapping[str, Array]) -> Engine:
-        """The truth, with some weights of such a node changed."""
-        raise NotImplementedError
-
-    def opened(self, model: Model, segment: Node) -> Model:
-        """The model with the real nodes in the place of such a node."""
-        raise NotImplementedError
-
-    def as_stored(self, model: Model, wide: frozenset[str] = frozenset()) -> Model:
-        """The model, or a piece of it, as a file can hold it. The `wide` nodes are to keep all their digits."""
-        return model
 
 
 def _has_long_sums(node: Node) -> bool:

@@ -95,7 +95,7 @@ def _write(piece: Piece, case: Case, judge: Judge, folder: Path, culprit: Culpri
     model, alone, deployment = _standalone(piece, case), case_of(piece, case, judge), case.backend.deployment
     exported = export(model)
     top = culprit and case.model.by_name[culprit.node].top
-    blamed = inside.by_name if top and (inside := case.emulation.inside(top)) else [top and top.name]
+    blamed = inside.by_name if top and (inside := case.oracle.inside(top)) else [top and top.name]
     for node in exported.proto.graph.node:
         if culprit and node.name in blamed:
             node.doc_string = f"bisect-prec: {culprit.node}, {culprit.cause}. {culprit.evidence} {culprit.remedy}"
@@ -133,7 +133,7 @@ def _standalone(piece: Piece, case: Case) -> Model:
     if sequences := [name for name, value in piece.feeds.items() if not isinstance(value, np.ndarray)]:
         raise InputError(f"{sequences[0]} is a sequence or a map, which inputs.npz cannot hold. Cut at other nodes.")
     outputs = case_of(piece, case, case.study.judge).expected
-    model = with_interface(case.emulation.as_stored(piece.model(case.model)), piece.feeds | outputs)
+    model = with_interface(case.oracle.as_stored(piece.model(case.model)), piece.feeds | outputs)
     if "optimizers" in case.backend.can:
         return model
     precision = case.emulation.precision

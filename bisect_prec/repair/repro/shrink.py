@@ -140,11 +140,7 @@ def _sliceable(piece: Piece, case: Case) -> Values:
         for name, value in weights.items()
         if value.size > _SMALL_WEIGHT or (is_float(value) and lengths.intersection(value.shape))
     }
-    return {
-        name: value
-        for name, value in arrays.items()
-        if name not in sizes and name not in case.emulation.original_weights
-    }
+    return {name: value for name, value in arrays.items() if name not in sizes and name not in case.oracle.weights}
 
 
 def slice_values(values: Values, accepts: Callable[[Values], bool]) -> Values:

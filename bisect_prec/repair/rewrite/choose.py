@@ -49,7 +49,7 @@ def rewritten(
     case: Case, faults: Sequence[Finding], others: Callable[[], Iterable[Case]]
 ) -> tuple[Model, tuple[Rewrite, ...]]:
     """The model, still in its own types, without the faults that a rule cures. `others` gives all the batches."""
-    if any(case.emulation.inside(node) for node in case.model.nodes):
+    if any(case.oracle.inside(node) for node in case.model.nodes):
         return case.model, ()
     data = _Data(case, others)
     model, rewrites = _apply_rules(data, faults, lambda model: True)

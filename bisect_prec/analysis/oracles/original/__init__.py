@@ -14,9 +14,10 @@ from ....graph.runtime.kernels import Kernels
 from ....reference.engine import Reference
 from .engine import Paired
 from .match import match
+from .oracle import Original
 
 
-def beside(subject: Backend, original: Model, feeds: Values) -> Backend:
+def beside(subject: Backend, original: Model, feeds: Values) -> tuple[Backend, Original]:
     ours = subject.emulation.reference
     theirs = Reference(Kernels(original, ours.kernels.libraries), ours.seed)
     theirs.unchecked = ours.unchecked
@@ -28,4 +29,5 @@ def beside(subject: Backend, original: Model, feeds: Values) -> Backend:
     if missing := [name for name in subject.model.graph.outputs if name not in pairing.model.graph.outputs]:
         caveats.append(f"Not compared, as the reference model has no such output: {listed(missing)}.")
     emulation = Paired(subject.emulation, theirs, pairing)
-    return Backend(pairing.model, emulation, replace(subject.facts, caveats=tuple(caveats)), subject.deployment)
+    backend = Backend(pairing.model, emulation, replace(subject.facts, caveats=tuple(caveats)), subject.deployment)
+    return backend, Original(engine=emulation.truth, weights=pairing.weights, pairing=pairing)
