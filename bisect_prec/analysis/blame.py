@@ -18,9 +18,11 @@ from ..report.grouping import group_nodes
 from ..settings import Settings
 from .case import Case
 from .diagnose.causes import diagnose
+from .diagnose.causes.quantization import Coarse
+from .diagnose.causes.segment import Unopened
 from .diagnose.faults import Fault, Faults, GoOn, Kind, find_faults
-from .diagnose.finding import Coarse, Finding, Fusion, Unopened
-from .diagnose.fusions import diagnose_session
+from .diagnose.finding import Finding
+from .diagnose.fusions import Fusion, diagnose_session
 from .locate.screen import Placed, Screening
 from .locate.shares import Shares, shares_of
 from .locate.trace import Trace, trace

@@ -14,18 +14,8 @@ from ..errors import InputError
 FORMAT = 1
 
 Verdict = Literal["pass", "fail", "inconclusive"]
-Cause = Literal[
-    "overflow",
-    "underflow",
-    "quantization",
-    "kernel",
-    "discontinuity",
-    "cancellation",
-    "absorption",
-    "representation",
-    "amplification",
-    "accumulation",
-]
+Cause = str
+"""Such as "overflow". docs/method.md lists them."""
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,8 @@ python -m tests.benchmarks.diagnosis [SEEDS]
 
 import sys
 from collections import Counter
-from typing import get_args
 
 from bisect_prec import analyze
-from bisect_prec.report import Cause
 from tests.analysis.diagnose.families import FAMILIES, NOISY, draw
 from tests.benchmarks.measure import show
 
@@ -61,7 +59,7 @@ def main(seeds=7):
                         count("One fault, right and no others", is_exact)
 
     print(f"{'Cause':16}{'Graphs':>7}{'Precision':>11}{'Recall':>8}")
-    for cause in get_args(Cause):
+    for cause in planted:
         precision, recall = right[cause] / max(named[cause], 1), right[cause] / planted[cause]
         print(f"{cause:16}{planted[cause]:7}{precision:11.0%}{recall:8.0%}")
     for what, results in tallies.items():

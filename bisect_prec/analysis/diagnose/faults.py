@@ -12,8 +12,10 @@ from ..case import AS_SUBJECT, Case, Plan
 from ..locate.bisect import Prober
 from ..locate.trace import Trace
 from .causes import diagnose
-from .cure import Cure, cure_for, kind_of, repeats_of
-from .finding import Coarse, Finding, Flipped, Lost, Unopened
+from .causes.discontinuity import Flipped
+from .causes.segment import Unopened
+from .cure import Cure
+from .finding import Finding
 from .fusions import diagnose_session
 from .inquiry import judged_plainly
 
@@ -163,8 +165,8 @@ class _Search:
 
     def _add(self, case: Case, finding: Finding) -> bool:
         """False if it only shows that an earlier fault needs a wider cure."""
-        cure, faults = cure_for(finding, case.model, self._results), [f for k in self._kinds.values() for f in k.faults]
-        if same := next((fault for fault in reversed(faults) if _continues(finding, fault, case)), None):
+        cure, faults = finding.cure(case.model, self._results), [f for k in self._kinds.values() for f in k.faults]
+        if same := next((f for f in reversed(faults) if finding.continues(f.finding, f.cure, case.model)), None):
             if all(nodes <= same.cure.get(variant, set()) for variant, nodes in cure.items()):
                 cure = {Variant.EXACT: {finding.node}}
             elif (
@@ -175,7 +177,7 @@ class _Search:
             for variant, nodes in cure.items():
                 same.cure[variant] = same.cure.get(variant, set()) | nodes
             return False
-        key = kind_of(finding, self._results)
+        key = finding.kind(self._results)
         if key not in self._kinds:
             self.found.kinds.append(self._kinds.setdefault(key, Kind([])))
         self._kinds[key].faults.append(Fault(finding, cure))
@@ -183,9 +185,9 @@ class _Search:
 
     def _add_repeats(self, case: Case, finding: Finding) -> bool:
         """Dozens of layers may overflow at one line."""
-        kind, cured = self._kinds[kind_of(finding, self._results)], dict(self.found.plan().variants)
-        repeats = [each for each in repeats_of(finding, case.model, self._results) if each.node.index not in cured]
-        kind.faults += [Fault(each, cure_for(each, case.model, self._results), False) for each in repeats]
+        kind, cured = self._kinds[finding.kind(self._results)], dict(self.found.plan().variants)
+        repeats = [each for each in finding.repeats(case.model, self._results) if each.node.index not in cured]
+        kind.faults += [Fault(each, each.cure(case.model, self._results), False) for each in repeats]
         return bool(repeats)
 
     def _without_harmless_repeats(self, case: Case, noise: Outcome) -> Outcome:
@@ -206,25 +208,3 @@ class _Search:
         for kind in self.found.kinds:
             kind.faults = [fault for fault in kind.faults if id(fault) not in harmless]
         return left
-
-
-def _continues(finding: Finding, fault: Fault, case: Case) -> bool:
-    """A cure moves a rounding on to the readers, and several roundings can meet one magnifier."""
-    earlier, lost = fault.finding, finding.evidence
-    cured = {node for nodes in fault.cure.values() for node in nodes}
-    is_range = [earlier.is_of_range, finding.is_of_range]
-    if isinstance(lost, Lost) and lost.role == "input" and lost.tensor not in case.model.graph.inputs:
-        is_moved = case.model.producer.get(lost.tensor, earlier.node) in cured or finding.node.top is earlier.node.top
-        if is_moved and (finding.cause == earlier.cause or not any(is_range)):
-            return True
-    if (
-        isinstance(lost, Coarse)
-        and isinstance(first := earlier.evidence, Coarse)
-        and lost.fit.tensor == first.fit.tensor
-    ):
-        return True  # every reader of a tensor meets the same grid
-    if any(is_range) or "quantization" in (finding.cause, earlier.cause):
-        return finding.node is earlier.node and finding.cause == earlier.cause
-    if finding.cause == earlier.cause == "amplification" and not earlier.magnifier:
-        return earlier.node.top in case.model.ancestors(finding.node.top.outputs)  # one chaotic stretch
-    return finding.node in cured or (finding.shown_by or finding.node) is (earlier.shown_by or earlier.node)

@@ -1,22 +1,16 @@
-"""What a diagnosis found, as data. `wording/` makes sentences of it, and `repair/` acts on it."""
+"""What a diagnosis found. Each cause brings its own kind of evidence, which knows its sentence and its cure."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from ...backends.emulated.inside import Inner
+from ...backends.emulated.engine import Variant
 from ...base.numerics.formats import Format
-from ...errors import NodeError
 from ...graph.evaluate import Iteration
-from ...graph.model import Node
-from ...report import Cause, Quantization
-
-Remedy = Literal[
-    "widen", "widen_path", "scale_down", "scale_up", "fit_mask", "raise_constant", "log_domain", "normalise_first",
-    "recalibrate", "split_scales", "finer_weights", "leave_in_float", "other_operators", "report", "sum_in_stages",
-    "integers", "accept_ties", "subtract_first", "small_terms_first", "shift", "reformulate", "convert_again",
-    "loosen", "widen_leaders", "disable_optimizers", "lower_optimization", "smaller_mask", "single_rows", "more_bits",
-    "float_activations", "widen_kernel", "no_tf32", "reduce_range",
-]  # fmt: skip
+from ...graph.model import Model, Node
+from ...report import Cause
+from .cure import Cure, Results, path_to, site_of
 
 
 class Magnifier(NamedTuple):
@@ -37,135 +31,34 @@ class Changed(NamedTuple):
     operands: tuple[tuple[float, float], ...] = ()
 
 
-class Lost(NamedTuple):
-    """A value that the format cannot hold."""
+class Evidence(ABC):
+    """The numbers that show a cause. The defaults suit one that loses digits."""
 
-    role: Literal["weight", "input", "result"]
-    tensor: str
-    value: float
-    becomes: float
-    operands: tuple[float, ...] = ()
-    """For the result of an elementwise operator."""
-    by_converter: bool = False
-    then: Changed | NodeError | None = None
+    is_local: ClassVar[bool] = False
+    """Whether the fault ends at its node. Lost digits do not: a cure moves the rounding on to the readers."""
 
+    @abstractmethod
+    def sentence(self, finding: "Finding") -> str: ...
 
-class Inside(NamedTuple):
-    """A kernel that works in 16 bits, beside one that works in float32."""
+    @property
+    def shown_by(self) -> Node | None:
+        """The node at which the harm shows, if the evidence names one."""
+        return None
 
-    beyond: Inner | None
-    got: float
-    ideal: float
+    def cure(self, finding: "Finding", model: Model, results: Results) -> Cure:
+        """Lifts only the limit that was hit. Keeping the nodes wide would also hide another fault among them."""
+        return {Variant.ALL_DIGITS: path_to(finding.shown_by, finding.node, model)}
 
+    def repeats(self, finding: "Finding", model: Model, results: Results) -> Iterator["Finding"]:
+        """The other nodes of its line that show the same fault without a run."""
+        return iter(())
 
-class Squared(NamedTuple):
-    """A value whose square the kernel cannot hold."""
-
-    value: float
-
-
-class Miss(NamedTuple):
-    """A kernel's result beside the correctly rounded one."""
-
-    got: Any
-    ideal: Any
-    ulps: float | None = None
-    terms: int = 0
-    """Set if a long sum explains it."""
-
-
-class Absorbed(NamedTuple):
-    small: float
-    large: float
-
-
-class Flipped(NamedTuple):
-    flip: Changed | None
-    raised: NodeError | None
-
-
-class Grown(NamedTuple):
-    roundings: float
-    """How many roundings of the outputs the effect is worth."""
-
-
-class Coarse(NamedTuple):
-    """The grid that does the harm."""
-
-    fit: Quantization
-    role: Literal["weight", "input", "result"]
-    typical: float
-    before: float
-    after: float | None
-    """The outputs' error from this grid alone, and with the first remedy if one was seen to help."""
-    mask: float | None = None
-    """A mask constant that would fit."""
-    row: int | None = None
-    """The row of the batch that stretches a shared scale."""
-    is_requested: bool = False
-
-
-class CoarseWeight(NamedTuple):
-    """A weight of the original that was stored on a grid."""
-
-    tensor: str
-    largest: float
-    typical: float
-    l2: float
-    """Of the node's result."""
-    before: float
-    after: float | None
-
-
-class Biased(NamedTuple):
-    """What a layer gives for an input of zeros."""
-
-    tensor: str
-    got: float
-    right: float
-
-
-class Replaced(NamedTuple):
-    """A segment that differs from its original even in float64."""
-
-    l2: float
-    nodes: tuple[str, ...]
-
-
-class Unopened(NamedTuple):
-    """A segment that must be opened for a diagnosis or, if it is `too_wide`, allows none."""
-
-    too_wide: bool
-
-
-class Ordinary(NamedTuple):
-    """Only one rounding among many."""
-
-
-class Fusion(NamedTuple):
-    deployed: float | NodeError
-    node_by_node: float
-    """The prefix's error over its tolerance."""
-    optimizers: tuple[str, ...]
-
-
-Evidence = (
-    Lost
-    | Squared
-    | Inside
-    | Miss
-    | NodeError
-    | Coarse
-    | CoarseWeight
-    | Biased
-    | Absorbed
-    | Flipped
-    | Grown
-    | Replaced
-    | Unopened
-    | Ordinary
-    | Fusion
-)
+    def continues(self, finding: "Finding", earlier: "Finding", cured: set[Node], model: Model) -> bool:
+        """Whether it only shows that the cure of the earlier finding must be wider than the `cured` nodes."""
+        if any(each.is_of_range or each.evidence.is_local for each in (finding, earlier)):
+            return finding.node is earlier.node and finding.cause == earlier.cause
+        # Several roundings can meet one magnifier.
+        return finding.node in cured or (finding.shown_by or finding.node) is (earlier.shown_by or earlier.node)
 
 
 @dataclass(frozen=True)
@@ -174,7 +67,8 @@ class Finding:
     node: Node
     format: Format
     evidence: Evidence
-    remedies: tuple[Remedy, ...]
+    remedies: tuple[str, ...]
+    """Alternatives, the best first, each a clause such as "scale these values down"."""
     magnifier: Magnifier | None = None
     iteration: Iteration = ()
     is_fault: bool = True
@@ -189,8 +83,17 @@ class Finding:
     @property
     def shown_by(self) -> Node | None:
         """The later node that turns this one's error into the failure."""
-        later: Any = self.magnifier
-        match self.evidence:
-            case Lost(then=Changed() as later) | Flipped(flip=Changed() as later):
-                pass
-        return later.node if later and later.node is not self.node else None
+        later = self.evidence.shown_by or (self.magnifier.node if self.magnifier else None)
+        return None if later is self.node else later
+
+    def kind(self, results: Results) -> Hashable:
+        return self.cause, site_of(results[self.node.name])
+
+    def cure(self, model: Model, results: Results) -> Cure:
+        return self.evidence.cure(self, model, results)
+
+    def repeats(self, model: Model, results: Results) -> Iterator["Finding"]:
+        return self.evidence.repeats(self, model, results)
+
+    def continues(self, earlier: "Finding", cure: Cure, model: Model) -> bool:
+        return self.evidence.continues(self, earlier, {node for nodes in cure.values() for node in nodes}, model)

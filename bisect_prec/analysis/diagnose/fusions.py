@@ -1,16 +1,36 @@
 """The cause of a failure in a deployed session: the format, or something that the optimiser did."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from ...base.phrases import number, percent
 from ...base.search.boundary import find_boundary
 from ...base.search.subset import minimize
-from ...errors import CannotProbe
+from ...errors import CannotProbe, NodeError
 from ...graph.model import Node
 from ..case import IN_FLOAT64
 from ..locate.bisect import Prober
+from ..wording.causes import NO_TF32, REPORT_IT
 from .causes import diagnose
-from .finding import Finding, Fusion, Remedy
+from .causes.kernel import OfTheKernel
+from .finding import Finding
+
+
+@dataclass(frozen=True)
+class Fusion(OfTheKernel):
+    deployed: float | NodeError
+    node_by_node: float
+    """The prefix's error over its tolerance."""
+    optimizers: tuple[str, ...]
+
+    def sentence(self, finding: Finding) -> str:
+        became = f"{finding.node.op} becomes {finding.fused_into}, and the" if finding.fused_into else "The"
+        if isinstance(self.deployed, NodeError):
+            result = f"raises ({self.deployed.reason})"
+        else:
+            result = f"is {number(self.deployed, 2)} times over the tolerance"
+        alone = f"Node by node, it uses {percent(self.node_by_node)} of the tolerance."
+        return f"{became} prefix that ends here {result}. {alone}"
 
 
 def diagnose_session(prober: Prober, node: Node) -> Finding:
@@ -38,7 +58,10 @@ def diagnose_session(prober: Prober, node: Node) -> Finding:
 
     names, is_tf32 = list(subject.optimizers), subject.deployment.uses_tf32 and passes_without((), use_tf32="0")
     cure = minimize(names, passes_without) if not is_tf32 and passes_without(names) else []
-    remedies: tuple[Remedy, ...] = ("disable_optimizers",) if cure else ("lower_optimization", "report")
-    remedies = ("no_tf32",) if is_tf32 else remedies
+    remedies: tuple[str, ...] = ("lower --opt-level, change the provider's precision options", REPORT_IT)
+    if is_tf32:
+        remedies = (NO_TF32,)
+    elif cure:
+        remedies = (f"create the session with disabled_optimizers={list(cure)}, which cures it",)
     evidence = Fusion(probe.raised or probe.ratio, here.ratio, tuple(cure))
     return Finding("kernel", node, case.format, evidence, remedies, fused_into=fused)

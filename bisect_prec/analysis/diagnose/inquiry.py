@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from ...backends.emulated.engine import Rounding, Variant
+from ...base import thresholds
 from ...base.numerics.error import unravel
 from ...base.numerics.formats import TF32, Array, Format, is_float
 from ...graph.evaluate import Engine, Step
@@ -15,13 +16,10 @@ from ...judge.soundness import Limits
 from ...report import Cause
 from ..case import Case
 from ..locate.bisect import Prober
-from .finding import Evidence, Finding, Magnifier, Remedy
+from ..wording.causes import NO_TF32
+from .finding import Evidence, Finding, Magnifier
 from .ripple import Pinned, Pins, follow
 from .sensitivity import Passage, Sensitivity, Target
-
-# In roundings of the outputs. A whole sound network stays under the first, and one node of it under the second.
-_BROKEN, _ORDINARY = Limits(64, 320), 16
-_GRID_ROUNDOFF = 2.0**-8
 
 
 class Inquiry:
@@ -49,10 +47,10 @@ class Inquiry:
         assert self.ripple.origin
         return self.ripple.origin
 
-    def found(self, cause: Cause, evidence: Evidence, *remedies: Remedy, magnified: bool = False) -> Finding:
+    def found(self, cause: Cause, evidence: Evidence, *remedies: str, magnified: bool = False) -> Finding:
         magnifier = self.magnifier if magnified else None
         if self.format is TF32:
-            remedies = ("no_tf32", *(remedy for remedy in remedies if not remedy.startswith("widen")))
+            remedies = (NO_TF32, *(remedy for remedy in remedies if remedy != NO_TF32))
         iteration = self.ripple.origin.iteration if self.ripple.origin else ()
         return Finding(cause, self.node, self.format, evidence, remedies, magnifier, iteration)
 
@@ -61,12 +59,12 @@ class Inquiry:
         if variant not in self._cures:
             self.case.progress("Finding the cause", len(self._cures), None)
             outcome = self.case.run(self._plan.but([self.node], variant), self._start, self.ripple.baseline)
-            self._cures[variant] = self._is_cure(outcome)
+            self._cures[variant] = self.is_cure(outcome)
         return self._cures[variant]
 
     def is_cured_by_pinning(self, pins: Pins) -> bool:
         rule, start = self.case.rule(self._plan), self._start.copy()
-        return self._is_cure(
+        return self.is_cure(
             self.case.attempt(lambda: start.finish(lambda n: Pinned(rule(n), pins)), self.ripple.baseline)
         )
 
@@ -79,8 +77,8 @@ class Inquiry:
             lambda: start.finish(lambda n: engine if n is self.node else rest(n)), baseline or self.ripple.baseline
         )
 
-    def _is_cure(self, outcome: Outcome) -> bool:
-        return outcome.size < self.effect.size / 2
+    def is_cure(self, outcome: Outcome) -> bool:
+        return outcome.size < thresholds.CURED * self.effect.size
 
     def rerun(self, variant: Variant, inputs: list[Value] | None = None) -> list[Value] | None:
         """The node alone. None if the operator refuses these inputs."""
@@ -104,7 +102,7 @@ class Inquiry:
         """The effect, over that of one rounding of the outputs, as the judge sees both."""
         baseline, step = self.ripple.baseline, 1 + roundoff_of(self.case)
         once = self.case.assess({name: x * step if is_float(x) else x for name, x in baseline.items()}, baseline)
-        return self.effect.ratio / once.ratio if once.ratio else _BROKEN.whole * self._plainly.ratio
+        return self.effect.ratio / once.ratio if once.ratio else thresholds.BROKEN_WHOLE * self._plainly.ratio
 
     @cached_property
     def _plainly(self) -> Outcome:
@@ -113,8 +111,10 @@ class Inquiry:
     @property
     def stands_out(self) -> bool:
         """Whether it is a fault: it breaks the outputs alone, or is far from ordinary and most of the error."""
-        is_most = self.effect.l2**2 >= self.whole.l2**2 / 2
-        return self.effect.fails and (self._plainly.fails or (is_most and self.size_in_roundings >= _ORDINARY))
+        is_most = self.effect.l2**2 >= thresholds.MOST_OF_THE_ERROR * self.whole.l2**2
+        return self.effect.fails and (
+            self._plainly.fails or (is_most and self.size_in_roundings >= thresholds.ORDINARY_NODE)
+        )
 
     @cached_property
     def reads_are_guilty(self) -> bool:
@@ -165,7 +165,7 @@ class Inquiry:
 
 def roundoff_of(case: Case) -> float:
     facts = case.backend.facts
-    return _GRID_ROUNDOFF if facts.on_grids else facts.usual_format.unit_roundoff
+    return thresholds.GRID_ROUNDOFF if facts.on_grids else facts.usual_format.unit_roundoff
 
 
 def judged_plainly(case: Case, outcome: Outcome, baseline: Values | None = None) -> Outcome:
@@ -173,7 +173,10 @@ def judged_plainly(case: Case, outcome: Outcome, baseline: Values | None = None)
     if outcome.outputs is None:
         return outcome
     unit = roundoff_of(case)
-    limits = Limits(min(_BROKEN.whole * unit, 0.5), min(_BROKEN.part * unit, 0.75))
+    limits = Limits(
+        min(thresholds.BROKEN_WHOLE * unit, thresholds.BROKEN_WHOLE_AT_MOST),
+        min(thresholds.BROKEN_PART * unit, thresholds.BROKEN_PART_AT_MOST),
+    )
     return case.judge.plain(limits, case.target).outcome(
         outcome.outputs, case.target._replace(values=baseline or case.expected)
     )

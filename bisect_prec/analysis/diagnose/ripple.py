@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ...base import thresholds
 from ...base.numerics.error import are_real, as_tensor, deviation, distances, same_memory, unravel
 from ...base.numerics.formats import Array, is_float
 from ...base.numerics.sizes import typical_size
@@ -86,7 +87,11 @@ def _record(ripple: Ripple, old: Step, new: Step, infinite: set[str], reference:
                 for a, b in zip(new.inputs, old.inputs, strict=True)
             ]
             halfway, change = reference.run(node, inputs, old.iteration)[slot], distances(got, exact)
-            jumped = (change == change.max(initial=0)) & (abs(2 * halfway - got - exact) > 0.9 * change) & (change > 0)
+            jumped = (
+                (change == change.max(initial=0))
+                & (abs(2 * halfway - got - exact) > thresholds.JUMP_OFF_CENTRE * change)
+                & (change > 0)
+            )
             flip = _changed(old, new, slot, jumped)
         if flip and not is_quantized(node):
             ripple.flips.setdefault(node, flip)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...base import thresholds
 from ...base.numerics.error import unravel
 from ...base.numerics.formats import Array, is_float
 from ...graph.evaluate import Iteration, Rule, Run, Step
@@ -68,14 +69,18 @@ class Sensitivity:
         Only the sensitivity between the origin's and the judge's counts. So a side path does not, and neither
         does an output that is near zero by chance, whose error is worth few `roundings`.
         """
-        top = max(own.after, own.before * with_origin)
+        top = max(own.after, own.before) if with_origin else own.after
         floor = max(top / roundings, (self._later or [own])[0].after, 1e-300)
 
         def gain(passage: Passage) -> float:
             return min(passage.before, top) / max(passage.after, floor)
 
-        path = [*[own] * with_origin, *reversed(self._later)]
-        return next((passage.magnifier for passage in path if gain(passage) > (top / floor) ** 0.4), None)
+        path = self._later[::-1]
+        if with_origin:
+            path.insert(0, own)
+        return next(
+            (passage.magnifier for passage in path if gain(passage) > (top / floor) ** thresholds.MAGNIFIER_GAIN), None
+        )
 
 
 def _seed(backward: Backward, values: Sequence[Value], index: tuple[int, ...]) -> None:

@@ -8,7 +8,8 @@ from itertools import chain
 from typing import NamedTuple
 
 from ...analysis.case import Case
-from ...analysis.diagnose.finding import Finding, Lost
+from ...analysis.diagnose.finding import Finding
+from ...analysis.diagnose.lost import Lost
 from ...base.numerics.error import finite_range
 from ...base.numerics.formats import is_float
 from ...base.phrases import counted
