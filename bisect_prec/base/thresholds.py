@@ -24,6 +24,81 @@ MOST_OF_THE_ERROR = 0.5
 GRID_ROUNDOFF = 2.0**-8
 """One rounding of a quantised model: half a step of an 8-bit grid, for a value at the grid's end."""
 
+# The search for faults
+
+MORE_THAN_NOISE = 1.5
+"""Two draws of the same noise differ by less than this factor."""
+FAULT_BEGINS = 0.1
+FAULT_LEADS = 0.5
+"""Noise can fail a tight tolerance long before a fault, so the search also looks for these shares of the error."""
+LONG_PATH = 8
+"""Once a cure has grown past this many nodes, all that feed its magnifier are cured at once, which saves rounds."""
+OPTIMIZER_CURED = 0.1
+"""Turning optimisers off redraws all the noise, so it is a cure only if this share of the error is left."""
+
+# Shares
+
+UNEXPLAINED = 0.5
+"""The linear picture holds while the nodes account for the error to within this share."""
+EFFECT_OVER_WHOLE = 4
+"""Others can cancel some of a node's effect. One that is this many times the whole error comes from the cut."""
+NEAR_THE_REFERENCE = 0.1
+"""Up to this relative error, the reference's magnitudes say what one rounding of the subject is."""
+
+# Rows
+
+ROW_UNCHANGED = 1e-9
+"""Far above float64's noise, and low enough to see one row's share of a mean over a million."""
+ROW_UNCHANGED_IN_FLOAT32 = 1e-4
+"""Above float32's noise, for a reference with operators that only onnxruntime has."""
+
+# Doubt about the reference
+
+TYPED_BY_HAND = 4096
+"""Constants are typed by people in small tensors. The values of one with more elements were computed."""
+ROUND_BUT_FOR = 0.01
+"""A large tensor is an exact table if all but this share of it are round numbers."""
+
+# Beside an original model
+
+SAME_TENSOR = 0.01
+"""Two float64 tensors within this relative distance may be one, after its weights were rounded to 8 bits or more."""
+
+# Beside another implementation
+
+KERNELS_DIFFER = 8
+"""Sound float32 kernels differ from each other by a few times in their error."""
+TRIAL_SLACK = 3
+"""A few trials see less than the worst case."""
+USUAL_KERNEL = 8
+"""In roundings. A float32 kernel rounds several times inside, where one for a narrow format works in float32."""
+POOR_KERNEL = 16
+POOR_NARROW_KERNEL = 4
+"""A fast approximation is up to this many times worse than the usual kernel. Beyond that, the logic differs."""
+ALIKE_TERMS = 1 / 32
+"""In a sum of terms that are alike, this share of the roundings goes one way."""
+COARSEST_STEP = 0.25
+"""A trial grid keeps at least two bits of each value."""
+EXACT_UP_TO = 256
+"""Whole numbers up to here are exact in every format, and may be exponents or masks."""
+RUINED = 0.25
+"""Where rounding alone gives this relative error, no digit is left to testify against the logic."""
+FEW_VALUES = 16
+"""Fewer different values than this can show a pattern by chance."""
+WIDESPREAD = 0.5
+"""A narrower format inside a kernel disturbs more than this share of the elements."""
+HIDDEN_FORMAT = 4
+"""Such a kernel may be this many times as far off as the exact operator between that format's roundings."""
+WRONG_ON_GRIDS = 0.1
+"""Codes that go either way at a tie stay under this relative L2 error."""
+SAME_VALUES = 100
+SAME_VALUES_AT_MOST = 1e-3
+"""Sorted values within this many roundings, and this relative error, are the same ones in another order."""
+SMOOTH_ERROR = 0.2
+"""The squared differences of neighbouring errors are twice their squares for noise, and near 0 for a wrong curve."""
+HARMLESS_LAYER = 0.1
+"""A layer whose own error is under this share of the tolerance is passed over."""
+
 # The causes
 
 MAGNIFIER_GAIN = 0.4

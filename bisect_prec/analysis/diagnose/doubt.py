@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...base import thresholds
 from ...base.numerics.formats import FLOAT32, FLOAT64, Array, Format, as_wider, is_float, memory_order
 from ...base.numerics.parallel import leading_parts, on_all_cores
 from ...graph.evaluate import Engine, Iteration, Run
@@ -20,9 +21,6 @@ from ...reference.registry import operator_of
 from ...report import Doubt
 from ..case import Case
 from ..locate.measure import element
-
-# Constants are typed by people in small tensors. The values of a larger one were computed.
-_TYPED_BY_HAND = 4096
 
 
 def instability(case: Case) -> Doubt | None:
@@ -101,8 +99,8 @@ def _shaken(values: Value, fmt: Format | None) -> Value:
     """The move depends on the magnitude alone, so constants that are meant to cancel still do."""
     if fmt is None or not is_float(values):
         return values
-    is_small = values.size <= _TYPED_BY_HAND
-    if not is_small and _is_round(values.flat[:: values.size // 997], fmt).mean() > 0.99:
+    is_small = values.size <= thresholds.TYPED_BY_HAND
+    if not is_small and _is_round(values.flat[:: values.size // 997], fmt).mean() > 1 - thresholds.ROUND_BUT_FOR:
         return values
     moved = np.empty_like(values, np.float64)
     source, target = (np.atleast_1d(x.transpose(memory_order(values))) for x in (values, moved))

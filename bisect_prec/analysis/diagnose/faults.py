@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ...backends.emulated.engine import Variant
+from ...base import thresholds
 from ...base.search.budget import Budget, OutOfBudget
 from ...graph.model import Node
 from ...judge.judgement import Outcome
@@ -21,10 +22,6 @@ from .inquiry import judged_plainly
 
 # The search may run about this many nodes for each probe of all its rounds, and at least a few rounds.
 _WORK, _LEAST_ROUNDS, _MOST_ROUNDS = 6000, 6, 60
-# A probe that is no worse than this many times the one before it adds only noise.
-_JUMP = 1.5
-# Once a cure has grown past this many nodes, all that feed its magnifier are cured at once.
-_LONG_PATH = 8
 
 GoOn = Callable[[Finding], bool]
 """Hears of each new fault, and says whether to cure it and look for more."""
@@ -99,7 +96,7 @@ def _by_harm(kinds: list[Kind]) -> Iterator[Kind]:
     sizes = {id(kind): max(harm.size for harm in kind.harm) for kind in kinds}
     while kinds:
         most = max(sizes[id(kind)] for kind in kinds)
-        leader = next(kind for kind in kinds if sizes[id(kind)] * _JUMP >= most)
+        leader = next(kind for kind in kinds if sizes[id(kind)] * thresholds.MORE_THAN_NOISE >= most)
         yield leader
         kinds = [kind for kind in kinds if kind is not leader]
 
@@ -139,7 +136,7 @@ class _Search:
         """At the first failing probe and then, as noise can fail long before a fault, at far worse ones."""
         case, whole, seen = prober.case, prober.whole, set()
         hints = (prober.place_of(suspect), prober.place_of(suspect) - 1) if suspect else ()
-        levels = [0.0, whole.size / 10, whole.size / 2]
+        levels = [0.0, thresholds.FAULT_BEGINS * whole.size, thresholds.FAULT_LEADS * whole.size]
         while levels:
             before, place = prober.boundary(levels[0], self._exhaustive, hints)
             node, here, earlier = case.model.nodes[place], prober.outcome(place), prober.outcome(before)
@@ -147,7 +144,7 @@ class _Search:
             finding = None
             if node not in seen and "optimizers" in case.backend.can:
                 finding = diagnose_session(prober, node)
-            elif node not in seen and here.size >= _JUMP * earlier.size:
+            elif node not in seen and here.size >= thresholds.MORE_THAN_NOISE * earlier.size:
                 finding = diagnose(prober, node)
             if finding and (flip := self._only_at_a_cut(finding)):
                 prober.skip(node, flip, f"{flip.name} would flip at this cut, and does not in the whole run")
@@ -170,7 +167,9 @@ class _Search:
             if all(nodes <= same.cure.get(variant, set()) for variant, nodes in cure.items()):
                 cure = {Variant.EXACT: {finding.node}}
             elif (
-                finding.shown_by and not finding.is_of_range and len(same.cure.get(Variant.ALL_DIGITS, ())) > _LONG_PATH
+                finding.shown_by
+                and not finding.is_of_range
+                and len(same.cure.get(Variant.ALL_DIGITS, ())) > thresholds.LONG_PATH
             ):
                 feeding = case.model.ancestors(finding.shown_by.top.outputs)
                 cure[Variant.ALL_DIGITS] = {node for top in feeding for node in top.walk()}
@@ -197,13 +196,13 @@ class _Search:
             repeats = [fault for fault in kind.faults if not fault.is_confirmed]
             for fault in repeats if len(repeats) * len(self._results) <= _WORK else ():
                 fault.is_confirmed = True
-                if case.run(self.found.plan([fault])).size <= max(1, _JUMP * noise.size):
+                if case.run(self.found.plan([fault])).size <= max(1, thresholds.MORE_THAN_NOISE * noise.size):
                     harmless.add(id(fault))
         if not harmless:
             return noise
         left = case.run(self.found.plan(f for kind in self.found.kinds for f in kind.faults if id(f) in harmless))
         # Those that are harmless one by one may not be so together.
-        if left.fails and not (noise.fails and left.size <= _JUMP * noise.size):
+        if left.fails and not (noise.fails and left.size <= thresholds.MORE_THAN_NOISE * noise.size):
             return noise
         for kind in self.found.kinds:
             kind.faults = [fault for fault in kind.faults if id(fault) not in harmless]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ...base import thresholds
 from ...base.phrases import number, percent
 from ...base.search.boundary import find_boundary
 from ...base.search.subset import minimize
@@ -39,10 +40,10 @@ def diagnose_session(prober: Prober, node: Node) -> Finding:
     by_nodes = Prober(plain, plain.whole())
     here, probe = by_nodes.outcome(place), prober.outcome(place)
     assert here is not None and probe is not None
-    if here.size >= probe.size / 2:
+    if here.size >= thresholds.CURED * probe.size:
         # Node by node, the body of an If or a Loop can be bisected too.
         if node.bodies and here.fails:
-            least, before = here.size / 10, place - len(list(node.walk()))
+            least, before = thresholds.FAULT_BEGINS * here.size, place - len(list(node.walk()))
             fails = by_nodes.test(lambda outcome: outcome.fails and outcome.size >= least)
             node = case.model.nodes[find_boundary(fails, before, place)[1]]
         return replace(diagnose(by_nodes, node), fused_into=fused)
@@ -54,7 +55,7 @@ def diagnose_session(prober: Prober, node: Node) -> Finding:
             outcome = case.attempt(lambda: other.run_prefix(case.start(), case.model.position[node] + 1).finish(rest))
         except CannotProbe:
             return False
-        return not outcome.fails or outcome.size < probe.size / 10
+        return not outcome.fails or outcome.size < thresholds.OPTIMIZER_CURED * probe.size
 
     names, is_tf32 = list(subject.optimizers), subject.deployment.uses_tf32 and passes_without((), use_tf32="0")
     cure = minimize(names, passes_without) if not is_tf32 and passes_without(names) else []

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...backends.emulated.codes import written_grid
 from ...backends.emulated.engine import Gridded
+from ...base import thresholds
 from ...base.numerics import error as errors
 from ...base.numerics.error import are_real, as_tensor, counted_positions, deviation, mask_applies, same_memory
 from ...base.numerics.formats import Array, Format, inverse, is_float, memory_order
@@ -137,7 +138,7 @@ class Meter:
         if is_split:
             local, inherited = total.near, total.far
         # Far from the reference, its magnitudes no longer say what one rounding is.
-        if is_split and not (is_fused and inherited < 0.1):
+        if is_split and not (is_fused and inherited < thresholds.NEAR_THE_REFERENCE):
             local = deviation(got, ideal, size).error
             inherited = inherited if is_fused else deviation(ideal, reference, size).error
         self._errors[name] = total.error

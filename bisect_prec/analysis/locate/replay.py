@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...backends.foreign.implementation import read_like
+from ...base import thresholds
 from ...base.numerics.error import (
     Deviation,
     as_tensor,
@@ -29,9 +30,6 @@ from ...reference.registry import operator_of
 from ...report import Element, NodeResult
 from ..case import Case
 from .measure import element, outline
-
-# Sound float32 kernels differ from each other by a few times in their error.
-_ORDINARY = 8
 
 
 def is_exact(node: Node) -> bool:
@@ -116,7 +114,7 @@ class Replay:
         total, local = error(got, reference), None if ideal is None else error(got, ideal)
         usual = 0.0 if ideal is None or ours is None else error(ours, ideal).error
         usual = max(usual if usual < np.inf else 0.0, self.case.format.unit_roundoff)
-        is_unusual = local is not None and local.error > _ORDINARY * usual
+        is_unusual = local is not None and local.error > thresholds.KERNELS_DIFFER * usual
         self.measured.append(Measured(name, node, size, total, local, is_unusual, got.shape != reference.shape))
 
         result = self._result(step, name, got, reference, total)

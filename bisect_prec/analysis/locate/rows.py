@@ -2,14 +2,12 @@
 
 import numpy as np
 
+from ...base import thresholds
 from ...base.numerics.error import as_tensor, deviation
 from ...base.numerics.formats import Array, is_float
 from ...errors import NodeError
 from ...judge.elementwise import size_at_scale
 from ..case import IN_FLOAT64, Case
-
-# Far above float64's noise, and low enough to see one row's share of a mean over a million.
-_UNCHANGED = 1e-9
 
 
 def independent_rows(case: Case) -> int | None:
@@ -28,7 +26,9 @@ def independent_rows(case: Case) -> int | None:
             outputs = case.start(shuffled).finish(case.rule(IN_FLOAT64))
         except NodeError:  # the disturbed values were indices
             continue
-        tolerance = 1e-4 if case.emulation.reference.unchecked else _UNCHANGED
+        tolerance = (
+            thresholds.ROW_UNCHANGED_IN_FLOAT32 if case.emulation.reference.unchecked else thresholds.ROW_UNCHANGED
+        )
         same = (
             _moved_with(
                 as_tensor(outputs[name]), as_tensor(expected[name]), kept, tolerance, case.target.scales.terms.get(name)

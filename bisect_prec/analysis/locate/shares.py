@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ...backends.emulated.engine import Variant
+from ...base import thresholds
 from ...base.numerics.formats import Array, is_float
 from ...base.search.budget import Budget, OutOfBudget
 from ...errors import NodeError
@@ -27,8 +28,6 @@ from .leaders import search_effects
 from .trace import trace
 
 _DIRECTIONS = 8
-# The linear picture holds while it explains this much of the error.
-_LINEAR = 0.5, 1.5
 # A model with no more rounding nodes than this has every one measured.
 _SMALL = 40
 _LEADERS, _MOST_RUNS = 5, 100
@@ -51,7 +50,7 @@ class Shares:
 
     @property
     def is_linear(self) -> bool:
-        return not self.lacking and (self.explained is None or _LINEAR[0] <= self.explained <= _LINEAR[1])
+        return not self.lacking and (self.explained is None or abs(self.explained - 1) <= thresholds.UNEXPLAINED)
 
     def by_node(self) -> dict[Node, float]:
         total = sum(effect**2 for effect in self.effects.values()) + self.unknown
@@ -102,7 +101,7 @@ def shares_of(case: Case, plan: Plan, nodes: Sequence[NodeResult], budget: Budge
         )
         found |= search[0]
     # Alone, a rounded value can meet its own unrounded copy and flip a branch that the whole run never takes.
-    most = 4 * whole if shares.is_linear else math.inf
+    most = thresholds.EFFECT_OVER_WHOLE * whole if shares.is_linear else math.inf
     measured = {model.nodes[item]: x for item, x in found.items() if isinstance(item, int) and x <= most}
     shares.effects |= measured
     shares.measured = set(measured)

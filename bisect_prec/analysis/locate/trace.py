@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...base import thresholds
 from ...base.phrases import counted
 from ...errors import NodeError
 from ...graph.evaluate import Run, Step, in_step
@@ -108,7 +109,9 @@ def _suspect(case: Case, results: list[NodeResult], outcome: Outcome) -> Node | 
     path = [node] if node else []
     while path and (earlier := [each for each in producers(path[-1]) if each.index < path[-1].index]):
         path.append(max(earlier, key=drift))
-    node = next((each for each in reversed(path) if drift(each) > min(drift(path[0]), 1) / 10), node)
+    if path:
+        least = thresholds.FAULT_BEGINS * min(drift(path[0]), 1)
+        node = next((each for each in reversed(path) if drift(each) > least), node)
     while node and (worst := next((p for p in producers(node) if results[p.index].total == np.inf), None)):
         node = worst
     return node

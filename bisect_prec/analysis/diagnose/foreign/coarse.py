@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ....base import thresholds
 from ....base.numerics.formats import is_float
 from ....graph.evaluate import Engine, Iteration
 from ....graph.model import Node, Value
@@ -19,8 +20,6 @@ from ...locate.replay import is_exact
 
 # In pairs half a step apart, which move each value in opposite directions.
 _SHIFTS = tuple(sixteenths / 16 for sixteenths in (1, 9, 5, 13, 3, 11, 7, 15))
-# Small whole numbers are exact in every format, and may be exponents or masks.
-_EXACT_UP_TO = 256
 _ABSOLUTELY_ACCURATE = frozenset("Sigmoid Tanh Erf Sin Cos Softplus Gelu".split())
 
 
@@ -47,7 +46,8 @@ class Coarse:
             self._terms[node] = terms_of(node, inputs, self._reference.run(node, inputs, iteration)[0])
         # The errors of n additions grow as sqrt(n), or as a share of n where the terms are alike.
         terms = self._terms.get(node, 0)
-        read_step, write_step = max(step, per_term * terms**0.5), max(step, min(per_term * terms / 32, 0.25))
+        read_step = max(step, per_term * terms**0.5)
+        write_step = max(step, min(per_term * terms * thresholds.ALIKE_TERMS, thresholds.COARSEST_STEP))
         # Once (a - b) * c has become a * c - b * c, near-equal operands no longer round together.
         apart = 0.25 if allows_shortcuts and has_trait(node, "adds") else 0.0
         read = [
@@ -71,7 +71,8 @@ def _rounded(value: Value, step: float, shift: float) -> Value:
     bits += unit // 2 - offset
     bits &= -unit
     bits += offset
-    np.copyto(moved, value, where=(np.clip(np.rint(value), -_EXACT_UP_TO, _EXACT_UP_TO) == value) | ~np.isfinite(value))
+    is_whole = (np.rint(value) == value) & (np.abs(value) <= thresholds.EXACT_UP_TO)
+    np.copyto(moved, value, where=is_whole | ~np.isfinite(value))
     return moved
 
 

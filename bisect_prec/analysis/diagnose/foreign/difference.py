@@ -10,6 +10,7 @@ import numpy as np
 from ....backends.emulated.engine import Emulated, Ideal, Variant
 from ....backends.emulated.inside import Inner
 from ....backends.emulated.saturating import Saturating, may_saturate
+from ....base import thresholds
 from ....base.numerics.error import deviation, distances, finite_magnitudes, unravel
 from ....base.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, is_float
 from ....base.phrases import counted, number, percent, shape_text, told_apart
@@ -29,20 +30,16 @@ class Difference(NamedTuple):
 def _usual(fmt: Format) -> Steps:
     """Within the reach of this grid is rounding. Kernels for narrow formats work in float32 inside."""
     unit = fmt.unit_roundoff
-    return Steps(unit, FLOAT32.unit_roundoff) if unit > FLOAT32.unit_roundoff else Steps(8 * unit, unit)
+    if unit > FLOAT32.unit_roundoff:
+        return Steps(unit, FLOAT32.unit_roundoff)
+    return Steps(thresholds.USUAL_KERNEL * unit, unit)
 
 
 def _utmost(fmt: Format) -> Steps:
     """Beyond the reach of this grid is not."""
     step, per_term, _ = _usual(fmt)
-    return Steps(step * (4 if fmt.unit_roundoff > FLOAT32.unit_roundoff else 16), 16 * per_term, allows_shortcuts=True)
-
-
-# A few trials see less than the worst case, and two implementations differ by a few times.
-_SLACK, _ALIKE = 3, 8
-_FEW = 16
-# Where rounding alone gives this error, no digit is left to testify against the logic.
-_RUINED = 0.25
+    poor = thresholds.POOR_NARROW_KERNEL if fmt.unit_roundoff > FLOAT32.unit_roundoff else thresholds.POOR_KERNEL
+    return Steps(poor * step, thresholds.POOR_KERNEL * per_term, allows_shortcuts=True)
 
 
 def explain_difference(replay: Replay, measured: Measured, has_known_format: bool) -> Difference:
@@ -97,7 +94,8 @@ class _Inquiry:
                     f"rounding can do here. To judge it as such, add --precision {narrow.name}.",
                 )
         ours = self._apart(self._ours, self._ideal)
-        shared = (self._apart(self._got, self._ours) == 0) | ((self._distance <= _ALIKE * ours) & np.isfinite(ours))
+        is_alike = (self._distance <= thresholds.KERNELS_DIFFER * ours) & np.isfinite(ours)
+        shared = (self._apart(self._got, self._ours) == 0) | is_alike
         if not (unusual & ~shared).any():
             return Difference(
                 "unknown",
@@ -139,7 +137,11 @@ class _Inquiry:
         assert inner
         engine = _Watched(Emulated(own.reference, Uniform(inner), inner=inner))
         result = self._replay.rerun(self._measured.tensor, engine)
-        if result is None or result.shape != self._got.shape or self._l2(result) < self._l2(self._got) / _SLACK:
+        if (
+            result is None
+            or result.shape != self._got.shape
+            or self._l2(result) < self._l2(self._got) / thresholds.TRIAL_SLACK
+        ):
             return None
         why = f", where its {engine.beyond.means} of {number(engine.beyond.value)} overflows" if engine.beyond else ""
         is_same = self._gives(result)
@@ -153,15 +155,21 @@ class _Inquiry:
     def _gives(self, result: Array | None) -> bool:
         """Whether this other run accounts for most of its error."""
         apart = np.inf if result is None else deviation(self._got, result, self._measured.size, (1, 1)).l2
-        return apart <= self._l2(self._got) / _SLACK and apart < np.inf
+        return apart <= self._l2(self._got) / thresholds.TRIAL_SLACK and apart < np.inf
 
     def _hidden_format(self, unusual: Array) -> Format | None:
         """A narrower format inside it would disturb nearly every element, each in its own way."""
-        if not self._narrower or unusual.sum() <= np.count_nonzero(self._ideal) / 2 or self._is_systematic():
+        if (
+            not self._narrower
+            or unusual.sum() <= thresholds.WIDESPREAD * np.count_nonzero(self._ideal)
+            or self._is_systematic()
+        ):
             return None
         # Engines keep mask constants and the like in range, so only the digits count.
         errors = ((fmt, self._l2(self._rounded_to(fmt.without_overflow()))) for fmt in self._narrower)
-        return next((fmt for fmt, error in errors if self._l2(self._got) <= 4 * error < np.inf), None)
+        return next(
+            (fmt for fmt, error in errors if self._l2(self._got) <= thresholds.HIDDEN_FORMAT * error < np.inf), None
+        )
 
     def _other_shape(self) -> Difference:
         text = f"It has the shape {shape_text(self._got.shape)}, and float64 has {shape_text(self._ideal.shape)}."
@@ -184,11 +192,12 @@ class _Inquiry:
         # This comes first, as onnxruntime may saturate on this processor too.
         if self._gives(rerun(engine)) and not self._gives(rerun(Saturating(*engines, is_on=False))):
             return Difference("rounding", f"{text} These values come out when {cure}")
-        if theirs <= _SLACK * ours < np.inf:
+        if theirs <= thresholds.TRIAL_SLACK * ours < np.inf:
             return Difference("rounding", text)
         if engine.may_saturate_elsewhere:
             return Difference("unknown", f"{text} It may be that {cure}")
-        return Difference("logic" if theirs > max(_SLACK * _ALIKE * ours, 0.1) else "unknown", text)
+        most = max(thresholds.TRIAL_SLACK * thresholds.KERNELS_DIFFER * ours, thresholds.WRONG_ON_GRIDS)
+        return Difference("logic" if theirs > most else "unknown", text)
 
     @cached_property
     def _distance(self) -> Array:
@@ -214,7 +223,8 @@ class _Inquiry:
         for moved in itertools.chain([rounded], self._trials(steps)):
             if moved is not None and moved.shape == self._ideal.shape:
                 reach = self._apart(moved, self._ideal)
-                reached = (self._distance <= _SLACK * reach) | (utmost & (reach > _RUINED * scale))
+                is_ruined = utmost & (reach > thresholds.RUINED * scale)
+                reached = (self._distance <= thresholds.TRIAL_SLACK * reach) | is_ruined
                 # A trial that leaves an operator's domain explains only a result that is not finite either.
                 suspects = suspects & ~(reached & (np.isfinite(reach) | np.isinf(self._distance)))
             if not suspects.any():
@@ -228,7 +238,7 @@ class _Inquiry:
 
     def _is_written_in(self, fmt: Format) -> bool:
         got = self._got
-        is_telling = got.itemsize == 2 or np.unique(got[got != np.rint(got)]).size >= _FEW // 2
+        is_telling = got.itemsize == 2 or np.unique(got[got != np.rint(got)]).size >= thresholds.FEW_VALUES // 2
         return is_telling and np.array_equal(fmt.round(got), got, equal_nan=True)
 
     def _is_right_where_finite(self, beyond: Array) -> bool:
@@ -237,16 +247,18 @@ class _Inquiry:
         return not values[np.isfinite(values)].any()
 
     def _is_reordered(self) -> bool:
-        if not is_float(self._ideal) or np.unique(self._ideal).size < _FEW // 2:
+        if not is_float(self._ideal) or np.unique(self._ideal).size < thresholds.FEW_VALUES // 2:
             return False
         got, ideal = np.sort(self._got, None), np.sort(self._ideal, None)
-        return deviation(got, ideal, self._measured.size).error <= min(100 * self._case.format.unit_roundoff, 1e-3)
+        most = min(thresholds.SAME_VALUES * self._case.format.unit_roundoff, thresholds.SAME_VALUES_AT_MOST)
+        return deviation(got, ideal, self._measured.size).error <= most
 
     def _is_systematic(self) -> bool:
         """Whether the error follows the value, as that of a wrong factor or curve does."""
         values, first = np.unique(self._ideal, return_index=True)
         errors = (self._got.ravel()[first] - values) / (np.abs(values) + self._measured.size)
-        return values.size >= _FEW and bool(np.sum(np.diff(errors) ** 2) < 0.2 * np.sum(errors**2))
+        is_smooth = np.sum(np.diff(errors) ** 2) < thresholds.SMOOTH_ERROR * np.sum(errors**2)
+        return values.size >= thresholds.FEW_VALUES and bool(is_smooth)
 
     def _l2(self, values: Array | None) -> float:
         return np.inf if values is None else deviation(values, self._ideal, self._measured.size, (1, 1)).l2

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from ....base import thresholds
 from ....base.numerics.error import deviation
 from ....base.phrases import counted, listed
 from ....report import Comparison
@@ -19,8 +20,6 @@ _OPENINGS = {
 _DOUBT = {"rounding": 0, "unknown": 1, "logic": 2}
 # Of the layers with an unusual error of their own, this many of the first and of the worst are tested.
 _TESTED = 3
-# A share of the tolerance under which a layer's own error is passed over.
-_HARMLESS = 0.1
 
 
 class Located(NamedTuple):
@@ -47,7 +46,9 @@ def locate(replay: Replay, fails: bool, has_known_format: bool) -> Located | Non
         lead = crossings[0]
     else:
         return None
-    ratios = {m: m.local.ratio for m in measured if m.local and m.is_unusual and m.local.ratio > _HARMLESS}
+    ratios = {
+        m: m.local.ratio for m in measured if m.local and m.is_unusual and m.local.ratio > thresholds.HARMLESS_LAYER
+    }
     earlier = [m for m in ratios if ratios[m] > 1 and m.node.index < lead.node.index]
     for candidate in earlier[:_TESTED]:
         if explain(candidate).difference.kind == "logic":

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ....base import thresholds
 from ....base.numerics.error import as_tensor
 from ....base.numerics.formats import Array, is_float
 from ....base.numerics.sizes import sample_positions
@@ -25,8 +26,6 @@ from ....reference.registry import has_trait, operator_of
 SEGMENT = "bisect_prec.segment"
 """The domain of a segment's node. No operator has it, so it has no traits."""
 _SAMPLE = 64
-# The relative distance within which two float64 tensors may be the same one, after its weights were rounded.
-_ALIKE = 0.01
 
 
 class Segment(NamedTuple):
@@ -180,7 +179,8 @@ class _Matcher:
             name: _distance(sample.values, theirs[name].values) for name in renamed if is_float(theirs[name].values)
         }
         nearest = self.source(min(distances, key=distances.__getitem__, default=""), self.theirs)
-        return nearest if distances.get(nearest, 1) < _ALIKE and nearest not in self.same.values() else None
+        is_near = distances.get(nearest, 1) < thresholds.SAME_TENSOR
+        return nearest if is_near and nearest not in self.same.values() else None
 
     def _after_folded(self, tensor: str, sample: _Sample) -> str:
         """A tensor can keep its name although the next node, such as a Relu, was folded into it."""
@@ -189,7 +189,8 @@ class _Matcher:
             later = readers[0].outputs[0]
             if later not in theirs or later in self.ours.producer or theirs[later].shape != sample.shape:
                 break
-            if not _distance(sample.values, theirs[later].values) < _distance(sample.values, theirs[tensor].values) / 2:
+            before, after = (_distance(sample.values, theirs[name].values) for name in (tensor, later))
+            if not after < thresholds.CURED * before:
                 break
             tensor = later
         return tensor
@@ -252,7 +253,9 @@ def _may_be_rounded(ours: Weight, theirs: Weight, has_its_place: bool) -> bool:
     a, b = (_sample(weight.read()).astype(np.float64) for weight in (ours, theirs))
     is_ordinary = (abs(b) > 1e-4) & (abs(b) < 1e4)
     return has_its_place or bool(
-        np.where(is_ordinary, abs(a / b - 1) < _ALIKE, abs(np.tanh(a / 1e3) - np.tanh(b / 1e3)) < 1e-6).all()
+        np.where(
+            is_ordinary, abs(a / b - 1) < thresholds.SAME_TENSOR, abs(np.tanh(a / 1e3) - np.tanh(b / 1e3)) < 1e-6
+        ).all()
     )
 
 
