@@ -10,7 +10,6 @@ from ..base.progress import News
 from ..base.search.budget import Budget
 from ..graph.model import Graph, Model, Node
 from ..judge.judgement import Outcome
-from ..judge.metrics import ELEMENTWISE, Metric
 from ..programs.stepped import SteppedRun
 from ..repair.rewrite import can_rewrite
 from ..report import Culprit, Effect, Noise, Report, RowGroup
@@ -125,9 +124,9 @@ def _up_to_the_crossing(case: Case, traced: Trace) -> Case | None:
         return None
     if not (tensor := traced.nodes[node.index].tensor):
         return None
-    model, limit = case.model, case.judge.inner_l2_limit
+    model = case.model
     piece = replace(model, graph=Graph(model.graph.nodes[: model.position[node] + 1], model.graph.inputs, [tensor]))
-    judge = replace(case.judge.on([]), outputs={tensor: (ELEMENTWISE if limit is None else Metric("l2", limit),)})
+    judge = case.judge.of_crossing(tensor)
     return Case(case.study.on(piece, judge), replace(case.batch, real_rows=None), case.progress)
 
 

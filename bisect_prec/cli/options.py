@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from ..errors import InputError
+from ..judge.metrics import METRICS
 from ..settings import Settings, flag_of
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False, readable=False)]
@@ -73,12 +74,7 @@ _FLAGS = {
     "accumulate": _Flag(str, "P", "Kernels work in 16 bits inside too."),
     "rtol": _Flag(str, "[NAME:]R", "A relative tolerance for each element.", _limits),
     "atol": _Flag(str, "[NAME:]A", "An absolute tolerance for each element.", _limits),
-    "metric": _Flag(
-        str,
-        "[GLOB=]M[:LIMIT]",
-        "elementwise, absolute, quantile, l2, rms, cosine, sqnr, top1 or kl.",
-        _as_given,
-    ),
+    "metric": _Flag(str, "[GLOB=]M[:LIMIT]", f"One of {', '.join(METRICS)}.", _as_given),
     "judge": _Flag(str, "GLOB", "Judge only these outputs.", _as_given),
     "unordered": _Flag(bool, "", "Match the outputs' rows first, as for detections."),
     "mask": _Flag(str, "INPUT", "Leave out positions where this input is zero."),

@@ -12,7 +12,10 @@ from ..graph.model import Model
 from ..settings import Limit, Settings
 from .elementwise import Tolerance
 from .judge import Judge
-from .metrics import ELEMENTWISE, Metric
+from .metrics import parse_metric
+from .metrics.elementwise import ELEMENTWISE
+from .metrics.function import Function
+from .metrics.metric import Metric
 from .soundness import LIMITS
 
 # About 20 dB. One int8 rounding of normal data is 0.01.
@@ -46,14 +49,16 @@ def choose_judge(model: Model, settings: Settings, narrowest: Format, usual: For
         raise InputError(f"--metric names {unused[0]}, which --judge leaves out. Judge it too, or drop the metric.")
     # A norm means the same on any tensor. Classes, ranks and absolute distances belong to an output.
     norms = [metric for metric in general if metric.l2_limit is not None and ELEMENTWISE not in general]
-    l2_limits = [metric.l2_limit or 0.0 for metric in norms] or [_INT8_RTOL] * (on_grids and not general)
+    inner_l2_limit = max((metric.l2_limit or 0.0 for metric in norms), default=None)
+    if on_grids and not general:
+        inner_l2_limit = _INT8_RTOL
     return Judge(
         outputs,
         LIMITS["int8" if on_grids else usual.name],
         tolerance(""),
         {name: tolerance(name) for name in (*rtols, *atols) if name},
         tuple(norms) or ((ELEMENTWISE,) if ELEMENTWISE in general else given),
-        max(l2_limits, default=None),
+        inner_l2_limit,
         settings.unordered,
     )
 
@@ -74,7 +79,7 @@ def _scoped(metric: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _metric(item: Any, relative: float) -> Metric:
-    return Metric(getattr(item, "__name__", "function"), 1.0, item) if callable(item) else Metric.parse(item, relative)
+    return Function(1.0, item) if callable(item) else parse_metric(item, relative)
 
 
 def _matching(glob: str, flag: str, model: Model) -> list[str]:

@@ -2,20 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.numerics.error import are_real, as_tensor, counted_positions, distances, finite_magnitudes, ratios, unravel
+from ..base.numerics.error import are_real, as_tensor, counted_positions, finite_magnitudes, unravel
 from ..base.numerics.formats import Array, is_float, widen
 from ..base.phrases import shape_text
 from ..errors import InputError
 from ..graph.model import Value, Values
 from . import soundness
 from .elementwise import Tolerance, size_at_scale
-from .judgement import BEYOND, Judgement, Outcome, Worst
+from .judgement import BEYOND, Judgement, Outcome, Totals, Worst
 from .matching import matched
-from .metrics import ELEMENTWISE, Metric, as_rows, rank_shifts, row_sums, sums_of_labels
+from .metrics.elementwise import ELEMENTWISE
+from .metrics.l2 import L2
+from .metrics.metric import Metric, WholeOutput
+from .metrics.pair import Pair, as_rows
 from .population import Population
 from .scales import Scales
 from .soundness import Limits, Table
@@ -55,11 +58,10 @@ class Expected(NamedTuple):
 class Basis(NamedTuple):
     """What is taken from a reference output as a whole, so that every batch of it is judged alike."""
 
-    size: float = 1.0
-    rms_size: float = 1.0
+    size: float
+    constants: Mapping[Metric, tuple[Any, ...]]
     unit: float = 1.0
     """A power of two that brings tiny values to where they can be squared."""
-    ranks: Array | None = None
     population: Population | None = None
 
 
@@ -82,9 +84,17 @@ class Judge:
 
     def on(self, tensors: Sequence[str]) -> "Judge":
         """For a piece of the model, with these outputs. A script must be able to apply it with numpy alone."""
-        own = {name: metrics for name, metrics in self.outputs.items() if not any(m.function for m in metrics)}
+        own = {name: metrics for name, metrics in self.outputs.items() if all(m.fits_a_script for m in metrics)}
         bases = {name: basis for name, basis in self.bases.items() if name in own}
         return replace(self, outputs={n: own.get(n, self.inner) for n in tensors}, unordered=False, bases=bases)
+
+    def of_crossing(self, tensor: str) -> "Judge":
+        """For a piece of the model that ends at this tensor, and fails if the tensor crosses."""
+        metric = ELEMENTWISE if self.inner_l2_limit is None else L2(self.inner_l2_limit)
+        judge = replace(self, outputs={tensor: (metric,)}, unordered=False, bases={})
+        if tensor in self.bases:
+            return replace(judge, bases={tensor: judge._basis_at(tensor, self.bases[tensor].size, np.empty(0))})
+        return judge
 
     def plain(self, limits: Limits, expected: Expected) -> "Judge":
         """The default verdict at these limits, whatever the user chose."""
@@ -99,22 +109,22 @@ class Judge:
     def _basis(self, name: str, batches: Sequence[Expected]) -> Basis:
         parts, metrics = [batch.tensor(name) for batch in batches], self.outputs[name]
         if not is_float(parts[0]):
-            return Basis()
+            return self._basis_at(name, 1.0, np.empty(0))
         if (needs := [m for m in metrics if m.needs_classes]) and parts[0].shape[-1:] in ((), (1,)):
             raise no_classes(needs[0], name, parts[0].shape)
         alike = len({part.shape[1:] for part in parts}) == 1
         values = np.concatenate([np.atleast_1d(part) if alike else part.ravel() for part in parts])
-        size, magnitudes = size_at_scale(values, batches[0].scales.terms.get(name)), finite_magnitudes(values)
-        rms = float(np.sqrt(np.mean(np.minimum(magnitudes, 1e100) ** 2))) if values.size else 0.0
-        top = 1.0 if name in batches[0].scales.floors else min(magnitudes.max(initial=0), 1.0)
+        basis = self._basis_at(name, size_at_scale(values, batches[0].scales.terms.get(name)), values)
+        if metrics:
+            return basis
+        top = 1.0 if name in batches[0].scales.floors else min(finite_magnitudes(values).max(initial=0), 1.0)
         unit = 2.0 ** int(np.frexp(top)[1])
-        return Basis(
-            size,
-            max(size, min(rms, 1.0)),
-            unit,
-            np.sort(as_rows(values), 0) if any(metric.name == "quantile" for metric in metrics) else None,
-            None if metrics else soundness.population_of([batch.table(name, unit) for batch in batches], self.limits),
-        )
+        population = soundness.population_of([batch.table(name, unit) for batch in batches], self.limits)
+        return basis._replace(unit=unit, population=population)
+
+    def _basis_at(self, name: str, size: float, values: Array) -> Basis:
+        whole = WholeOutput(values, size, self.tolerance_for(name))
+        return Basis(size, {metric: metric.constants(whole) for metric in self.outputs[name]})
 
     def outcome(self, outputs: Values, expected: Expected) -> Outcome:
         """The bases must be fixed."""
@@ -129,55 +139,59 @@ class Judge:
         shapes, counted = (got.shape, reference.shape), expected.counted(reference.shape)
         if got.shape != reference.shape:
             wrong, rows = max(reference.size, 1), np.full(len(as_rows(reference)), np.inf)
-            return Judgement(metrics, shapes, False, rows, sums_of_labels(wrong, np.inf), {}, wrong, None, BEYOND**4)
+            return Judgement(metrics, shapes, False, rows, Totals(wrong, wrong, np.inf, wrong), wrong, None, BEYOND**4)
         if are_real(got, reference):
             if not counted.all():
                 got, reference = np.where(counted, got, 0.0), np.where(counted, reference, 0.0)
-            return self._judge_reals(name, np.asarray(got, np.float64), np.asarray(reference, np.float64), expected)
+            pair = Pair(np.asarray(got, np.float64), np.asarray(reference, np.float64), counted)
+            return self._by_metrics(name, pair) if metrics else self._by_default(name, pair, expected)
         unequal = np.asarray(got != reference) & counted
         wrong, rows = int(unequal.sum()), np.where(as_rows(unequal).any(1), np.inf, 0)
-        worst, sums = _worst(np.where(unequal, np.inf, 0), got, reference), sums_of_labels(int(counted.sum()), wrong)
-        return Judgement(metrics, shapes, False, rows, sums, {}, wrong, worst, wrong * BEYOND**2)
+        worst, count = _worst(np.where(unequal, np.inf, 0), got, reference), int(counted.sum())
+        return Judgement(
+            metrics, shapes, False, rows, Totals(count, count, wrong, count), wrong, worst, wrong * BEYOND**2
+        )
 
-    def _judge_reals(self, name: str, got: Array, reference: Array, expected: Expected) -> Judgement:
-        metrics, basis, tolerance = self.outputs[name], self.bases[name], self.tolerance_for(name)
-        distance, magnitude = distances(got, reference), finite_magnitudes(reference)
-        elements = ratios(distance, tolerance.atol_for(basis.size) + tolerance.rtol * magnitude)
-        sums = row_sums(got, reference, distance, magnitude + basis.rms_size, expected.counted(got.shape), metrics)
-        shapes = got.shape, got.shape
-        if not metrics:
-            found = soundness.assess(
-                distance / basis.unit, expected.table(name, basis.unit), basis.population, self.limits
-            )
-            position = found.tally.part.position
-            worst = (
-                Worst(found.tally.part.ratio, position, got[position].item(), reference[position].item())
-                if got.size
-                else None
-            )
-            excess = sum(map(_excess, found.ratios))
-            needed = float((distance - tolerance.rtol * magnitude).max(initial=0))
-            outside = int(np.count_nonzero(elements > 1))
-            return Judgement(
-                (), shapes, True, found.by_row, sums.sum(0), {}, outside, worst, excess, found.tally, needed
-            )
-        rows, peaks, failing = [], {}, []
-        for metric in metrics:
-            if metric.is_pooled:
-                rows.append(metric.pooled(sums)[1])
-                continue
-            values = elements if metric == ELEMENTWISE else distance
-            if metric.function:
-                values = metric.measure(got, reference)
-            elif metric.name == "quantile":
-                values = np.where(np.isinf(distance), np.inf, rank_shifts(got, reference, basis.ranks))
-            peaks[metric] = float(values.max(initial=0))
-            rows.append(as_rows(metric.ratios(values)).max(1, initial=0))
-            failing += [] if metric.function else [metric.ratios(values)]
-        judged, row_ratios = np.minimum.reduce(failing) if failing else elements, np.min(rows, axis=0)
-        worst, outside = _worst(judged, got, reference), int(np.count_nonzero(judged > 1))
-        excess = _excess(judged if failing else row_ratios)
-        return Judgement(metrics, shapes, True, row_ratios, sums.sum(0), peaks, outside, worst, excess)
+    def _by_default(self, name: str, pair: Pair, expected: Expected) -> Judgement:
+        basis = self.bases[name]
+        table = expected.table(name, basis.unit)
+        found = soundness.assess(pair.distance / basis.unit, table, basis.population, self.limits)
+        part = found.tally.part
+        return Judgement(
+            (),
+            (pair.got.shape, pair.got.shape),
+            is_real=True,
+            row_ratios=found.by_row,
+            totals=_totals(pair),
+            outside=int(np.count_nonzero(self._element_ratios(name, pair) > 1)),
+            worst=_element(part.ratio, part.position, pair.got, pair.reference) if pair.got.size else None,
+            excess=sum(map(_excess, found.ratios)),
+            tally=found.tally,
+            needed_atol=float((pair.distance - self.tolerance_for(name).rtol * pair.magnitude).max(initial=0)),
+        )
+
+    def _by_metrics(self, name: str, pair: Pair) -> Judgement:
+        metrics, constants = self.outputs[name], self.bases[name].constants
+        measured = {metric: metric.measure(pair, constants[metric]) for metric in metrics}
+        row_ratios = np.min([each.row_ratios for each in measured.values()], axis=0)
+        by_element = [each.element_ratios for each in measured.values() if each.element_ratios is not None]
+        # A pooled metric names no element, so the one that is shown is the worst by --rtol and --atol.
+        elements = np.minimum.reduce(by_element) if by_element else self._element_ratios(name, pair)
+        return Judgement(
+            metrics,
+            (pair.got.shape, pair.got.shape),
+            is_real=True,
+            row_ratios=row_ratios,
+            totals=_totals(pair),
+            outside=int(np.count_nonzero(elements > 1)),
+            worst=_worst(elements, pair.got, pair.reference),
+            excess=_excess(elements if by_element else row_ratios),
+            figures={metric: each.figure for metric, each in measured.items()},
+        )
+
+    def _element_ratios(self, name: str, pair: Pair) -> Array:
+        tolerance = self.tolerance_for(name)
+        return ELEMENTWISE.errors(pair, tolerance.rtol, tolerance.atol_for(self.bases[name].size))
 
 
 def no_classes(metric: Metric, output: str, shape: tuple[int, ...]) -> InputError:
@@ -195,4 +209,14 @@ def _worst(element_ratios: Array, got: Array, reference: Array) -> Worst | None:
     if not got.size:
         return None
     at = int(element_ratios.argmax())
-    return Worst(float(element_ratios.flat[at]), unravel(at, got.shape), got.item(at), reference.item(at))
+    return _element(float(element_ratios.flat[at]), unravel(at, got.shape), got, reference)
+
+
+def _element(ratio: float, position: tuple[int, ...], got: Array, reference: Array) -> Worst:
+    return Worst(ratio, position, got.item(position), reference.item(position))
+
+
+def _totals(pair: Pair) -> Totals:
+    noise, signal = (float(np.einsum("i,i", x.ravel(), x.ravel())) for x in (pair.distance, pair.magnitude))
+    compared = pair.counted & np.isfinite(pair.reference)
+    return Totals(int(np.count_nonzero(pair.counted)), int(np.count_nonzero(compared)), noise, signal)

@@ -1,6 +1,6 @@
 """How one output fared, and one run. The tallies of batches add up to those of all the data."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from ..base.numerics.error import relative_norm
 from ..base.numerics.formats import Array
 from ..errors import NodeError
 from ..graph.model import Values
-from .metrics import COMPARED, NOISE, SIGNAL, Metric
+from .metrics.metric import Metric
 from .soundness import Tally
 
 # What one non-finite value adds to a size: more than any finite error, and two are worse than one.
@@ -24,6 +24,17 @@ class Worst(NamedTuple):
     reference: Any
 
 
+class Totals(NamedTuple):
+    """Of labels, the noise is how many are wrong and the signal how many there are."""
+
+    counted: int
+    compared: int
+    """The elements that count, and have a finite reference."""
+    noise: float
+    signal: float
+    """The sums of squares of the error and of the reference."""
+
+
 @dataclass(frozen=True)
 class Judgement:
     metrics: tuple[Metric, ...]
@@ -32,13 +43,12 @@ class Judgement:
     is_real: bool
     row_ratios: Array
     """A row fails only if it fails every metric, so this is the least of their ratios."""
-    sums: Array
-    peaks: dict[Metric, float]
-    """The worst value of each row metric."""
+    totals: Totals
     outside: int
     worst: Worst | None
     excess: float
     """The sum of (ratio - 1)^2 over all that is outside."""
+    figures: dict[Metric, Any] = field(default_factory=dict)
     tally: Tally | None = None
     """Under the default verdict, which has no metrics."""
     needed_atol: float = 0.0
@@ -60,26 +70,33 @@ class Judgement:
 
         The worst element's ratio saturates once it is all wrong, and a share of right classes jumps.
         """
-        if any(metric.name == "top1" for metric in self.metrics) and self.is_real:
+        if self.is_real and any(metric.jumps for metric in self.metrics):
             return min(self.l2, BEYOND)
-        beyond = self.excess if self.tally or self.peaks or not self.is_real else 0.0
-        whole = self.tally.ratio if self.tally else 0.0 if self.peaks or not self.is_real else self.ratio
-        return min(self.ratio, 1) + float(beyond + (min(max(whole, 1), BEYOND) - 1) ** 2) ** 0.5
+        if self.tally:
+            excess, whole = self.excess, self.tally.ratio
+        elif self.is_real and all(metric.is_pooled for metric in self.metrics):
+            excess, whole = 0.0, self.ratio
+        else:
+            excess, whole = self.excess, 0.0
+        return min(self.ratio, 1) + float(excess + (min(max(whole, 1), BEYOND) - 1) ** 2) ** 0.5
 
     @property
     def l2(self) -> float:
-        return relative_norm(self.sums[NOISE], self.sums[SIGNAL])
+        return relative_norm(self.totals.noise, self.totals.signal)
 
     @property
     def compared(self) -> int:
-        """The elements that count, and have a finite reference."""
-        return int(self.sums[COMPARED])
+        return self.totals.compared
+
+    @property
+    def counted(self) -> int:
+        return self.totals.counted
 
     def value(self, metric: Metric) -> float:
-        return float(metric.pooled(self.sums)[0]) if metric.is_pooled else self.peaks[metric]
+        return metric.value_of(self.figures[metric])
 
     def ratio_of(self, metric: Metric) -> float:
-        return float(metric.pooled(self.sums)[1] if metric.is_pooled else metric.ratios(np.array(self.peaks[metric])))
+        return float(metric.ratios(np.float64(self.value(metric))))
 
     def by_row(self) -> Array:
         """Only the rows of an output that fails are over 1."""
@@ -96,13 +113,15 @@ def joined(parts: list[Judgement], first_rows: list[int]) -> Judgement:
     if shapes[0] == shapes[1] and shapes[0]:
         shapes = ((len(row_ratios), *shapes[0][1:]),) * 2
     tallies = [part.tally.from_row(row) for part, row in placed if part.tally]
+    is_real = all(part.is_real for part in parts)
+    measured = parts[0].metrics if is_real else ()
     return replace(
         parts[0],
         shapes=shapes,
-        is_real=all(part.is_real for part in parts),
+        is_real=is_real,
         row_ratios=row_ratios,
-        sums=np.sum([part.sums for part in parts], axis=0),
-        peaks={metric: max(part.peaks.get(metric, np.inf) for part in parts) for metric in parts[0].peaks},
+        totals=Totals(*map(sum, zip(*(part.totals for part in parts), strict=True))),
+        figures={metric: metric.joined([part.figures[metric] for part in parts]) for metric in measured},
         outside=sum(part.outside for part in parts),
         worst=max(worsts, key=lambda worst: worst.ratio, default=None),
         excess=sum(part.excess for part in parts),

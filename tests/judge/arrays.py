@@ -5,7 +5,7 @@ import numpy as np
 from bisect_prec.base.numerics.formats import FLOAT32
 from bisect_prec.judge.elementwise import Tolerance
 from bisect_prec.judge.judge import Expected, Judge
-from bisect_prec.judge.metrics import Metric
+from bisect_prec.judge.metrics import parse_metric
 from bisect_prec.judge.scales import Scales
 from bisect_prec.judge.soundness import LIMITS
 
@@ -13,10 +13,20 @@ from bisect_prec.judge.soundness import LIMITS
 def judge_for(reference, *metrics, fmt=FLOAT32, rtol=None, atol=None, mask=None):
     tolerance = Tolerance(fmt, fmt.rtol if rtol is None else rtol, atol)
     expected = Expected({"y": np.asarray(reference)}, Scales(), mask)
-    chosen = tuple(Metric.parse(text, 0.1) for text in metrics)
+    chosen = tuple(parse_metric(text, 0.1) for text in metrics)
     return Judge({"y": chosen}, LIMITS[fmt.name], tolerance).based_on([expected]), expected
 
 
 def judged(got, reference, *metrics, **options):
     judge, expected = judge_for(reference, *metrics, **options)
     return judge.outcome({"y": np.asarray(got)}, expected).judgements["y"]
+
+
+def damaged(seed):
+    """Columns and rows of mixed sizes, with damage near the limits."""
+    rng = np.random.default_rng(seed)
+    shape = (rng.integers(1, 20), *rng.integers(1, 12, rng.integers(3)))
+    reference = rng.normal(size=shape) * 10.0 ** (rng.integers(-6, 3, shape[-1]) * rng.integers(2))
+    reference = np.maximum(reference, 0) if seed % 4 == 0 else reference
+    relative, absolute = rng.normal(size=(2, *shape))
+    return reference * (1 + relative * 10 ** rng.uniform(-2.3, -1)) + absolute * 1e-5, reference

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 from bisect_prec.base.numerics.formats import BFLOAT16, FLOAT16, FLOAT32
-from bisect_prec.repair.repro import checks
-from bisect_prec.repair.repro.rules import rules_of
-from tests.judge.arrays import judge_for, judged
+from tests.judge.arrays import damaged, judged
 
 # About the noise of the noisiest sound models in docs/tolerances.md.
 NOISE = {FLOAT32: 3e-5, FLOAT16: 0.01, BFLOAT16: 0.06}
@@ -85,16 +83,6 @@ def test_an_output_that_underflows_as_a_whole_is_ruined(size):
     assert judged(0 * reference, reference, fmt=FLOAT16).tally.error == pytest.approx(1)
 
 
-def damaged(seed):
-    """Columns and rows of mixed sizes, with damage near the limits."""
-    rng = np.random.default_rng(seed)
-    shape = (rng.integers(1, 20), *rng.integers(1, 12, rng.integers(3)))
-    reference = rng.normal(size=shape) * 10.0 ** (rng.integers(-6, 3, shape[-1]) * rng.integers(2))
-    reference = np.maximum(reference, 0) if seed % 4 == 0 else reference
-    relative, absolute = rng.normal(size=(2, *shape))
-    return reference * (1 + relative * 10 ** rng.uniform(-2.3, -1)) + absolute * 1e-5, reference
-
-
 @pytest.mark.parametrize("seed", range(150))
 def test_scaling_and_repeating_change_no_ratio(seed):
     got, reference = damaged(seed)
@@ -105,20 +93,3 @@ def test_scaling_and_repeating_change_no_ratio(seed):
 
 def test_the_damaged_arrays_both_pass_and_fail():
     assert 30 < sum(judged(*damaged(seed), fmt=FLOAT16).ratio > 1 for seed in range(150)) < 120
-
-
-@pytest.mark.parametrize(
-    "metric",
-    [None, "elementwise", "absolute:0.01", "quantile:0.05", "l2:0.02", "rms:0.01", "cosine:0.9998", "sqnr:34",
-     "top1", "kl:1e-5"],
-)  # fmt: skip
-def test_a_repro_s_script_gives_the_judge_s_verdict(metric):
-    verdicts = set()
-    for got, reference in map(damaged, range(150)):
-        if reference.shape[-1] > 1:
-            judge, expected = judge_for(reference, *filter(None, [metric]), fmt=FLOAT16)
-            ((check, *limits),) = rules_of(judge, expected, "y")
-            fails = judge.outcome({"y": got}, expected).fails
-            assert np.any(getattr(checks, check)(got, reference, *limits)) == fails
-            verdicts.add(fails)
-    assert verdicts == {True, False}

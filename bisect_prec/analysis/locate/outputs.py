@@ -6,12 +6,12 @@ import numpy as np
 
 from ...base.numerics.error import as_tensor, mask_applies
 from ...base.numerics.formats import Format, is_float
-from ...base.phrases import command, number, rounded_up
+from ...base.phrases import number, rounded_up
 from ...errors import InputError
 from ...judge import matching
 from ...judge.judge import Judge, no_classes
 from ...judge.judgement import Judgement, Outcome
-from ...judge.metrics import COUNT, ELEMENTWISE, SIGNAL, Metric
+from ...judge.metrics.elementwise import ELEMENTWISE
 from ...report import MetricResult, OutputResult, Soundness
 from ..case import Case
 from .measure import element
@@ -39,16 +39,16 @@ def _describe(name: str, judgement: Judgement, judge: Judge, fmt: Format | None)
         name,
         shape,
         ratio=float(judgement.ratio),
-        outside=judgement.outside / max(float(judgement.sums[COUNT]), 1.0),
+        outside=judgement.outside / max(judgement.counted, 1),
         l2=float(judgement.l2),
         rtol=tolerance.rtol,
         atol=atol,
         worst=element(worst.position, worst.got, worst.reference, fmt) if worst and worst.ratio else None,
-        metrics=tuple(MetricResult(m.name, judgement.value(m), m.limit) for m in metrics if m != ELEMENTWISE),
+        metrics=tuple(MetricResult(m.label, judgement.value(m), m.limit) for m in metrics if m != ELEMENTWISE),
         subject_shape=got_shape if got_shape != shape else None,
         format=fmt.name if fmt else None,
         soundness=_soundness(judgement),
-        failed_metrics=tuple(m.name for m in metrics if judgement.ratio_of(m) > 1),
+        failed_metrics=tuple(m.label for m in metrics if judgement.ratio_of(m) > 1),
         passing=_passing_flags(name, judgement, judge) if failed else None,
         too_tight=_too_tight(judgement, tolerance.rtol, atol, fmt) if failed and fmt else None,
     )
@@ -63,27 +63,12 @@ def _passing_flags(name: str, judgement: Judgement, judge: Judge) -> str | None:
     """Meeting any one metric is enough, so loosen the first."""
     if not judgement.metrics:
         population, atol = judge.bases[name].population, judgement.needed_atol
-        is_thin = population and population.is_few and (population.size or not judgement.sums[SIGNAL])
+        is_thin = population and population.is_few and (population.size or not judgement.totals.signal)
         return f"--atol {rounded_up(atol) if atol else 0:g}" if is_thin and atol < np.inf else None
-    metric, tolerance = judgement.metrics[0], judge.tolerance_for(name)
-    if metric != ELEMENTWISE:
-        limit = None if metric.function else _passing_limit(metric, judgement.value(metric))
-        scope = f"{name}=" if len(set(judge.outputs.values())) > 1 else ""
-        return None if limit is None else command(["--metric", f"{scope}{metric.name}:{limit:.12g}"])
-    ratio = judgement.peaks[ELEMENTWISE]
-    if not np.isfinite(ratio):
-        return None
-    limits = {"--rtol": tolerance.rtol, "--atol": tolerance.atol}
-    return " ".join(f"{flag} {rounded_up(x * ratio) if x else 0:g}" for flag, x in limits.items() if x is not None)
-
-
-def _passing_limit(metric: Metric, value: float) -> float | None:
-    if not np.isfinite(value):
-        return None
-    if metric.name not in ("cosine", "sqnr", "top1"):
-        return rounded_up(value)
-    limit = np.floor(value * 10) / 10 if metric.name == "sqnr" else 1 - rounded_up(1 - value) if value < 1 else -1
-    return limit if limit >= 0 else None
+    metric = judgement.metrics[0]
+    value = judgement.value(metric)
+    scope = f"{name}=" if len(set(judge.outputs.values())) > 1 else ""
+    return metric.passing_flags(value, judge.tolerance_for(name), scope) if np.isfinite(value) else None
 
 
 def _too_tight(judgement: Judgement, rtol: float, atol: float, fmt: Format) -> str | None:

@@ -11,7 +11,6 @@ from ...errors import InputError
 from ...graph.evaluate import Step
 from ...graph.model import Value, Values
 from ...judge.judgement import Outcome
-from ...judge.metrics import COUNT
 from ..case import Case
 
 
@@ -55,7 +54,7 @@ def nothing_compared(outcome: Outcome, case: Case) -> str | None:
     """An empty list beside other outputs is an answer. An output that is all NaN is none."""
     judged = outcome.judgements
     empty = [name for name, judgement in judged.items() if not judgement.compared and judgement.ratio <= 1]
-    if lost := next((name for name in empty if judged[name].sums[COUNT]), None):
+    if lost := next((name for name in empty if judged[name].counted), None):
         return f"Nothing was compared in {lost}: it has no finite value even in float64. Check the data for NaN."
     if not empty or len(empty) < len(judged):
         return None

@@ -11,7 +11,6 @@ from ...base.phrases import counted, listed, percent, relative
 from ...base.progress import Progress
 from ...data.dataset import Batch, Dataset
 from ...errors import InputError
-from ...judge.metrics import COUNT
 from ...programs.cache import BRANCH, TOKENS, Decoder
 from ...programs.courses import OnePass, Stepped
 from ...programs.datasets import Prompts, SteppedData
@@ -65,7 +64,7 @@ class Steps:
         self.screening = Screening(self.study, self.batches.__iter__, progress, [Placed(case.batch)], found.outcome)
         self.screening.case = case
         # Only a reference with values that are not finite leaves some uncompared.
-        if any(j.compared < j.sums[COUNT] for j in found.outcome.judgements.values()):
+        if any(j.compared < j.counted for j in found.outcome.judgements.values()):
             cases = (in_full(case) if i == worst else Case(self.study, b, progress) for i, b in enumerate(self.batches))
             self.screening.undefined = next((each.batch for each in cases if has_unexplained_nan(each)), None)
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from ...base.numerics.formats import Array, Format, widen
-from ...judge.metrics import agreements, divergences
+from ...judge.metrics.kl import divergences
+from ...judge.metrics.top1 import agreements
 from ...report import StepResult
 
 # In logits. Within the first, two tokens' probabilities differ by a tenth. A coarse format ties up to the second.

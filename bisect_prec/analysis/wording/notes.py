@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from ...base.phrases import counted, listed, percent
 from ...graph.model import Node
 from ...judge.judgement import Outcome
-from ...judge.metrics import COUNT
 from ...programs.courses import Course
 from ...report import Probe
 from ..case import Case
@@ -36,7 +35,7 @@ def on_left_out(outcome: Outcome, case: Case, has_truth: bool = False) -> Iterat
     if ignored and not isinstance(case.batch, Course):
         yield f"Not judged: {listed(ignored)}."
     totals = {name: math.prod(j.shapes[1]) for name, j in outcome.judgements.items()}
-    counts = {name: j.sums[COUNT] for name, j in outcome.judgements.items()}
+    counts = {name: j.counted for name, j in outcome.judgements.items()}
     if case.study.mask:
         hidden = [f"{percent(1 - counts[n] / total)} of {n}" for n, total in totals.items() if counts[n] < total]
         yield f"--mask {case.study.mask} left out {listed(hidden) or 'nothing'}."

@@ -55,10 +55,14 @@ def are_real(got: Array, reference: Array) -> bool:
     return is_float(got) or is_float(reference)
 
 
-@np.errstate(invalid="ignore")
 def distances(got: Array, reference: Array) -> Array:
-    """|got - ref| in float64: zero for equal infinities and NaNs, infinite for any other non-finite pair."""
-    distance = np.asarray(np.abs(widen(got) - widen(reference)), dtype=np.float64)
+    return float64_distances(widen(got), widen(reference))
+
+
+@np.errstate(invalid="ignore")
+def float64_distances(got: Array, reference: Array) -> Array:
+    """|got - ref|: zero for equal infinities and NaNs, infinite for any other non-finite pair."""
+    distance = np.asarray(np.abs(got - reference), dtype=np.float64)
     if not distance.max(initial=0) < np.inf:
         np.fmin(distance, np.inf, out=distance)
         np.copyto(distance, 0.0, where=(got == reference) | ((got != got) & (reference != reference)))

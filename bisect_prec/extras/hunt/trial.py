@@ -17,7 +17,7 @@ from ...graph.limits import LimitError
 from ...graph.model import Model, Values
 from ...graph.roles import is_random
 from ...judge.judgement import Outcome
-from ...judge.metrics import ELEMENTWISE
+from ...judge.metrics.elementwise import ELEMENTWISE
 from ...settings import Settings
 
 

@@ -1,40 +1,49 @@
 """A Judge's rules as data and source for a repro's script."""
 
+import ast
 import inspect
-from typing import Any
+import textwrap
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...base.numerics.formats import Array, is_float
 from ...judge.judge import Expected, Judge
-from ...judge.metrics import Metric, as_rows
+from ...judge.metrics.metric import ByElement, Metric, Pooled
+from ...judge.metrics.pair import row_sums
 from ...judge.soundness import yardsticks_of
 from . import checks
 
-Rule = tuple[Any, ...]
-"""The name of a function of `checks`, and its arguments."""
+_BY_ELEMENT = """\
+def {name}(pair, limit, *constants):
+{formulas}
+    return np.asarray(errors(pair, *constants) > limit), None
+"""
+_POOLED = """\
+def {name}(pair, limit, *constants):
+{formulas}
+    sums = np.array([row_sums(each, pair) for each in terms(pair, *constants)])
+    return ~(value(*sums) {meets} limit), not value(*sums.sum(1)) {meets} limit
+"""
+
+
+class Rule(NamedTuple):
+    metric: Metric | None
+    """None for the default verdict."""
+    limits: tuple[Any, ...]
+
+    @property
+    def name(self) -> str:
+        return self.metric.name if self.metric else checks.default.__name__
 
 
 def rules_of(judge: Judge, expected: Expected, output: str) -> list[Rule]:
     if not is_float(expected.tensor(output)):
         return []
-    return [_rule(judge, expected, output, metric) for metric in judge.outputs[output] or [None]]
-
-
-def _rule(judge: Judge, expected: Expected, output: str, metric: Metric | None) -> Rule:
-    basis, tolerance = judge.bases[output], judge.tolerance_for(output)
-    if metric is None:
-        return "default", *_allowed(judge, expected, output)
-    if metric.name == "quantile":
-        rows = as_rows(expected.tensor(output))
-        fits = basis.ranks is not None and basis.ranks.shape[1] == rows.shape[1]
-        return "quantile", metric.limit, basis.ranks if fits else rows
-    return {
-        "elementwise": ("elementwise", tolerance.rtol, tolerance.atol_for(basis.size)),
-        "absolute": ("elementwise", 0.0, metric.limit),
-        "sqnr": ("l2", metric.l2_limit),
-        "rms": ("l2", metric.limit, basis.rms_size),
-    }.get(metric.name, (metric.name, metric.limit))
+    if not judge.outputs[output]:
+        return [Rule(None, tuple(_allowed(judge, expected, output)))]
+    return [Rule(metric, (metric.limit, *judge.bases[output].constants[metric])) for metric in judge.outputs[output]]
 
 
 def _allowed(judge: Judge, expected: Expected, output: str) -> list[Array]:
@@ -56,6 +65,35 @@ def as_script(rules: dict[str, list[Rule]]) -> tuple[str, str, dict[str, Array]]
         arrays[f"limit_{len(arrays)}"] = argument
         return f"limit_{len(arrays) - 1}"
 
-    plain = {name: [(check, *map(literal, rest)) for check, *rest in own] for name, own in rules.items()}
-    used = dict.fromkeys(rule[0] for own in rules.values() for rule in own)
-    return "\n\n".join(inspect.getsource(getattr(checks, name)) for name in used), ascii(plain), arrays
+    plain = {name: [(rule.name, *map(literal, rule.limits)) for rule in own] for name, own in rules.items()}
+    sources = list(_sources(checks.wrong_elements))
+    for rule in (rule for own in rules.values() for rule in own):
+        sources += _check_of(rule.metric) if rule.metric else _sources(checks.default)
+    return "\n\n".join(dict.fromkeys(sources)), ascii(plain), arrays
+
+
+def _check_of(metric: Metric) -> Iterator[str]:
+    """A function with the metric's name, around the source of the metric's own formulas."""
+    if isinstance(metric, Pooled):
+        template, formulas, meets = _POOLED, [metric.terms, metric.value], ">=" if metric.is_score else "<="
+        yield from _sources(row_sums)
+    else:
+        assert isinstance(metric, ByElement)
+        template, formulas, meets = _BY_ELEMENT, [metric.errors], ""
+    inner = []
+    for formula in formulas:
+        *needed, own = _sources(formula)
+        yield from needed
+        inner.append(own.replace("    @staticmethod\n", ""))
+    yield template.format(name=metric.name, formulas="\n".join(inner), meets=meets)
+
+
+def _sources(code: Any) -> Iterator[str]:
+    """Of the package's functions and classes that this one names, and last its own."""
+    source, scope = inspect.getsource(code), vars(inspect.getmodule(code))
+    for node in ast.walk(ast.parse(textwrap.dedent(source))):
+        named = scope.get(node.id) if isinstance(node, ast.Name) else None
+        is_code = inspect.isfunction(named) or inspect.isclass(named)
+        if is_code and named is not code and named.__module__.startswith("bisect_prec."):
+            yield from _sources(named)
+    yield source
