@@ -22,6 +22,7 @@ class Options(TypedDict, total=False):
 
     precision: str | None
     accumulate: str | None
+    target: str | None
     rtol: Limit
     atol: Limit
     metric: Metrics
@@ -62,6 +63,7 @@ class Settings:
 
     precision: str | None = None
     accumulate: str | None = None
+    target: str | None = None
     rtol: Limit = None
     atol: Limit = None
     metric: Metrics = ()

@@ -14,6 +14,7 @@ from ..backends.emulated.codes import grids_of
 from ..backends.emulated.engine import Emulated
 from ..backends.provider.deployed import Deployed
 from ..backends.provider.deployment import Deployment
+from ..backends.targets.target import Target, all_in, load_target, path_of
 from ..base.numerics.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS, Format
 from ..base.phrases import listed
 from ..data.dataset import Dataset
@@ -65,16 +66,18 @@ def prepare(model: Model, dataset: Dataset, settings: Settings, reference: Refer
     model, libraries = reference.model, list(reference.kernels.libraries)
     precision, facts = _emulated(reference, dataset, settings) if settings.precision else _as_stored(model, settings)
     wide = FLOAT64 if facts.format in (FLOAT32, FLOAT64) and not facts.on_grids else FLOAT32
-    inner = _accumulator(settings, facts)
-    facts = replace(facts, name=f"{facts.name} with {inner.name} kernels") if inner else facts
+    target = _target(settings, facts)
+    facts = replace(facts, name=f"{facts.name} with {target.name} kernels") if target else facts
     subject = Backend(
-        model, Emulated(reference, precision, wide, inner), facts, Deployment(level="none", libraries=libraries)
+        model, Emulated(reference, precision, wide, target), facts, Deployment(level="none", libraries=libraries)
     )
     # A library's own results may have only float32's digits.
     judged = [FLOAT32 if f is FLOAT64 and settings.truth is not None else f for f in (facts.format, facts.usual_format)]
     judge = choose_judge(model, settings, judged[0], judged[1], facts.on_grids)
     files = [*libraries, *(path for path in map(Path, settings.plugins) if path.suffix == ".py")]
     oracle = Oracle(reference)
+    if settings.target:
+        files.append(path_of(settings.target))
     if settings.reference:
         original = load_model(settings.reference, model.limits)
         check_opsets(original)
@@ -98,7 +101,7 @@ def prepare(model: Model, dataset: Dataset, settings: Settings, reference: Refer
 
 def _check(model: Model, settings: Settings) -> None:
     check_opsets(model)
-    for flag in ("precision", "accumulate", "reference", "against", "rank", "strict") * settings.is_deployed:
+    for flag in ("precision", "accumulate", "target", "reference", "against", "rank", "strict") * settings.is_deployed:
         if getattr(settings, flag):
             raise InputError(f"--{flag} needs a run node by node, and --deployed runs one session. Leave one out.")
     if settings.against and settings.reference:
@@ -118,7 +121,17 @@ def _check(model: Model, settings: Settings) -> None:
         raise InputError("--seed cannot be negative.")
 
 
-def _accumulator(settings: Settings, facts: Facts) -> Format | None:
+def _target(settings: Settings, facts: Facts) -> Target | None:
+    if settings.target and settings.accumulate:
+        raise InputError("--target and --accumulate both say what the kernels work in. Leave one out.")
+    if settings.target:
+        target = load_target(settings.target)
+        if target.format is not facts.format:
+            raise InputError(
+                f"The target {target.name} describes {target.precision} kernels, and this model runs in {facts.name}. "
+                f"Use --precision {target.precision}."
+            )
+        return target
     if not settings.accumulate:
         return None
     if (name := precision_named(settings.accumulate)) not in ("float16", "bfloat16") or name != facts.format.name:
@@ -126,7 +139,7 @@ def _accumulator(settings: Settings, facts: Facts) -> Format | None:
             f"--accumulate takes the model's own 16-bit format, and this model runs in {facts.name}. "
             "Write --precision float16 --accumulate float16, or bfloat16 for both."
         )
-    return FORMATS[name]
+    return all_in(FORMATS[name])
 
 
 def _as_stored(model: Model, settings: Settings) -> tuple[Precision, Facts]:

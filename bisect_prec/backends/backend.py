@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Self
 
 from ..base.numerics.formats import Format
-from ..base.phrases import listed, number, relative
+from ..base.phrases import listed
 from ..data.dataset import Batch
 from ..graph.evaluate import Run
 from ..graph.model import Model, Node, Values
@@ -91,19 +91,6 @@ class Backend:
                 f"onnxruntime has no kernel to test for {listed(list(lacking), 2)}, so only the rounding of inputs and "
                 f"outputs counts there. For {name}: {why}"
             )
-        if others := self.emulation.without_formula:
-            yield f"--accumulate has no formula for {listed(list(others))}, which still works in float32 inside."
-        if risks := self.emulation.risks:
-            name, risk = next(iter(risks.items()))
-            first, on_cuda = f"in {name}, " * (len(risks) > 1), " That is how CUDA runs it." * risk.is_so_on_cuda
-            why = (
-                f"its {risk.beyond.means} reaches {number(risk.beyond.value)}"
-                if risk.beyond
-                else f"it would be off by {relative(risk.l2)}"
-            )
-            yield (
-                f"A kernel that works in float16 inside would ruin {listed(list(risks), 3)}: {first}{why}.{on_cuda} "
-                "To test such hardware, add --accumulate float16."
-            )
+        yield from self.emulation.caveats()
         if random := [node.name for node in self.model.nodes if is_random(node)]:
             yield f"Every run shares one draw (--seed {self.emulation.reference.seed}) of {listed(random, 2)}."

@@ -5,7 +5,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 _GROUPS = {
-    "What runs": "precision accumulate calibration deployed provider provider-option opt-level against",
+    "What runs": "precision target accumulate calibration deployed provider provider-option opt-level against",
     "What passes": "truth reference rtol atol metric judge unordered mask strict",
     "In steps": "state steps decode prompt",
     "Data": "seed input-shapes val-range batch-size scheduler",

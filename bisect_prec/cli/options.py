@@ -72,6 +72,7 @@ def _as_given(texts: list[str], flag: str) -> list[str]:
 _FLAGS = {
     "precision": _Flag(str, "P", "float32, float16, bfloat16, tf32, a float8 type or int8. Default: as stored."),
     "accumulate": _Flag(str, "P", "Kernels work in 16 bits inside too."),
+    "target": _Flag(str, "NAME", "Emulate these kernels: webgpu, cuda, or a file of `measure`."),
     "rtol": _Flag(str, "[NAME:]R", "A relative tolerance for each element.", _limits),
     "atol": _Flag(str, "[NAME:]A", "An absolute tolerance for each element.", _limits),
     "metric": _Flag(str, "[GLOB=]M[:LIMIT]", f"One of {', '.join(METRICS)}.", _as_given),
@@ -109,7 +110,7 @@ _FLAGS = {
 }
 
 STEPPING = ("state", "steps", "decode", "prompt")
-JUDGING = ("precision", "accumulate", "rtol", "atol", "metric", "judge", "unordered", "mask", "calibration")
+JUDGING = ("precision", "accumulate", "target", "rtol", "atol", "metric", "judge", "unordered", "mask", "calibration")
 GENERATING = ("seed", "input_shapes", "val_range")
 LOADING = ("plugins", "custom_ops", "max_elements", "max_iterations", "max_depth")
 DEPLOYING = ("deployed", "provider", "provider_options", "opt_level")

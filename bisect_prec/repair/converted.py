@@ -41,7 +41,7 @@ class Written:
     def _engine(self) -> Emulated:
         original = self.source.emulation.reference
         reference = Reference(Kernels(self.model, original.kernels.libraries), original.seed)
-        return Emulated(reference, AsStored(self.model), inner=self.source.emulation.inner)
+        return Emulated(reference, AsStored(self.model), target=self.source.emulation.target)
 
     def trial(self, case: Case) -> Outcome:
         """The file as stored, with real rounding at each node, against the case's reference."""

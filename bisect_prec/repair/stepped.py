@@ -79,7 +79,7 @@ class _SteppedFile(Written):
     def _engine(self) -> Emulated:
         original = self.source.emulation.reference
         kernels = RoomyKernels(self.model, original.kernels.libraries)
-        return Emulated(Reference(kernels, original.seed), AsStored(self.model))
+        return Emulated(Reference(kernels, original.seed), AsStored(self.model), target=self.source.emulation.target)
 
     def trial(self, case: Case) -> Outcome:
         return _in_steps(case, self.model, lambda node: self._engine, {})

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -55,11 +56,12 @@ class Widening:
 
     @property
     def required(self) -> list[str]:
-        return [*self.formless, *self.ruined_on_cuda, *self.unloadable]
+        return [*self.formless, *chain(*self.broken_on_targets.values()), *self.unloadable]
 
     @cached_property
-    def ruined_on_cuda(self) -> list[str]:
-        return [name for name, risk in self.case.emulation.risks.items() if risk.is_so_on_cuda]
+    def broken_on_targets(self) -> dict[str, list[str]]:
+        """By shipped target, the nodes that its kernels ruin or refuse. With a target, the search finds those."""
+        return self.case.emulation.risks.to_keep_wide()
 
     @cached_property
     def candidates(self) -> frozenset[str]:

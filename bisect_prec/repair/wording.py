@@ -15,11 +15,8 @@ def on_interface(written: Model, widening: Widening) -> Iterator[str]:
     fmt = widening.case.format
     if widening.formless:
         yield f"Kept because they compute sizes or have no {fmt.name} form: {listed(widening.formless)}."
-    if widening.ruined_on_cuda:
-        yield (
-            f"Kept because CUDA's kernels work in {fmt.name} inside, which ruins them on this data: "
-            f"{listed(widening.ruined_on_cuda)}."
-        )
+    for target, names in widening.broken_on_targets.items():
+        yield f"Kept because the {fmt.name} kernels of {target} would break them on this data: {listed(names)}."
     defaults = [name for name in written.overridable if FLOAT_TYPES.get(written.types[name], fmt) is not fmt]
     if sum(bytes_of(written.weights[name]) for name in defaults) > 1e5:
         yield f"Inputs with defaults keep their types: {listed(defaults)}. --narrow-io narrows them too."

@@ -64,7 +64,7 @@ class Meter:
         slots = [0] if node.op == "DynamicQuantizeLinear" else [i for i, name in enumerate(node.outputs) if name]
         if not slots:
             return outline(node, self._case.model)
-        self._emulation.note_risk(rounded)
+        self._emulation.note_risk(exact)
         worst = (self._split if self._case.study.in_detail else self._total)(exact, rounded, slots)
         worst["input_shapes"] = tuple(x.shape for x in exact.inputs if isinstance(x, np.ndarray))
         worst["quantization"] = tuple(map(quantization_of, self._emulation.grids(exact)))

@@ -1,6 +1,5 @@
 """A format emulated node by node: round what is read, run the float32 kernel, round what is written."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Flag, auto
@@ -19,11 +18,10 @@ from ...graph.runtime.precision import Uniform
 from ...graph.runtime.rounded import RoundedKernels, to_codes
 from ...graph.types import FORMAT_OF_TYPE
 from ...reference.engine import Reference
-from ...reference.formulas import formula_of
-from ...reference.registry import has_trait
+from ..targets.kernels import TargetKernels
+from ..targets.risks import Risks
+from ..targets.target import Target
 from .codes import inner_grid, written_grid
-from .inside import Inner, Rounded
-from .risks import COSTLY, Risk, risk_of
 
 
 class Variant(Flag):
@@ -125,26 +123,31 @@ class Ideal:
 
 class Emulated(Ideal):
     def __init__(
-        self, reference: Reference, precision: Precision, wide: Format = FLOAT32, inner: Format | None = None
+        self, reference: Reference, precision: Precision, wide: Format = FLOAT32, target: Target | None = None
     ) -> None:
         super().__init__(reference, precision)
         self.model, self.wide = reference.model, wide
-        self.inner = inner
-        """What the kernels work in, if that is not float32."""
-        self.without_formula: dict[str, None] = {}
-        """The operators with sums that still work in float32 inside."""
-        self.risks: dict[str, Risk] = {}
-        """The nodes of the trace that a float16 kernel would ruin."""
+        self.target = target
+        """Without one, every kernel works in float32 inside."""
+        self.kernels = TargetKernels(target) if target else None
+        self.risks = Risks()
         self.without_kernel: dict[str, str] = {}
         """The nodes that onnxruntime cannot load, and why. They count as correctly rounded."""
         self._variants: dict[Variant, Engine] = {}
 
     def _compute(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
-        if self.inner and (formula_of(node) or _has_long_sums(node)) and self.written_format(node, 0) is self.inner:
-            try:
-                return self._rounded.write_all(node, Rounded(self.inner).run(node, self.all_read(node, inputs)))
-            except Unsupported:
-                self.without_formula[node.op] = None
+        if not (self.kernels and self._runs_in(node, self.kernels.target.format)):
+            return self._on_the_cpu(node, inputs, iteration)
+        outputs = self.kernels.run(node, inputs, self.all_read, lambda given: self._on_the_cpu(node, given, iteration))
+        return self._rounded.write_all(node, outputs)
+
+    def _runs_in(self, node: Node, fmt: Format) -> bool:
+        """NonMaxSuppression writes no floats. Its schema has only float32, and engines narrow it all the same."""
+        if node.op == "NonMaxSuppression":
+            return isinstance(self.precision, Uniform) and self.precision.format is fmt
+        return self.model.types.get(node.outputs[0]) in FORMAT_OF_TYPE and self.written_format(node, 0) is fmt
+
+    def _on_the_cpu(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         if not is_random(node):  # onnxruntime would draw other numbers than the reference
             try:
                 return self._rounded.run(node, inputs, iteration)
@@ -174,22 +177,14 @@ class Emulated(Ideal):
     def all_read(self, node: Node, inputs: list[Value]) -> list[Value]:
         return [self.as_read(node, slot, x) for slot, x in enumerate(inputs)]
 
-    def beyond_inside(self, node: Node, inputs: list[Value]) -> Inner | None:
-        """The first value of the node's formula that leaves the kernel's format."""
-        if not (self.inner and formula_of(node) and is_float(inputs[0])):
-            return None
-        arithmetic = Rounded(self.inner)
-        with contextlib.suppress(Unsupported):
-            arithmetic.run(node, self.all_read(node, inputs))
-        return arithmetic.beyond
+    def note_risk(self, exact: Step) -> None:
+        """From a step of the reference."""
+        node = exact.node
+        if not (self.target or node.is_size or node.bodies) and self._runs_in(node, FLOAT16):
+            self.risks.see(exact, self.all_read, lambda: self._on_the_cpu(node, exact.inputs, exact.iteration))
 
-    def note_risk(self, rounded: Step) -> None:
-        """From a step of the subject."""
-        node = rounded.node
-        is_half = formula_of(node) and is_float(rounded.outputs[0]) and self.written_format(node, 0) is FLOAT16
-        if is_half and not (self.inner or node.is_size or node.name in self.risks or node.op in COSTLY):
-            risk = risk_of(node, self.all_read(node, rounded.inputs), rounded.outputs[0])
-            self.risks.update({node.name: risk} if risk else {})
+    def caveats(self) -> Iterator[str]:
+        return self.kernels.caveats() if self.kernels else self.risks.caveats()
 
     def as_written(self, node: Node, slot: int, value: Array) -> Array:
         """A float64 result as this subject would hold it, unless that would make it infinite."""
@@ -233,10 +228,6 @@ class Emulated(Ideal):
         for slot, value in enumerate(() if operator and operator.moves else exact.outputs):
             if is_float(value) and isinstance(grid := self.precision.writes(node, slot), Grid):
                 yield Gridded(node.outputs[slot], value, grid, node, slot, True, "result")
-
-
-def _has_long_sums(node: Node) -> bool:
-    return has_trait(node, "sums") and not has_trait(node, "adds")
 
 
 @dataclass(frozen=True)

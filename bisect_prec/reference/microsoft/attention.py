@@ -23,7 +23,7 @@ def merge_heads(x: Array) -> Array:
     return x.swapaxes(1, 2).reshape(batch, tokens, heads * width)
 
 
-def _visible_keys(mask: Array, batch: int, keys: int) -> Array:
+def visible_keys(mask: Array, batch: int, keys: int) -> Array:
     """Any form of padding mask, as booleans that broadcast to (batch, head, query, key)."""
     if mask.ndim == 1 and len(mask) in (batch, 2 * batch):
         # Each sequence's end, and then perhaps its start.
@@ -56,7 +56,7 @@ def _attend(
         scores += bias
     if mask is not None:
         # Padding is a finite penalty, so a row that is all padding attends as if it had none.
-        scores += np.where(_visible_keys(mask, batch, keys), 0.0, mask_filter_value)
+        scores += np.where(visible_keys(mask, batch, keys), 0.0, mask_filter_value)
     if unidirectional and queries > 1:
         if keys > past_tokens + queries:
             raise Unsupported("causal attention over more new keys than queries, which has no agreed mask")

@@ -1,6 +1,7 @@
 """Operators on boxes: pooling over regions of interest, and suppression of overlaps."""
 
 import math
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
@@ -90,6 +91,18 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Array:
+    return suppress(_overlap_with_first, center_point_box, boxes, scores, max_per_class, iou_threshold, score_threshold)
+
+
+def suppress(
+    overlap_with_first: Callable[[Array, Array], Array],
+    center_point_box: int,
+    boxes: Array,
+    scores: Array,
+    max_per_class: Array | None = None,
+    iou_threshold: Array | None = None,
+    score_threshold: Array | None = None,
+) -> Array:
     limit = 0 if max_per_class is None else max_per_class.item()
     max_overlap = 0.0 if iou_threshold is None else iou_threshold.item()
     first, second = boxes[..., :2], boxes[..., 2:]
@@ -106,7 +119,7 @@ def non_max_suppression(
         while candidates.size and kept < limit:
             selected.append((sample, label, candidates[0]))
             kept += 1
-            overlaps = _overlap_with_first(lows[sample, candidates], highs[sample, candidates])
+            overlaps = overlap_with_first(lows[sample, candidates], highs[sample, candidates])
             candidates = candidates[1:][~(overlaps > max_overlap)]
     return np.array(selected, np.int64).reshape(-1, 3)
 

@@ -137,9 +137,9 @@ def _standalone(piece: Piece, case: Case) -> Model:
     if "optimizers" in case.backend.can:
         return model
     precision = case.emulation.precision
-    if inner := case.emulation.inner:
+    if kernels := case.emulation.kernels:
         model = at_opset(model, OPSET) if model.opsets.get("", 13) < OPSET else model
-        model = spelled_out(model, piece.feeds, case.reference, inner)
+        model = spelled_out(model, piece.feeds, case.reference, kernels)
     floats = [
         (node, slot)
         for node in model.nodes

@@ -84,7 +84,12 @@ def as_one_loop(case: Case, settings: Settings) -> Case:
     graph.output.extend(value(new, model.types[name], case.expected[name].ndim) for name, new in stacked.items())
 
     looped, judge = load_exported(exported, model.limits), case.judge
-    plain = Settings(precision=settings.precision, accumulate=settings.accumulate, custom_ops=settings.custom_ops)
+    plain = Settings(
+        precision=settings.precision,
+        accumulate=settings.accumulate,
+        target=settings.target,
+        custom_ops=settings.custom_ops,
+    )
     judge = replace(
         judge,
         outputs={new: judge.outputs[name] for name, new in stacked.items()},

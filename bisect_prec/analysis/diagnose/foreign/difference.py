@@ -10,6 +10,7 @@ import numpy as np
 from ....backends.emulated.engine import Emulated, Ideal, Variant
 from ....backends.emulated.inside import Inner
 from ....backends.emulated.saturating import Saturating, may_saturate
+from ....backends.targets.target import all_in, shipped
 from ....base import thresholds
 from ....base.numerics.error import deviation, distances, finite_magnitudes, unravel
 from ....base.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, is_float
@@ -60,8 +61,8 @@ class _Watched:
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         engine = self._engine
         self.may_saturate_elsewhere |= node.op != "MatMulInteger" and may_saturate(node, [None, *inputs])
-        if isinstance(engine, Emulated) and engine.inner and not self.beyond:
-            self.beyond = engine.beyond_inside(node, inputs)
+        if isinstance(engine, Emulated) and engine.kernels and not self.beyond:
+            self.beyond = engine.kernels.beyond(node, engine.all_read(node, inputs))
         return engine.run(node, inputs, iteration)
 
 
@@ -132,25 +133,22 @@ class _Inquiry:
         """Whether a kernel that works in 16 bits gives its values, or is as far off."""
         own, fmt = self._case.emulation, self._case.format
         inner = fmt if fmt in (FLOAT16, BFLOAT16) else next(filter(self._is_written_in, self._narrower[:1]), None)
-        if inner not in (FLOAT16, BFLOAT16) or own.inner:
+        if inner is None or inner not in (FLOAT16, BFLOAT16):
             return None
-        assert inner
-        engine = _Watched(Emulated(own.reference, Uniform(inner), inner=inner))
-        result = self._replay.rerun(self._measured.tensor, engine)
-        if (
-            result is None
-            or result.shape != self._got.shape
-            or self._l2(result) < self._l2(self._got) / thresholds.TRIAL_SLACK
-        ):
-            return None
-        why = f", where its {engine.beyond.means} of {number(engine.beyond.value)} overflows" if engine.beyond else ""
-        is_same = self._gives(result)
-        text = (
-            f"A kernel that works in {inner.name} inside {'gives these values' if is_same else 'is as far off'}{why}."
-        )
-        return Difference(
-            "rounding" if is_same else "unknown", f"{self._figures} {text} See --accumulate {inner.name}."
-        )
+        as_far_off = None
+        for target in (*(each for each in shipped() if each.format is inner), all_in(inner)):
+            engine = _Watched(Emulated(own.reference, Uniform(inner), target=target))
+            result = self._replay.rerun(self._measured.tensor, engine)
+            if result is None or result.shape != self._got.shape:
+                continue
+            beyond = engine.beyond
+            why = f", where its {beyond.means} of {number(beyond.value)} overflows" if beyond else ""
+            kernel = f"{self._figures} A kernel that works in {inner.name} inside"
+            if self._gives(result):
+                return Difference("rounding", f"{kernel} gives these values{why}. See {target.flag}.")
+            if not as_far_off and self._l2(result) >= self._l2(self._got) / thresholds.TRIAL_SLACK:
+                as_far_off = Difference("unknown", f"{kernel} is as far off{why}. See {target.flag}.")
+        return as_far_off
 
     def _gives(self, result: Array | None) -> bool:
         """Whether this other run accounts for most of its error."""

@@ -38,10 +38,10 @@ class Side:
 
 class Paired(Emulated):
     def __init__(self, converted: Emulated, original: Reference, pairing: Pairing) -> None:
-        super().__init__(converted.reference, converted.precision, converted.wide, converted.inner)
+        super().__init__(converted.reference, converted.precision, converted.wide, converted.target)
         self._converted, self._original, self._pairing = converted, original, pairing
         self.without_kernel = converted.without_kernel
-        self.without_formula = converted.without_formula
+        self.kernels = converted.kernels
         self.graphs = {name: segment.converted for name, segment in pairing.segments.items()}
         originals = {name: segment.original for name, segment in pairing.segments.items()}
         self.truth = Side(self.reference, pairing.weights, originals, original)

@@ -1,0 +1,105 @@
+"""Formulas of matrix products and convolutions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...errors import Unsupported
+from ..microsoft.blockwise import weight_rows
+from ..ops.conv import transposed_axes
+from ..ops.window import Axis, plan_axes
+from ..registry import MICROSOFT, Array
+from .arithmetic import Arithmetic, Term, by_channel, extended, formula
+
+_UNFOLDED_AT_ONCE = 1 << 24
+
+
+@formula("MatMul")
+def matmul(do: Arithmetic, a: Term, b: Term) -> Term:
+    if len(a.shape) == 1:
+        return do("Squeeze", matmul(do, do("Unsqueeze", a, [0]), b), [-min(len(b.shape), 2)])
+    if len(b.shape) == 1:
+        return do("Squeeze", matmul(do, a, do("Unsqueeze", b, [1])), [-1])
+    if not b.values.size:
+        raise Unsupported("nothing is summed")
+    if len(a.shape) > 2 and len(b.shape) == 2:
+        return do("Reshape", do.product(do("Reshape", a, [-1, a.shape[-1]]), b), [*a.shape[:-1], b.shape[1]])
+    return do.product(a, b)
+
+
+@formula("Gemm")
+def gemm(
+    do: Arithmetic, a: Term, b: Term, c: Term | None = None, *, alpha: float = 1, beta: float = 1, **flips: int
+) -> Term:
+    a, b = (do("Transpose", x) if flips.get(flip) else x for x, flip in ((a, "transA"), (b, "transB")))
+    product = do("Mul", matmul(do, a, b), float(alpha))
+    return do("Add", product, do("Mul", c, float(beta))) if c and beta else product
+
+
+@formula("MatMulNBits", domain=MICROSOFT)
+def matmul_n_bits(
+    do: Arithmetic, a: Term, *given: Term | None, K: int, N: int, block_size: int, bits: int = 4, **how: int
+) -> Term:
+    """The weights are made real and rounded first. The activations stay floats at any accuracy level."""
+    codes, scales, zero_points, groups, bias = (*given, None, None, None)[:5]
+    if not (codes and scales and codes.values.size) or how.get("weight_prepacked"):
+        raise Unsupported("this form of the weights")
+    zero_values, group_values = (term.values if term else None for term in (zero_points, groups))
+    parts = weight_rows(codes.values, scales.values, zero_values, group_values, K, N, block_size, bits)
+    y = do("Concat", *(matmul(do, a, do.constant(rows.T)) for _, rows in parts), axis=-1)
+    return do("Add", y, bias) if bias else y
+
+
+@formula("Conv")
+def conv(do: Arithmetic, x: Term, w: Term, bias: Term | None = None, *, group: int = 1, **geometry: Any) -> Term:
+    geometry.pop("kernel_shape", None)
+    axes = plan_axes(x.shape[2:], w.shape[2:], **geometry)
+    filters = do("Transpose", do("Reshape", w, [group, w.shape[0] // group, w.shape[1], -1]), perm=[0, 1, 3, 2])
+    return _filtered(do, x, filters, bias, [axis.positions.T for axis in axes])
+
+
+@formula("ConvTranspose")
+def conv_transpose(do: Arithmetic, x: Term, w: Term, bias: Term | None = None, *, group: int = 1, **how: Any) -> Term:
+    geometry: list[Any] = [how.get(name) for name in ("dilations", "output_padding", "output_shape", "pads", "strides")]
+    axes = transposed_axes(x.values, w.values, how.get("auto_pad", "NOTSET"), *geometry)
+    filters = do("Transpose", do("Reshape", w, [group, w.shape[0] // group, w.shape[1], -1]), perm=[0, 2, 3, 1])
+    return _filtered(do, x, filters, bias, [_sources(axis) for axis in axes])
+
+
+def _sources(axis: Axis) -> Array:
+    """For each tap and each place of a ConvTranspose's result, the place of its input, or -1."""
+    reach = np.arange(axis.size) + axis.before - np.arange(axis.kernel)[:, None] * axis.dilation
+    return np.where(reach % axis.stride, -1, reach // axis.stride)
+
+
+def _filtered(do: Arithmetic, x: Term, filters: Term, bias: Term | None, reads: Sequence[Array]) -> Term:
+    """Tap by tap, with the channels innermost, and the bias last.
+
+    The filters are [group, filter, tap, channel]. For each spatial axis, `reads` holds [tap, result] -> place in x.
+    """
+    group, width, taps, depth = filters.shape
+    batch, size, lengths = x.shape[0], math.prod(x.shape[2:]), [places.shape[1] for places in reads]
+    if not math.prod(lengths):
+        raise Unsupported("nothing is summed")
+    places = flat_places(reads, x.shape[2:])
+    flat = extended(do, do("Reshape", x, [batch, group, depth, size]), size + 1, axis=3)
+    filters = do("Reshape", filters, [group, width, taps * depth])
+    at_once, parts = max(_UNFOLDED_AT_ONCE // (batch * group * depth * taps), 1), []
+    for start in range(0, places.shape[1], at_once):
+        patches = do("Gather", flat, do.constant(places[:, start : start + at_once]), axis=3)
+        patches = do("Reshape", do("Transpose", patches, perm=[0, 1, 3, 2, 4]), [batch, group, taps * depth, -1])
+        parts.append(do.product(filters, patches))
+    y = do("Reshape", do("Concat", *parts, axis=3), [batch, group * width, *lengths])
+    return do("Add", y, by_channel(do, bias, y)) if bias else y
+
+
+def flat_places(reads: Sequence[Array], sizes: Sequence[int]) -> Array:
+    """[tap, result] -> place in the flattened input. What lies outside it reads one place past its end."""
+    flat, is_outside = np.zeros((1, 1), np.int64), np.zeros((1, 1), bool)
+    for places, size in zip(reads, sizes, strict=True):
+        shape, own = (len(flat) * len(places), -1), places[None, :, None, :]
+        flat = (flat[:, None, :, None] * size + own).reshape(shape)
+        is_outside = (is_outside[:, None, :, None] | (own < 0) | (own >= size)).reshape(shape)
+    return np.where(is_outside, math.prod(sizes), flat)
