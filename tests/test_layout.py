@@ -60,3 +60,8 @@ def test_every_page_is_listed_in_the_readme_and_every_link_leads_somewhere():
     links = {page: re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")) for page in pages}
     assert [link for page in pages for link in links[page] if not (page.parent / link).exists()] == []
     assert {f"docs/{page.name}" for page in pages[1:]} <= set(links[pages[0]])
+
+
+def test_no_threshold_is_defined_twice():
+    names = re.findall(r"^(\w+) = ", (ROOT / "bisect_prec/base/thresholds.py").read_text("utf-8"), re.M)
+    assert names and [name for name in names if names.count(name) > 1] == []

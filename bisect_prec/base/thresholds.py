@@ -4,6 +4,57 @@ Read them as `thresholds.NAME` when they are needed, never at import, so that a 
 A number that only follows from a formula or a format, or that only shapes a sentence, stays with its code.
 """
 
+# The default verdict. Its limits for each format are the table `LIMITS` of judge/soundness.py.
+
+PROBABILITY_FLOOR = 0.01
+"""Decisions are seldom taken on smaller probabilities, and every 16-bit softmax loses its far tail."""
+NO_DIGIT_LEFT = 0.75
+"""A value that is off by this share of itself has no digit left. One that became zero is off by 1."""
+FALSE_SCALE = 1e-3
+"""How often a sound output may have a row or a column that seems to have a scale of its own."""
+FEW_FOR_A_SCALE = 8
+FALSE_SCALE_AMONG_FEW = 0.02
+"""Fewer distinct values show no scale, so among them a large relative error fails more readily."""
+LARGE_ROW = 0.9001
+"""The quantile of the rows' sizes that stands for an output's scale. It is no round share, so that repeating the
+rows cannot tip it from one row to the next."""
+SPREAD_ERROR = 4
+"""The spread of n values is uncertain by about 1 / sqrt(n) of itself. It is given this many times that."""
+CLIPPED_EVIDENCE = 4
+"""The values of a line that is partly zero are the tip of a wider one. They count by their share to this power."""
+CONSTANT_LINE = 1e-12
+"""A spread this far below its mean is float64's rounding of equal values."""
+ZERO_ON_PAPER = 1e-14
+"""A value this far below its neighbours or its terms is float64's own rounding of zero."""
+COLUMN_GAP = 30
+"""After a Relu, a column has a scale of its own only with no other column within this factor above it."""
+MASK_CLUSTER = 4
+MASK_GAP = 100
+"""Mask constants lie within the first factor of each other, and the second above all other values."""
+MASK_BEYOND_NOISE = 1e-20
+"""The ones of an identity matrix stand 1e16 above float64's noise. What stands higher than this is a mask again."""
+WIDE_VECTOR = 64
+DEAD_CHANNEL = 1e-4
+DEAD_CHANNEL_SLACK = 5
+"""Training leaves a few channels of a wide vector this far below the median, where nothing reads them. They may be
+off by this many times the limit, short of ruin."""
+LOST_SHARE = 0.05
+LOST_BY_CHANCE = 2
+"""Noise of e turns about e of the values into zero. Whatever the format, this share may be, and this many more."""
+LOST_FROM = 1e-6
+LOST_UP_TO = 0.5
+"""In root mean squares of its column. Smaller values are a tail, which underflows in sound models too. If larger
+ones are lost, the whole column is small, and is judged as a column."""
+FEW_COLUMNS = 8
+"""Fewer columns are different quantities, such as a mean and a deviation. More are samples of one."""
+
+# The default tolerance of an element
+
+INT8_RTOL = 0.1
+"""About 20 dB. One int8 rounding of normal data is 0.01."""
+FEW_ELEMENTS = 16
+"""Fewer say little of their tensor's scale, so that of its terms is taken."""
+
 # Counterfactual runs
 
 CURED = 0.5

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from ..base import thresholds
 from ..base.numerics.formats import Format
 from ..base.phrases import listed
 from ..errors import InputError
@@ -18,9 +19,6 @@ from .metrics.function import Function
 from .metrics.metric import Metric
 from .soundness import LIMITS
 
-# About 20 dB. One int8 rounding of normal data is 0.01.
-_INT8_RTOL = 0.1
-
 
 def choose_judge(model: Model, settings: Settings, narrowest: Format, usual: Format, on_grids: bool) -> Judge:
     """The default verdict follows the format of most arithmetic, and a user's own flags the narrowest."""
@@ -30,7 +28,7 @@ def choose_judge(model: Model, settings: Settings, narrowest: Format, usual: For
             f"then be tested with --{flag} and --reference."
         )
     rtols, atols = _by_output(settings.rtol, "--rtol", model), _by_output(settings.atol, "--atol", model)
-    rtol = _INT8_RTOL if on_grids else narrowest.rtol
+    rtol = thresholds.INT8_RTOL if on_grids else narrowest.rtol
 
     def tolerance(name: str) -> Tolerance:
         return Tolerance(narrowest, rtols.get(name, rtols.get("", rtol)), atols.get(name, atols.get("")))
@@ -51,7 +49,7 @@ def choose_judge(model: Model, settings: Settings, narrowest: Format, usual: For
     norms = [metric for metric in general if metric.l2_limit is not None and ELEMENTWISE not in general]
     inner_l2_limit = max((metric.l2_limit or 0.0 for metric in norms), default=None)
     if on_grids and not general:
-        inner_l2_limit = _INT8_RTOL
+        inner_l2_limit = thresholds.INT8_RTOL
     return Judge(
         outputs,
         LIMITS["int8" if on_grids else usual.name],

@@ -7,13 +7,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..base import thresholds
 from ..base.numerics.formats import Array, Format, is_float
 from ..base.numerics.sizes import NOISE, typical_size
 from ..graph.evaluate import Step
 from ..reference.registry import has_trait, operator_of, terms_of
 
-# Fewer elements than this say little of their tensor's scale.
-_FEW = 16
 _PRODUCTS = frozenset("MatMul Gemm FusedMatMul FusedGemm Conv FusedConv".split())
 _POWER_OF_COUNT = {"ReduceSum": 0.5, "ReduceMean": -0.5, "GlobalAveragePool": -0.5}
 _KEEPING = frozenset("Identity Reshape Flatten Squeeze Unsqueeze Transpose Cast Neg Abs Relu LeakyRelu Tanh".split())
@@ -35,7 +34,9 @@ class Tolerance:
 def size_at_scale(reference: Array, scale: float | None) -> float:
     """The typical size or, where the values cannot show one, the scale of their terms up to 1."""
     size = typical_size(reference)
-    return max(size, min(scale, 1.0)) if scale and (reference.size < _FEW or size < NOISE * scale) else size
+    if scale and (reference.size < thresholds.FEW_ELEMENTS or size < NOISE * scale):
+        return max(size, min(scale, 1.0))
+    return size
 
 
 def scale_of_terms(step: Step, known: Mapping[str, float]) -> float:
@@ -43,7 +44,7 @@ def scale_of_terms(step: Step, known: Mapping[str, float]) -> float:
     node, result = step.node, step.outputs[0] if step.outputs else None
     if result is None or not is_float(result) or not result.size or operator_of(node) is None:
         return 0.0
-    if result.size >= _FEW and not abs(float(result.flat[0])) < 1e-9:
+    if result.size >= thresholds.FEW_ELEMENTS and not abs(float(result.flat[0])) < 1e-9:
         return 0.0
     terms = [x for x in step.inputs[:2] if is_float(x) and x.size]
     # n terms of random sign add up to sqrt(n) times one of them.

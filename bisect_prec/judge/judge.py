@@ -13,7 +13,8 @@ from ..errors import InputError
 from ..graph.model import Value, Values
 from . import soundness
 from .elementwise import Tolerance, size_at_scale
-from .judgement import BEYOND, Judgement, Outcome, Totals, Worst
+from .judgement import BEYOND, Excused, Judgement, Outcome, Totals, Worst
+from .losses import Quantities, Zeros, ruined_probabilities
 from .matching import matched
 from .metrics.elementwise import ELEMENTWISE
 from .metrics.l2 import L2
@@ -63,6 +64,7 @@ class Basis(NamedTuple):
     unit: float = 1.0
     """A power of two that brings tiny values to where they can be squared."""
     population: Population | None = None
+    quantities: Quantities | None = None
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,9 @@ class Judge:
             return basis
         top = 1.0 if name in batches[0].scales.floors else min(finite_magnitudes(values).max(initial=0), 1.0)
         unit = 2.0 ** int(np.frexp(top)[1])
-        population = soundness.population_of([batch.table(name, unit) for batch in batches], self.limits)
-        return basis._replace(unit=unit, population=population)
+        tables = [batch.table(name, unit) for batch in batches]
+        population = soundness.population_of(tables, self.limits)
+        return basis._replace(unit=unit, population=population, quantities=Quantities.of(tables, self.limits))
 
     def _basis_at(self, name: str, size: float, values: Array) -> Basis:
         whole = WholeOutput(values, size, self.tolerance_for(name))
@@ -155,8 +158,18 @@ class Judge:
     def _by_default(self, name: str, pair: Pair, expected: Expected) -> Judgement:
         basis = self.bases[name]
         table = expected.table(name, basis.unit)
-        found = soundness.assess(pair.distance / basis.unit, table, basis.population, self.limits)
+        distance = pair.distance / basis.unit
+        found = soundness.assess(distance, table, basis.population, self.limits)
         part = found.tally.part
+        worst = _element(part.ratio, part.position, pair.got, pair.reference) if pair.got.size else None
+        zeros = excused = None
+        if basis.quantities and basis.quantities.fits(table):
+            zeros, lost = Zeros.of(pair.got, table, basis.quantities)
+            if zeros.ratio > 1 >= part.ratio:
+                worst = _largest(lost, pair)
+        if table.floors is not None and name not in expected.scales.cancelled:
+            ruined = ruined_probabilities(distance, table)
+            excused = Excused(int(np.count_nonzero(ruined)), _largest(ruined, pair))
         return Judgement(
             (),
             (pair.got.shape, pair.got.shape),
@@ -164,10 +177,12 @@ class Judge:
             row_ratios=found.by_row,
             totals=_totals(pair),
             outside=int(np.count_nonzero(self._element_ratios(name, pair) > 1)),
-            worst=_element(part.ratio, part.position, pair.got, pair.reference) if pair.got.size else None,
+            worst=worst,
             excess=sum(map(_excess, found.ratios)),
             tally=found.tally,
             needed_atol=float((pair.distance - self.tolerance_for(name).rtol * pair.magnitude).max(initial=0)),
+            zeros=zeros,
+            excused=excused,
         )
 
     def _by_metrics(self, name: str, pair: Pair) -> Judgement:
@@ -214,6 +229,14 @@ def _worst(element_ratios: Array, got: Array, reference: Array) -> Worst | None:
 
 def _element(ratio: float, position: tuple[int, ...], got: Array, reference: Array) -> Worst:
     return Worst(ratio, position, got.item(position), reference.item(position))
+
+
+def _largest(among: Array, pair: Pair) -> Worst | None:
+    """It is no failure by itself, so it ranks at the limit: over the elements that pass, and under those that fail."""
+    if not among.any():
+        return None
+    at = int(np.where(among, pair.magnitude, 0).argmax())
+    return _element(1.0, unravel(at, among.shape), pair.got, pair.reference)
 
 
 def _totals(pair: Pair) -> Totals:

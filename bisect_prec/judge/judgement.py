@@ -10,6 +10,7 @@ from ..base.numerics.error import relative_norm
 from ..base.numerics.formats import Array
 from ..errors import NodeError
 from ..graph.model import Values
+from .losses import Zeros
 from .metrics.metric import Metric
 from .soundness import Tally
 
@@ -22,6 +23,13 @@ class Worst(NamedTuple):
     position: tuple[int, ...]
     got: Any
     reference: Any
+
+
+class Excused(NamedTuple):
+    """The probabilities that are ruined, which their floor excuses."""
+
+    ruined: int
+    largest: Worst | None
 
 
 class Totals(NamedTuple):
@@ -52,6 +60,10 @@ class Judgement:
     tally: Tally | None = None
     """Under the default verdict, which has no metrics."""
     needed_atol: float = 0.0
+    zeros: Zeros | None = None
+    """If the default verdict watches values of one sign."""
+    excused: Excused | None = None
+    """If it measures probabilities against their floor."""
 
     @cached_property
     def ratio(self) -> float:
@@ -60,9 +72,13 @@ class Judgement:
             return np.inf if self.outside else 0.0
         by_row = float(self.row_ratios.max(initial=0))
         if self.tally:
-            return max(by_row, self.tally.ratio)
+            return max(by_row, self._ratio_of_the_whole)
         pooled = [self.ratio_of(metric) for metric in self.metrics if metric.is_pooled]
         return min(pooled if len(pooled) == len(self.metrics) else [by_row, *pooled])
+
+    @property
+    def _ratio_of_the_whole(self) -> float:
+        return max(part.ratio for part in (self.tally, self.zeros) if part)
 
     @property
     def size(self) -> float:
@@ -73,7 +89,7 @@ class Judgement:
         if self.is_real and any(metric.jumps for metric in self.metrics):
             return min(self.l2, BEYOND)
         if self.tally:
-            excess, whole = self.excess, self.tally.ratio
+            excess, whole = self.excess, self._ratio_of_the_whole
         elif self.is_real and all(metric.is_pooled for metric in self.metrics):
             excess, whole = 0.0, self.ratio
         else:
@@ -101,18 +117,21 @@ class Judgement:
     def by_row(self) -> Array:
         """Only the rows of an output that fails are over 1."""
         ratios = np.maximum(self.row_ratios, self.tally.by_row()) if self.tally else self.row_ratios
+        if self.zeros:
+            ratios = np.maximum(ratios, np.where(self.zeros.in_sample, self.zeros.ratio, 0))
         return ratios if self.ratio > 1 else np.minimum(ratios, 1)
 
 
 def joined(parts: list[Judgement], first_rows: list[int]) -> Judgement:
     """The batches of one output as one. `first_rows` places each batch in the whole."""
     placed = list(zip(parts, first_rows, strict=True))
-    worsts = (p.worst._replace(position=_moved(p.worst.position, row)) for p, row in placed if p.worst)
+    worsts = (_moved(part.worst, row) for part, row in placed if part.worst)
     row_ratios = np.concatenate([part.row_ratios for part in parts])
     shapes = max(parts, key=lambda part: part.shapes[0] != part.shapes[1]).shapes
     if shapes[0] == shapes[1] and shapes[0]:
         shapes = ((len(row_ratios), *shapes[0][1:]),) * 2
     tallies = [part.tally.from_row(row) for part, row in placed if part.tally]
+    zeros = [part.zeros for part in parts if part.zeros]
     is_real = all(part.is_real for part in parts)
     measured = parts[0].metrics if is_real else ()
     return replace(
@@ -127,11 +146,22 @@ def joined(parts: list[Judgement], first_rows: list[int]) -> Judgement:
         excess=sum(part.excess for part in parts),
         tally=Tally.joined(tallies) if len(tallies) == len(parts) else None,
         needed_atol=max(part.needed_atol for part in parts),
+        zeros=Zeros.joined(zeros) if len(zeros) == len(parts) else None,
+        excused=_all_excused([(part.excused, row) for part, row in placed if part.excused]),
     )
 
 
-def _moved(position: tuple[int, ...], rows: int) -> tuple[int, ...]:
-    return (position[0] + rows, *position[1:]) if position else position
+def _all_excused(placed: list[tuple[Excused, int]]) -> Excused | None:
+    if not placed:
+        return None
+    largest = (_moved(part.largest, row) for part, row in placed if part.largest)
+    ruined = sum(part.ruined for part, _ in placed)
+    return Excused(ruined, max(largest, key=lambda element: abs(element.reference), default=None))
+
+
+def _moved(element: Worst, rows: int) -> Worst:
+    position = element.position
+    return element._replace(position=(position[0] + rows, *position[1:])) if position else element
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,13 @@ that is zero on paper. Floors follow their values to the outputs, through operat
 
 import numpy as np
 
+from ..base import thresholds
 from ..base.numerics.error import as_tensor
 from ..base.numerics.formats import Array, is_float
 from ..graph.evaluate import Engine, Step
 from ..graph.model import Model, Node, Value
 from ..reference.registry import has_trait, operator_of
 from .elementwise import scale_of_terms
-from .population import ZERO_ON_PAPER
-from .soundness import PROBABILITY_FLOOR
 
 
 class Scales:
@@ -22,6 +21,8 @@ class Scales:
     def __init__(self) -> None:
         self.terms: dict[str, float] = {}
         self.floors: dict[str, Value] = {}
+        self.cancelled: set[str] = set()
+        """The tensors whose floors are those of a sum. The others' are those of a probability."""
 
     def see(self, step: Step, model: Model, reference: Engine, tail: set[Node]) -> None:
         node = step.node
@@ -31,9 +32,22 @@ class Scales:
             with np.errstate(all="ignore"):
                 carried = self._carried(step, model, reference)
                 for slot, name in enumerate(node.outputs):
-                    own = _own_floor(step, slot, scale) if is_float(step.outputs[slot]) else None
-                    if (floor := carried[slot] if own is None else own) is not None and name:
-                        self.floors[name] = floor
+                    if name:
+                        self._set_floor(step, slot, scale, carried[slot])
+
+    def _set_floor(self, step: Step, slot: int, scale: float, carried: Value) -> None:
+        node, result, name = step.node, step.outputs[slot], step.node.outputs[slot]
+        operator = operator_of(node)
+        is_computed = is_float(result) and result.size and not (operator and operator.moves)
+        if is_computed and (floor := _floor_of_a_probability(node, result)) is not None:
+            self.floors[name] = floor
+        elif is_computed and (floor := _floor_of_a_sum(step, result, scale)) is not None:
+            self.floors[name] = floor
+            self.cancelled.add(name)
+        elif carried is not None:
+            self.floors[name] = carried
+            if not self.cancelled.isdisjoint(node.inputs):
+                self.cancelled.add(name)
 
     def floor_of(self, output: str) -> Array | None:
         floor = as_tensor(self.floors[output]) if output in self.floors else None
@@ -83,20 +97,21 @@ def _is_affine(node: Node) -> bool:
     return not node.domain and node.op in ("Mul", "Div", "Add", "Sub")
 
 
-def _own_floor(step: Step, slot: int, scale_of_its_terms: float) -> Array | None:
-    node, result = step.node, step.outputs[slot]
-    operator = operator_of(node)
-    if not result.size or (operator and operator.moves):
-        return None
+def _floor_of_a_probability(node: Node, result: Array) -> Array | None:
     if has_trait(node, "probabilities"):
-        return np.broadcast_to(PROBABILITY_FLOOR, result.shape)
+        return np.broadcast_to(thresholds.PROBABILITY_FLOOR, result.shape)
     if not ((result < 0) | (result > 1)).any():
         # A distribution is known by its sums, however it was computed.
         for axis in (axis for axis in range(result.ndim) if result.shape[axis] > 1):
             if not (abs(result.sum(axis, np.float64) - 1) > 1e-6).any():
-                return np.broadcast_to(min(PROBABILITY_FLOOR, 1 / result.shape[axis]), result.shape)
+                return np.broadcast_to(min(thresholds.PROBABILITY_FLOOR, 1 / result.shape[axis]), result.shape)
+    return None
+
+
+def _floor_of_a_sum(step: Step, result: Array, scale_of_its_terms: float) -> Array | None:
+    node = step.node
     if has_trait(node, "sums") and is_float(step.inputs[0]):
         terms = np.abs(step.inputs[0]) if has_trait(node, "adds") else scale_of_its_terms
-        if (is_noise := (np.abs(result) < ZERO_ON_PAPER * terms) & (result != 0)).any():
+        if (is_noise := (np.abs(result) < thresholds.ZERO_ON_PAPER * terms) & (result != 0)).any():
             return np.where(is_noise | (result == 0), terms, 0.0)
     return None

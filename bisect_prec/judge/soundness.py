@@ -4,7 +4,8 @@
 2. The whole output may be off by the format's limit, and one row or column of a sample by a wider one.
 3. A row or a column is measured against its own size, however large its neighbours are.
 4. If it can be that small by chance, as one logit near zero is, it is measured against theirs.
-5. A probability is measured against at least 0.01, and a mask constant only against itself.
+5. Chance turns only a few values of a positive output into zero: see `losses`.
+6. A probability is measured against at least 0.01, and a mask constant only against itself.
 """
 
 import math
@@ -13,11 +14,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ..base import thresholds
 from ..base.numerics.error import ratios, unravel
 from ..base.numerics.formats import FORMATS, Array
 from .population import Population, rms
 
-PROBABILITY_FLOOR, _RUINED = 0.01, 0.75
 # The population is that of the first rows that hold this many elements.
 BASIS_ELEMENTS = 1 << 23
 
@@ -121,18 +122,23 @@ def table_of(values: Array, counted: Array, floors: Array | None) -> Table:
     return Table(np.where(live, values.reshape(shape), 0.0), live, np.reshape(floors, shape) if fits else None)  # type: ignore[arg-type]
 
 
-@np.errstate(all="ignore")
-def population_of(tables: Sequence[Table], limits: Limits | None = None) -> Population:
-    """Of the batches that have as many columns as the first."""
+def as_matrix(tables: Sequence[Table]) -> tuple[Array, Array]:
+    """The first rows of the batches that have as many columns as the first, and which elements have no floor."""
     columns = tables[0].live.shape[2]
     alike = [table for table in tables if table.live.shape[2] == columns]
-    values, live = (
-        np.concatenate([x.reshape(x.shape[0] * x.shape[1], columns) for x in side])[
-            : BASIS_ELEMENTS // (columns or 1) + 1
-        ]
-        for side in ([table.values for table in alike], [table.live & ~table.floored for table in alike])
-    )
-    return Population.of(values, live, min(_RUINED / limits.part, 5) if limits else 1)
+
+    def stacked(parts: list[Array]) -> Array:
+        rows = np.concatenate([x.reshape(x.shape[0] * x.shape[1], columns) for x in parts])
+        return rows[: BASIS_ELEMENTS // (columns or 1) + 1]
+
+    return stacked([table.values for table in alike]), stacked([table.live & ~table.floored for table in alike])
+
+
+@np.errstate(all="ignore")
+def population_of(tables: Sequence[Table], limits: Limits | None = None) -> Population:
+    values, live = as_matrix(tables)
+    slack = min(thresholds.NO_DIGIT_LEFT / limits.part, thresholds.DEAD_CHANNEL_SLACK) if limits else 1
+    return Population.of(values, live, slack)
 
 
 def yardsticks_of(table: Table, population: Population | None) -> list[Yardsticks | None]:

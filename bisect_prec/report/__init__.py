@@ -36,6 +36,15 @@ class MetricResult:
 
 
 @dataclass(frozen=True)
+class Lost:
+    """Too large a share of the values has become zero, in an output or a column whose values have one sign."""
+
+    share: float
+    limit: float
+    column: int | None = None
+
+
+@dataclass(frozen=True)
 class Soundness:
     """The default verdict's relative L2 errors: of the whole output, and of its worst row or column."""
 
@@ -44,6 +53,18 @@ class Soundness:
     part: Literal["row", "column"]
     part_error: float
     part_limit: float
+    lost: Lost | None = None
+
+
+@dataclass(frozen=True)
+class Excused:
+    """What a passing output has lost, unseen, because a probability is measured against a floor."""
+
+    floor: float
+    ruined: float
+    """The share of its elements that have no digit left."""
+    example: Element
+    """The largest of those, or else the worst element."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +91,7 @@ class OutputResult:
     """Those that it fails, each taken alone."""
     format: str | None = None
     """That of the worst element's ULPs."""
+    excused: Excused | None = None
 
 
 @dataclass(frozen=True)

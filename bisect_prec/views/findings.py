@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from ..base.phrases import command, counted, instead_of, listed, number, percent, relative, shape_text, told_apart
-from ..report import Culprit, Doubt, NodeResult, OutputResult, Report, Soundness
+from ..report import Culprit, Doubt, Excused, NodeResult, OutputResult, Report, Soundness
 from ..settings import Settings, flags_of
 from .marks import news_of_a_crossing
 from .steps import place_of_step, sentences
@@ -56,12 +56,23 @@ def headline(report: Report) -> list[str]:
     lines = [f"{which} {'against the library ' * bool(report.truth)}in {subject}, with {noise}."]
     if worst.ratio:
         lines[0] += f" It uses {percent(worst.ratio)} of the tolerance ({_limits(worst)})."
+    lines += [_excuse(output.name, output.excused, report) for output in report.outputs if output.excused][:3]
     for output in [output for output in report.outputs if output.failed_metrics][:3]:
         lines.append(
             f"{output.name} fails {listed(output.failed_metrics)} taken alone. With several metrics, only what fails "
             "them all is a failure."
         )
     return lines
+
+
+def _excuse(name: str, excused: Excused, report: Report) -> str:
+    example = excused.example
+    shown = f"{_element(example.index, report)} it gives {instead_of(example.got, example.reference)}"
+    lost = f"{percent(excused.ruined)} of its values have no digit left: at" if excused.ruined else "At"
+    return (
+        f"{name} passes only as a probability, which is measured against at least {number(excused.floor)}. "
+        f"{lost} {shown}. If such small values matter, add --atol 0."
+    )
 
 
 def _limits(output: OutputResult) -> str:
@@ -76,6 +87,12 @@ def _broken(name: str, found: Soundness, subject: str) -> str:
     if found.error > found.limit:
         return (
             f"{name} is off by {relative(found.error)} in {subject}, where noise stays under {relative(found.limit)}."
+        )
+    if (lost := found.lost) and found.part_error <= found.part_limit:
+        where = name if lost.column is None else f"column {lost.column} of {name}"
+        return (
+            f"{percent(lost.share)} of the values of {where} become 0 in {subject}, where noise does that to "
+            f"{percent(lost.limit)} at most."
         )
     return (
         f"A {found.part} of {name} is off by {relative(found.part_error)} in {subject}, where noise stays under "

@@ -30,3 +30,10 @@ def damaged(seed):
     reference = np.maximum(reference, 0) if seed % 4 == 0 else reference
     relative, absolute = rng.normal(size=(2, *shape))
     return reference * (1 + relative * 10 ** rng.uniform(-2.3, -1)) + absolute * 1e-5, reference
+
+
+def with_zeros(seed):
+    """Positive values over three decades, of which the smallest have become zero."""
+    rng = np.random.default_rng(seed)
+    reference = 10 ** rng.uniform(-2.5, 0, (rng.integers(10, 80), *rng.integers(1, 12, rng.integers(2))))
+    return np.where(reference < np.quantile(reference, rng.uniform(0, 0.25)), 0, reference), reference

@@ -9,12 +9,12 @@ import pytest
 from bisect_prec.base.numerics.formats import FLOAT16
 from bisect_prec.judge.metrics import METRICS
 from bisect_prec.repair.repro.rules import as_script, rules_of
-from tests.judge.arrays import damaged, judge_for
+from tests.judge.arrays import damaged, judge_for, with_zeros
 
 
 def hard_pair(seed):
     """A third of them have ties, infinities and NaNs, on one side or on both."""
-    got, reference = damaged(seed)
+    got, reference = with_zeros(seed) if seed % 5 == 0 else damaged(seed)
     rng = np.random.default_rng(seed)
     if seed % 3 == 0:
         sides = [[got], [reference], [got, reference], [got, reference]][rng.integers(4)]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...base import thresholds
 from ...base.numerics.error import as_tensor, mask_applies
 from ...base.numerics.formats import Format, is_float
 from ...base.phrases import number, rounded_up
@@ -12,7 +13,7 @@ from ...judge import matching
 from ...judge.judge import Judge, no_classes
 from ...judge.judgement import Judgement, Outcome
 from ...judge.metrics.elementwise import ELEMENTWISE
-from ...report import MetricResult, OutputResult, Soundness
+from ...report import Excused, Lost, MetricResult, OutputResult, Soundness
 from ..case import Case
 from .measure import element
 
@@ -51,12 +52,31 @@ def _describe(name: str, judgement: Judgement, judge: Judge, fmt: Format | None)
         failed_metrics=tuple(m.label for m in metrics if judgement.ratio_of(m) > 1),
         passing=_passing_flags(name, judgement, judge) if failed else None,
         too_tight=_too_tight(judgement, tolerance.rtol, atol, fmt) if failed and fmt else None,
+        excused=_excused(judgement, judge, fmt),
     )
 
 
 def _soundness(judgement: Judgement) -> Soundness | None:
-    tally = judgement.tally
-    return tally and Soundness(tally.error, tally.limits.whole, tally.part.kind, tally.part.error, tally.limits.part)
+    tally, zeros = judgement.tally, judgement.zeros
+    if tally is None:
+        return None
+    found = Soundness(tally.error, tally.limits.whole, tally.part.kind, tally.part.error, tally.limits.part)
+    if zeros and zeros.ratio > 1:
+        limit, column = float(zeros.limits[zeros.worst]), zeros.worst if len(zeros.limits) > 1 else None
+        return replace(found, lost=Lost(zeros.ratio * limit, limit, column))
+    return found
+
+
+def _excused(judgement: Judgement, judge: Judge, fmt: Format | None) -> Excused | None:
+    """A tail that is too small for the output's format is lost in every sound model, so it is no news."""
+    if judgement.excused is None or judgement.worst is None or judgement.ratio > 1:
+        return None
+    ruined, largest = judgement.excused.ruined / max(judgement.compared, 1), judgement.excused.largest
+    could_be_held = bool(fmt and largest and abs(largest.reference) >= fmt.smallest_subnormal)
+    if judgement.l2 <= judge.limits.whole and not (could_be_held and ruined > thresholds.LOST_SHARE):
+        return None
+    shown = largest or judgement.worst
+    return Excused(thresholds.PROBABILITY_FLOOR, ruined, element(shown.position, shown.got, shown.reference, fmt))
 
 
 def _passing_flags(name: str, judgement: Judgement, judge: Judge) -> str | None:

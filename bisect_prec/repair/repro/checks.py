@@ -26,10 +26,11 @@ def wrong_elements(got: Array, expected: Array, rules: Sequence[tuple[Callable[.
     return np.asarray(as_rows(elements) & rows[:, None]).reshape(got.shape)
 
 
-def default(pair: Pair, *allowed: Array) -> Found:
-    """`allowed` comes in pairs: some elements, and the most that their squared errors may add up to in the
-    whole table, in each row, or in each column."""
-    wrong = np.isinf(pair.distance)
+def default(pair: Pair, watched: Array, most_zeros: Array, *allowed: Array) -> Found:
+    """Only so many of the watched elements of each column may be zero. `allowed` comes in pairs: some elements,
+    and the most that their squared errors may add up to in the whole table, in each row, or in each column."""
+    zeros = watched & (pair.got.reshape(-1, watched.shape[1]) == 0)
+    wrong = np.isinf(pair.distance) | (zeros & (zeros.sum(0) > most_zeros)).reshape(pair.got.shape)
     for live, most in zip(allowed[::2], allowed[1::2], strict=True):
         squares = np.where(live, pair.distance.reshape(live.shape) ** 2, 0)
         over = squares.sum(tuple(axis for axis in range(3) if most.shape[axis] == 1), keepdims=True) > most

@@ -47,8 +47,12 @@ def rules_of(judge: Judge, expected: Expected, output: str) -> list[Rule]:
 
 
 def _allowed(judge: Judge, expected: Expected, output: str) -> list[Array]:
-    basis, (whole, part), allowed = judge.bases[output], judge.limits, []
-    for sticks in filter(None, yardsticks_of(expected.table(output, basis.unit), basis.population)):
+    basis, (whole, part) = judge.bases[output], judge.limits
+    table = expected.table(output, basis.unit)
+    allowed = [np.zeros((1, 1), bool), np.zeros(1)]
+    if basis.quantities and basis.quantities.fits(table):
+        allowed = list(basis.quantities.watched(table))
+    for sticks in filter(None, yardsticks_of(table, basis.population)):
         for axes, limit, sizes in ((1, 2), whole, sticks.samples), (2, part, sticks.rows), (1, part, sticks.columns):
             most = (limit * sizes * basis.unit) ** 2 * sticks.live.sum(axes, keepdims=True)
             allowed += [sticks.live, most.sum(keepdims=True) if axes == (1, 2) else most]
