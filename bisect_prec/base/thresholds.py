@@ -114,6 +114,12 @@ ROUND_BUT_FOR = 0.01
 
 SAME_TENSOR = 0.01
 """Two float64 tensors within this relative distance may be one, after its weights were rounded to 8 bits or more."""
+ROUNDED_STEPS = 1
+"""A stored weight within this many steps of the original is a rounding. Some converters truncate."""
+BEYOND_LAST_BITS = 2
+"""Flipping half of the last bits does 2.4 times what rounding does. A conversion must do this many times more."""
+REPRODUCED = 0.1
+"""A change to the original explains a difference if it leaves less than this share of it."""
 
 # Beside another implementation
 
@@ -170,5 +176,7 @@ MASK_APART = 100
 """Values this many times below all the others of their tensor come from a mask."""
 MOSTLY_CLIPPED = 0.5
 """The share of a grid's loss from which its range is to blame, and not its step."""
+GRID_MAGNIFIED = 4
+"""A difference that magnifies a grid's rounding this many times costs it two of its eight bits, and is named."""
 MOSTLY_UNUSED = 0.5
 """A grid whose values span less than this share of it wastes a bit, so it was calibrated on other data."""

@@ -61,6 +61,8 @@ def output_type(node: Node, position: int, types: dict[str, int], declared: int)
     signature = signature_of(node)
     if signature is None:
         return declared or (*floats, TensorProto.FLOAT)[0]
+    if node.op == "QGemm" and len(given) > 8 and given[8]:
+        return given[8]  # its schema does not tie the result to its zero point
     slot = signature.output(position)
     for index, elem_type in enumerate(given):
         if elem_type and signature.input(index).variable == slot.variable:

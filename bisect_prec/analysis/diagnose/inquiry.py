@@ -4,10 +4,11 @@ from functools import cached_property
 
 import numpy as np
 
-from ...backends.emulated.engine import Rounding, Variant
+from ...backends.emulated.engine import Gridded, Rounding, Variant
 from ...base import thresholds
 from ...base.numerics.error import unravel
 from ...base.numerics.formats import TF32, Array, Format, is_float
+from ...base.numerics.grid import Grid
 from ...graph.evaluate import Engine, Step
 from ...graph.model import Node, Value, Values
 from ...graph.roles import writes_codes
@@ -16,6 +17,7 @@ from ...judge.soundness import Limits
 from ...report import Cause
 from ..case import Case
 from ..locate.bisect import Prober
+from ..oracles.original.sides import Sides
 from ..wording.causes import NO_TF32
 from .finding import Evidence, Finding, Magnifier
 from .ripple import Pinned, Pins, follow
@@ -58,9 +60,12 @@ class Inquiry:
         """Whether most of the effect is gone when the node runs in this other way."""
         if variant not in self._cures:
             self.case.progress("Finding the cause", len(self._cures), None)
-            outcome = self.case.run(self._plan.but([self.node], variant), self._start, self.ripple.baseline)
-            self._cures[variant] = self.is_cure(outcome)
+            self._cures[variant] = self.is_cure(self.run_as([self.node], variant))
         return self._cures[variant]
+
+    def run_as(self, nodes: list[Node], variant: Variant) -> Outcome:
+        """With the node, and any that follow it, run in this other way."""
+        return self.case.run(self._plan.up_to(nodes[-1].index).but(nodes, variant), self._start, self.ripple.baseline)
 
     def is_cured_by_pinning(self, pins: Pins) -> bool:
         rule, start = self.case.rule(self._plan), self._start.copy()
@@ -92,6 +97,23 @@ class Inquiry:
     @cached_property
     def roundings(self) -> list[Rounding]:
         return list(self.case.emulation.roundings(self.origin)) if self.ripple.origin else []
+
+    @cached_property
+    def grids(self) -> list[Gridded]:
+        emulation, node = self.case.emulation, self.node
+        again = []
+        # Once the writer of a tensor is cured, it is the reader that puts it on its grid.
+        for slot, (name, value) in enumerate(zip(node.inputs, self.origin.inputs, strict=True)):
+            is_computed = name in self.case.model.producer and is_float(value) and not self.case.oracle.inside(node)
+            grid = emulation.precision.reads(node, slot) if is_computed else None
+            if isinstance(grid, Grid) and np.any(emulation.as_read(node, slot, value) != value):
+                again.append(Gridded(name, value, grid, node, slot, False, "input"))
+        return [*again, *emulation.grids(self.origin)]
+
+    @cached_property
+    def sides(self) -> Sides | None:
+        """The node beside the original model's, where they differ."""
+        return Sides.of(self.node, self.case.model, self.case.oracle, self.case.emulation.reference)
 
     @cached_property
     def format(self) -> Format:
@@ -140,12 +162,20 @@ class Inquiry:
 
     @cached_property
     def magnifier(self) -> Magnifier | None:
-        """None if no one node stands out."""
-        if not (self._sensitivity and self._passage):
+        """Of the node's float rounding. None if no one node stands out."""
+        if not self._passage:
             return None
         # A kernel's own roundings are magnified by its operator, as those of its inputs are.
-        is_inside = self.reads_are_guilty or self._cures.get(Variant.IDEAL, False)
-        return self._sensitivity.magnifier(self._passage, self.size_in_roundings, is_inside)
+        return self.magnifier_of(
+            self.format.unit_roundoff, self.reads_are_guilty or self._cures.get(Variant.IDEAL, False)
+        )
+
+    def magnifier_of(self, roundoff: float, is_inside: bool) -> Magnifier | None:
+        """Of a rounding of this relative size, which may be far finer than the model's usual one."""
+        if not (self._sensitivity and self._passage):
+            return None
+        roundings = self.size_in_roundings * max(roundoff_of(self.case) / roundoff, 1)
+        return self._sensitivity.magnifier(self._passage, roundings, is_inside)
 
     def element_that_matters(
         self, errors: Array, slot: int = 0, is_output: bool = True

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ...base.numerics.formats import Array
 from ...graph.evaluate import Engine
 from ...graph.model import Model, Node, Weight
 
@@ -22,10 +21,6 @@ class Oracle:
 
     def replaced(self, segment: Node) -> Model:
         """The oracle's own nodes for a segment."""
-        raise NotImplementedError
-
-    def with_weights(self, segment: Node, weights: Mapping[str, Array]) -> Engine:
-        """The engine, with some weights of a segment changed."""
         raise NotImplementedError
 
     def opened(self, model: Model, segment: Node) -> Model:

@@ -53,6 +53,14 @@ def magnified(magnifier: Magnifier | None) -> str:
     )
 
 
+def cancelled(magnifier: Magnifier, fmt: Format | None = None) -> str:
+    if len(magnifier.operands) != 2:
+        return f"{named(magnifier.node)} sums terms that nearly cancel."
+    a, b = map(abs, magnifier.operands)
+    apart = f", where {spacing(a, fmt)}" if fmt else ""
+    return f"{magnifier.node.name} takes the difference of {' and '.join(told_apart(a, b))}{apart}."
+
+
 def named(node: Node) -> str:
     return f"{node.name} ({node.op})"
 

@@ -1,4 +1,7 @@
+import re
+
 import numpy as np
+import onnx
 import pytest
 
 from bisect_prec import analyze
@@ -10,12 +13,27 @@ def report_of(fault, **options):
     return analyze(fault.model, fault.feeds, **fault.options | options)
 
 
+def largest_roundings_of_the_drift():
+    """The nodes whose own rounding is within a quarter of the largest, as near as the shares can tell."""
+    fault = FAULTS["slow_drift"]
+    factors = [onnx.numpy_helper.to_array(weight).astype(np.float64) for weight in fault.model.graph.initializer]
+    x, effects = fault.feeds["x"].astype(np.float64), {}
+    for node, factor in zip(fault.model.graph.node, factors, strict=True):
+        exact, x = x * factor, (x.astype(np.float16) * factor).astype(np.float16).astype(np.float64)
+        effects[node.name] = np.linalg.norm(x - exact) / np.linalg.norm(exact)
+    return {name for name, effect in effects.items() if effect > 0.75 * max(effects.values())}
+
+
+# Where many nodes do harm: the first of equal ones, the one whose error is doubled most often, and the largest.
+LEADERS = {"counter_stalls": {"t0"}, "chaotic_map": {"t0"}, "slow_drift": largest_roundings_of_the_drift()}
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_culprit_and_cause(name):
     fault = FAULTS[name]
     report = report_of(fault)
     assert report.verdict == "fail"
-    assert (report.culprit.node, report.culprit.cause) == (fault.culprit or report.culprit.node, fault.cause)
+    assert report.culprit.node in LEADERS.get(name, {fault.culprit}) and report.culprit.cause == fault.cause
 
 
 def test_the_evidence_gives_the_numbers_and_the_node_that_shows_the_error():
@@ -166,3 +184,17 @@ def test_ranking_goes_by_effect_not_by_error():
     assert effects["shifted"] == pytest.approx(
         np.linalg.norm((x + 4).astype(np.float16) - (x + 4)) / np.linalg.norm(x + 4 + x * 2.0**-14)
     )
+
+
+def test_the_terms_that_cancel_inside_an_svm_are_no_bug_of_its_kernel():
+    vectors, coefficients = normal(40, 4, seed=1) + np.float32(300), np.float32([10, -10] * 20)
+    attributes = (
+        f"kernel_params = [0.0, 0.0, 0.0], n_supports = 40, rho = [0.0], support_vectors = {vectors.ravel().tolist()}"
+    )
+    node = f"ai.onnx.ml.SVMRegressor<{attributes}, coefficients = {coefficients.tolist()}>"
+    x = normal(50, 4) + np.float32(300)
+    culprit = analyze(parse(f"g (float[N, 4] x) => (float[N, 1] y) {{ y = {node}(x) }}"), x, rtol=1e-6, atol=0).culprit
+    terms = (x.astype(np.float64) @ vectors.T) * coefficients
+    gain = float(re.search(r"rounding ([\d,]+) times", culprit.evidence)[1].replace(",", ""))
+    assert culprit.cause == "cancellation" and "onnxruntime" not in culprit.remedy
+    assert gain == pytest.approx(np.linalg.norm(terms) / np.linalg.norm(terms.sum(1)), rel=0.5)

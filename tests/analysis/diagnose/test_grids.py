@@ -10,7 +10,7 @@ from onnxruntime import quantization
 from bisect_prec import analyze
 from bisect_prec.reference import run_reference
 from tests.backends.test_deployed_forms import cnn, quantized
-from tests.models import normal, parse, save
+from tests.models import normal, parse, rms_norm, save
 
 FORMS = [quantization.QuantFormat.QDQ, quantization.QuantFormat.QOperator]
 
@@ -129,3 +129,31 @@ def test_int8_activations_that_a_model_asks_for_are_no_bug_of_the_kernel():
 def test_the_subject_is_named_by_its_grids(tmp_path):
     path, data, _ = quantized(tmp_path, *cnn(), activation_type=quantization.QuantType.QInt16)
     assert analyze(path, data).setup.subject == "int8 weights with int16 activations as stored"
+
+
+def test_a_zero_over_zero_that_a_grid_made_is_not_blamed_on_float32():
+    model, _ = rms_norm()
+    x = normal(8, 16)
+    x[5] *= 500
+    faults = analyze(model, x, precision="int8").faults
+    assert {fault.cause for fault in faults} == {"quantization"}
+    assert any("to 0, and unit (Div) then gives NaN, from 0 / 0" in fault.evidence for fault in faults)
+
+
+def one_pass_norm():
+    body = """square = Mul(x, x)  moment = ReduceMean<axes = [-1]>(square)  mean = ReduceMean<axes = [-1]>(x)
+        centre = Mul(mean, mean)  variance = Sub(moment, centre)  size = Abs(variance)  y = MatMul(size, w)"""
+    return parse(f"g (float[N, 32] x) => (float[N, 8] y) {{ {body} }}", w=normal(1, 8, seed=1))
+
+
+def test_a_cancellation_in_the_float_part_of_an_int8_model_is_named(tmp_path):
+    original, data = save(tmp_path, one_pass_norm(), {"x": normal(64, 32) + np.float32(3000)})
+    quantization.quantize_dynamic(original, tmp_path / "int8.onnx", reduce_range=True)
+    culprit = analyze(tmp_path / "int8.onnx", data).culprit
+    assert (culprit.cause, culprit.magnifier) == ("cancellation", "variance")
+
+
+def test_a_cancellation_that_magnifies_a_grid_s_rounding_is_named():
+    culprit = analyze(one_pass_norm(), normal(64, 32) + np.float32(20), precision="int8").culprit
+    assert (culprit.cause, culprit.magnifier) == ("quantization", "variance")
+    assert "variance takes the difference of" in culprit.evidence

@@ -18,8 +18,10 @@ from . import accumulation
 
 # The first that finds something wins.
 _ORDER = (
+    "conversion",
     "segment",
     "quantization",
+    "inner_cancellation",
     "kernel",
     "overflow",
     "underflow",

@@ -1,7 +1,7 @@
 """Quantization: an integer grid. Each grid at the node is tried alone, and then the remedies for the one that harms."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple
@@ -11,27 +11,40 @@ import numpy as np
 from ....backends.emulated.engine import Gridded, Variant
 from ....base import thresholds
 from ....base.numerics.formats import Array
-from ....base.numerics.grid import Unrounded, rounded_to_range
+from ....base.numerics.grid import rounded_to_range
 from ....base.phrases import number, percent, relative
-from ....graph.evaluate import Iteration
-from ....graph.model import Model, Node, Value
+from ....graph.model import Model, Node
 from ....graph.roles import writes_codes
 from ....judge.judgement import Outcome
-from ....reference.registry import operator_of
+from ....reference.registry import has_trait, operator_of
 from ....report import Quantization
-from ...case import Case
 from ...locate.measure import quantization_of
-from ...oracles.original.engine import start_of
+from ...wording.causes import cancelled, formula, named, times
 from ..cure import Cure, Results, path_to
-from ..finding import Evidence, Finding
+from ..finding import Evidence, Finding, Magnifier
 from ..inquiry import Inquiry
-
-Change = Callable[[Array], Array]
+from ..regridded import Change, Regridded, result_grid, within_folded_limits
+from ..ripple import operands_at
+from .cancellation import SUBTRACT_FIRST
 
 IN_FLOAT = "leave this node in float"
 PER_CHANNEL = "quantise its weights per channel, in 8 bits"
 # After a Softmax, a score this far below the others counts for 1e-5.
 _MASKED = 12
+
+
+class _Nan(NamedTuple):
+    """The node that makes NaN of a grid's values."""
+
+    node: Node
+    operands: tuple[float, ...]
+    zeroed: float
+    """The share of the tensor that the grid rounds to 0."""
+
+    def sentence(self) -> str:
+        worked_out = formula(self.node, self.operands)
+        text = f"{named(self.node)} then gives NaN{f', from {worked_out}' if worked_out else ''}."
+        return f"The grid rounds {percent(self.zeroed)} of it to 0, and {text}" if self.zeroed else text
 
 
 @dataclass(frozen=True)
@@ -47,8 +60,15 @@ class Coarse(Evidence):
     is_masked: bool = False
     row: int | None = None
     """The row of the batch that stretches a shared scale."""
+    nan: _Nan | None = None
 
     def sentence(self, finding: Finding) -> str:
+        text = self._grid()
+        if magnifier := finding.magnifier:
+            text += f" {cancelled(magnifier)} That magnifies the grid's rounding {times(magnifier.gain)}."
+        return f"{text} {self.nan.sentence()}" if self.nan else text
+
+    def _grid(self) -> str:
         fit = self.fit
         span = f"The {self.role} {fit.tensor} runs from {number(fit.true_low)} to {number(fit.true_high)}"
         step = f"is {number(fit.step)}, beside a median size of {number(self.typical)}"
@@ -70,6 +90,9 @@ class Coarse(Evidence):
     def continues(self, finding: Finding, earlier: Finding, cured: set[Node], model: Model) -> bool:
         if isinstance(earlier.evidence, Coarse) and earlier.evidence.fit.tensor == self.fit.tensor:
             return True  # every reader of a tensor meets the same grid
+        if earlier.cause == "conversion" and self.fit.clipping_loss > thresholds.MOSTLY_CLIPPED:
+            # The grid was calibrated on the wrong function's values, and only clips those of the cured one.
+            return earlier.node.top in model.ancestors(finding.node.top.outputs)
         return super().continues(finding, earlier, cured, model)
 
 
@@ -82,30 +105,63 @@ class _OtherGrid(NamedTuple):
 
 
 def find(at: Inquiry) -> Finding | None:
-    grids = [grid for grid in at.case.emulation.grids(at.origin) if quantization_of(grid).sqnr < np.inf]
+    last, limit = result_grid(at), within_folded_limits(at)
+    folded = [(last, limit)] if last else []
+    grids = [grid._replace(values=limit(grid.values)) if grid is last else grid for grid in at.grids]
+    grids = [grid for grid in grids if quantization_of(grid).sqnr < np.inf]
     if not grids:
         return None
-    baseline = at.run_on(_Tampered(at.case)).outputs
+    baseline = at.run_on(Regridded(at.case, folded)).outputs
 
-    def effect(grid: Gridded, change: Change) -> Outcome:
-        return at.run_on(_Tampered(at.case, grid, change), baseline)
+    def effect(*changes: tuple[Gridded, Change]) -> Outcome:
+        return at.run_on(Regridded(at.case, [*folded, *changes]), baseline)
 
-    worst, alone = max(((grid, effect(grid, grid.grid.nearest)) for grid in grids), key=lambda pair: pair[1].size)
-    if alone.size < thresholds.CURED * at.effect.size / len(grids) and not writes_codes(at.node):
+    own = [(grid, grid.grid.nearest) for grid in grids]
+    worst, alone = max(((change[0], effect(change)) for change in own), key=lambda pair: pair[1].size)
+    least = thresholds.CURED * at.effect.size
+    # It can take two grids to do the harm, as for 0 / 0.
+    if not (writes_codes(at.node) or alone.size >= least / len(grids) or effect(*own).size >= least):
         return None
     typical = float(np.median(np.abs(_unmasked(worst.values))))
-    evidence = Coarse(quantization_of(worst), worst.role, typical, worst.is_requested)
+    evidence = Coarse(quantization_of(worst), worst.role, typical, worst.is_requested, nan=_nan(at, worst))
     remedies = ["set accuracy_level to 1, which keeps its input in float32" if worst.is_requested else IN_FLOAT]
     for other in _other_grids(worst, at.case.batch.first_row):
-        after = effect(worst, other.change)
+        after = effect((worst, other.change))
         if after.size < thresholds.CURED * alone.size:
             remedies.insert(0, tried(other.remedy, alone, after))
             evidence = replace(evidence, is_masked=other.is_masked, row=other.row)
             break
-    return replace(at.found("quantization", evidence, *remedies), is_fault=at.stands_out)
+    if magnifier := _cancellation(at, worst):
+        remedies.insert(-1, SUBTRACT_FIRST)
+    found = at.found("quantization", evidence, *remedies)
+    return replace(found, magnifier=magnifier, is_fault=at.stands_out)
+
+
+def _cancellation(at: Inquiry, gridded: Gridded) -> Magnifier | None:
+    """The sum that makes a fault of a grid which fits its tensor."""
+    is_clipped = quantization_of(gridded).clipping_loss > thresholds.MOSTLY_CLIPPED
+    if is_clipped or at.size_in_roundings < thresholds.ORDINARY_NODE:
+        return None
+    magnifier = at.magnifier_of(thresholds.GRID_ROUNDOFF, is_inside=not gridded.is_output)
+    is_cancelled = magnifier and has_trait(magnifier.node, "adds") and magnifier.gain >= thresholds.GRID_MAGNIFIED
+    return magnifier if is_cancelled else None
+
+
+def _nan(at: Inquiry, gridded: Gridded) -> _Nan | None:
+    if not at.ripple.first_nan:
+        return None
+    nan = at.ripple.first_nan[0]
+    operands = tuple(got for got, _ in nan.operands)
+    if nan.node is at.node:
+        read = at.origin._replace(inputs=at.case.emulation.all_read(at.node, at.origin.inputs))
+        operands = operands_at(read, nan.position, np.shape(read.outputs[0]))
+    is_zeroed = (gridded.grid.nearest(gridded.values) == 0) & (gridded.values != 0)
+    return _Nan(nan.node, operands, float(is_zeroed.mean()))
 
 
 def tried(remedy: str, before: Outcome, after: Outcome) -> str:
+    if before.l2 == np.inf:
+        return f"{remedy} (tried: the outputs are then finite, and their error from it is {relative(after.l2)})"
     return f"{remedy} (tried: the outputs' error from it falls from {relative(before.l2)} to {relative(after.l2)})"
 
 
@@ -160,26 +216,3 @@ def _unmasked(values: Array) -> Array:
 def _mask_that_fits(values: Array) -> float | None:
     rest = _unmasked(values)
     return None if rest is values else -float(math.ceil(np.ptp(rest) + _MASKED))
-
-
-@dataclass(frozen=True)
-class _Tampered:
-    """A node in float64 on its stored weights, with no grid but this change of one tensor."""
-
-    case: Case
-    gridded: Gridded | None = None
-    change: Change = np.asarray
-
-    def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
-        if inside := self.case.oracle.inside(node):
-            return list(start_of(inside, inputs).finish(lambda _: self).values())
-        gridded = self.gridded if self.gridded and self.gridded.node is node else None
-        if gridded and not gridded.is_output:
-            inputs = [self.change(x) if slot == gridded.slot else x for slot, x in enumerate(inputs)]
-        outputs = self.case.emulation.reference.run(node, inputs, iteration)
-        if gridded and gridded.is_output and writes_codes(node):
-            grid = gridded.grid
-            outputs[0] = Unrounded.of(self.change(grid.real(outputs[0])) / grid.step, grid.zero_point)
-        elif gridded and gridded.is_output:
-            outputs[gridded.slot] = self.change(outputs[gridded.slot])
-        return outputs

@@ -1,4 +1,7 @@
-"""The test for what a converter replaced. No test of a single operator may look at such a segment."""
+"""A segment that a converter replaced: its grids, its stored weights, or a node inside that must be opened to see.
+
+No test of a single operator may look at a segment, so this one always answers for it.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,15 +11,18 @@ import numpy as np
 from ....backends.emulated.engine import Variant
 from ....base import thresholds
 from ....base.numerics.error import as_tensor, deviation, unravel
-from ....base.numerics.formats import Array, is_float, widen
+from ....base.numerics.formats import Array, is_float
 from ....base.phrases import instead_of, listed, number, relative
-from ....graph.model import Model
+from ....graph.evaluate import Iteration
+from ....graph.model import Model, Node, Value
 from ....graph.roles import PACKED_WEIGHTS, is_quantized
 from ....graph.types import FLOAT_TYPES
-from ...oracles.original.match import is_weighted
+from ...oracles.original.sides import Sides
+from ...oracles.original.weights import Stored
 from ..cure import Cure, Results
 from ..finding import Evidence, Finding
 from ..inquiry import Inquiry
+from ..regridded import Regridded, ThenChanged, result_grid, within_folded_limits
 from . import quantization
 from .accumulation import Ordinary
 from .quantization import IN_FLOAT, PER_CHANNEL, by_channel, tried
@@ -48,10 +54,16 @@ class CoarseWeight(_Stored):
     typical: float
     l2: float
     """Of the node's result."""
+    end: float | None
+    """Of the grid, if it is the clipping that harms."""
 
     def sentence(self, finding: Finding) -> str:
+        moves = f"That alone moves its result by {relative(self.l2)}."
+        if self.end is not None:
+            sizes = f"{self.tensor} reaches {number(self.largest)}, and the grid ends at {number(self.end)}"
+            return f"The grid of its weights clips: {sizes}. {moves}"
         sizes = f"{self.tensor} reaches {number(self.largest)}, with a median size of {number(self.typical)}"
-        return f"The grid of its weights is too coarse: {sizes}. That alone moves its result by {relative(self.l2)}."
+        return f"The grid of its weights is too coarse: {sizes}. {moves}"
 
 
 @dataclass(frozen=True)
@@ -69,32 +81,35 @@ class Biased(_Stored):
 
 @dataclass(frozen=True)
 class Replaced(_Stored):
-    """A segment that differs from its original even in float64."""
+    """A segment whose float weights lost too much."""
 
     l2: float
     nodes: tuple[str, ...]
 
     def sentence(self, finding: Finding) -> str:
-        return (
-            f"The converter replaced it by {listed(self.nodes)}, which even in float64 is off by {relative(self.l2)}."
-        )
+        moves = f"whose stored weights move its result by {relative(self.l2)}"
+        return f"The converter replaced it by {listed(self.nodes)}, {moves}."
 
 
 def find(at: Inquiry) -> Finding | None:
-    if not (inside := at.case.oracle.inside(at.node)):
+    if not (at.sides and (inside := at.case.oracle.inside(at.node))):
         return None
-    original = at.case.oracle.replaced(at.node)
+    unrounded = ThenChanged(at.sides.converted, within_folded_limits(at))
     has_grids = any(is_quantized(node) or node.op in PACKED_WEIGHTS for node in inside.nodes)
-    is_computed = at.is_cured_by(Variant.STORED)
+    is_computed = at.is_cure(at.run_on(unrounded))
+    unopened = replace(at.found("accumulation", Unopened(too_wide=False)), is_fault=at.effect.fails)
     if is_computed and (not has_grids or at.is_cured_by(_NO_FLOAT_LIMITS)):
-        return replace(at.found("accumulation", Unopened(too_wide=False)), is_fault=at.effect.fails)
-    if sum(is_weighted(node, original) for node in original.nodes) > 1:
+        return unopened
+    if at.sides.spans_layers:
         return at.found("accumulation", Unopened(too_wide=True))
-    if is_computed and (found := quantization.find(at)):
-        return found
+    if is_computed:
+        return quantization.find(at) or unopened
     stored, exact = as_tensor((at.rerun(Variant.STORED) or at.ripple.result)[0]), as_tensor(at.origin.outputs[0])
+    stored = unrounded.change(stored)
     l2 = deviation(stored, exact, 1.0, (1.0, 1.0)).l2
-    found = (_bias(at, stored, exact) or _weight(at, l2)) if has_grids and stored.shape == exact.shape else None
+    found = None
+    if has_grids and stored.shape == exact.shape:
+        found = _bias(at, stored, exact) or _weight(at, at.sides, l2)
     replaced = Replaced(l2, tuple(node.name for node in inside.nodes))
     return replace(found or at.found("representation", replaced, CONVERT_AGAIN), is_fault=at.stands_out)
 
@@ -113,18 +128,46 @@ def _bias(at: Inquiry, stored: Array, exact: Array) -> Finding | None:
     return at.found("quantization", evidence, IN_FLOAT)
 
 
-def _weight(at: Inquiry, l2: float) -> Finding | None:
+def _weight(at: Inquiry, sides: Sides, l2: float) -> Finding | None:
     names = _weights(at)
     if not names:
         return None
-    weight = widen(at.case.oracle.replaced(at.node).weights[names[-1]].read())
-    finer = (
-        at.run_on(at.case.oracle.with_weights(at.node, {names[-1]: by_channel(weight)})) if weight.ndim > 1 else None
-    )
-    largest, typical = float(np.abs(weight).max()), float(np.median(np.abs(weight)))
-    remedies = [tried(PER_CHANNEL, at.effect, finer)] if finer and at.is_cure(finer) else []
-    evidence = CoarseWeight(names[-1], largest, typical, l2)
-    return at.found("quantization", evidence, *remedies, IN_FLOAT)
+    name, remedies, end = names[-1], [IN_FLOAT], None
+    weight, layout = sides.original.weights[name], sides.rounded.get(name)
+    if layout:
+        errors = (layout.values - weight) ** 2
+        is_clipped = errors > layout.as_original(layout.stored.steps) ** 2
+        if errors[is_clipped].sum() > thresholds.MOSTLY_CLIPPED * errors.sum():
+            end = float(np.abs(layout.values[is_clipped]).max())
+    if layout and weight.ndim > 1:
+        after = at.run_on(_WithOtherWeight(at, sides, name, by_channel(weight)))
+        if at.is_cure(after):
+            remedies.insert(0, tried(PER_CHANNEL, at.effect, after))
+    elif any(each.to_real and each.codes.ndim > 1 and _has_one_scale(each) for each in sides.stored):
+        # Another node was folded into the weight, so there are no unrounded values to try it with.
+        remedies.insert(0, f"{PER_CHANNEL} (not tried)")
+    evidence = CoarseWeight(name, float(np.abs(weight).max()), float(np.median(np.abs(weight))), l2, end)
+    return at.found("quantization", evidence, *remedies)
+
+
+def _has_one_scale(stored: Stored) -> bool:
+    return not is_float(stored.codes) and np.allclose(stored.steps, stored.steps.flat[0], atol=0)
+
+
+class _WithOtherWeight:
+    """The user's segment with all its grids and flaws, plus what another value of one weight changes in its result."""
+
+    def __init__(self, at: Inquiry, sides: Sides, name: str, values: Array) -> None:
+        self._last = result_grid(at)
+        self._own = Regridded(at.case, [(grid, grid.grid.nearest) for grid in at.grids if grid is not self._last])
+        self._before, self._after = sides.faithful, sides.faithful.with_weights({name: values})
+
+    def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
+        own, before, after = (each.run(node, inputs, iteration) for each in (self._own, self._before, self._after))
+        outputs = [x + (a - b) if is_float(x) else a for x, b, a in zip(own, before, after, strict=True)]
+        if self._last:
+            outputs[0] = self._last.grid.nearest(outputs[0])
+        return outputs
 
 
 def _weights(at: Inquiry) -> list[str]:

@@ -1,14 +1,11 @@
 """The original model as the oracle of its converted one."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ....base.numerics.formats import Array
 from ....errors import InputError
 from ....graph.build import UniqueNames
 from ....graph.cut import with_nodes
-from ....graph.evaluate import Engine
-from ....graph.model import Model, Node, Weight
+from ....graph.model import Model, Node
 from ....reference.registry import find_operator, operator_of
 from ..oracle import Oracle
 from .engine import Side
@@ -25,10 +22,6 @@ class Original(Oracle):
 
     def replaced(self, segment: Node) -> Model:
         return self.pairing.segments[segment.name].original
-
-    def with_weights(self, segment: Node, weights: Mapping[str, Array]) -> Engine:
-        original, changed = self.replaced(segment), {name: Weight.of(x) for name, x in weights.items()}
-        return replace(self.engine, graphs={segment.name: replace(original, weights=original.weights | changed)})
 
     def opened(self, model: Model, segment: Node) -> Model:
         return self._flattened(model, {segment.name}, frozenset())
