@@ -1,6 +1,7 @@
 """What an analysis found, as frozen dataclasses with a JSON form. docs/report.md describes the fields."""
 
 import json
+import math
 import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -434,6 +435,7 @@ class Report:
                 raise InputError(f"{path} is a result of `fix`. Save a report with bisect-prec MODEL DATA --json FILE.")
             report: Report = from_json(cls, content)
             report._check_names()
+            report._check_figures(path)
             if "precision" not in content.get("setup", {}):
                 report = replace(report, setup=_with_facts(report.setup))
         except OSError as error:
@@ -447,6 +449,19 @@ class Report:
         named += (name for node in self.nodes for name in (node.parent, *node.producers) if name)
         if not self.by_name.keys() >= set(named):
             raise ValueError("a finding names a node that the report lacks")
+
+    def _check_figures(self, path: str | os.PathLike[str]) -> None:
+        """The views draw these to scale. Any other figure may be infinite or NaN."""
+        errors = [error for node in self.nodes for error in (node.total, node.drift) if error]
+        limits = [self.setup.rtol, *(output.soundness.limit for output in self.outputs if output.soundness)]
+        is_possible = {
+            "a share": all(0 <= round(node.share, 3) <= 1 for node in self.nodes if node.share),
+            "an error": not any(error < 0 for error in errors),
+            "a limit": all(0 <= limit < math.inf for limit in limits),
+        }
+        for what, is_fine in is_possible.items():
+            if not is_fine:
+                raise InputError(f"{path} is damaged: {what} in it is out of range. Write it again with --json.")
 
 
 def _with_facts(setup: Setup) -> Setup:

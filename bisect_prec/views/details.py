@@ -9,7 +9,7 @@ from ..base.numerics.formats import FORMATS
 from ..base.phrases import counted, instead_of, listed, number, percent, shape_text
 from ..report import Effect, Element, NodeResult, Probe, Quantization, Report
 from .findings import Paragraph, kinds_of
-from .marks import error_text, handed_on, has_shares, marks_of, share_text, worst
+from .marks import error_text, handed_on, has_shares, marks_of, share_text, ulps_apart, worst
 
 ULP_LABELS = ("0", *(f"≤{edge:g}" if edge < 1024 else f"≤{edge / 1024:g}k" for edge in ULP_EDGES[1:]), "more", "inf")
 PROBES_EXPLAINED = "Each probe runs the graph as the subject up to a node, and in float64 after it."
@@ -116,7 +116,7 @@ class Details:
 def _errors(node: NodeResult) -> Iterator[Paragraph]:
     if node.drift is not None:
         is_masked = node.total == math.inf and math.isfinite(node.drift)
-        without = f", without the elements that {node.format} cannot hold, such as a mask" * is_masked
+        without = f", without the elements that {node.format} cannot hold, such as a mask" if is_masked else ""
         size = f"{error_text(node.drift)} (relative L2{without})"
         yield Paragraph("error", size if math.isfinite(node.drift) else "infinite or NaN")
     elif node.total is None:
@@ -196,9 +196,9 @@ def is_sampled(node: NodeResult) -> bool:
 
 
 def element_text(element: Element, format: str | None) -> str:
-    has_ulps = element.ulps is not None and element.ulps < math.inf
-    apart = f" ({' '.join(filter(None, (number(element.ulps or 0), format)))} ULPs)" * has_ulps
-    return f"At {list(element.index)} it gives {instead_of(element.got, element.reference)}{apart}"
+    return (
+        f"At {list(element.index)} it gives {instead_of(element.got, element.reference)}{ulps_apart(element, format)}"
+    )
 
 
 def probe_result(probe: Probe) -> str:

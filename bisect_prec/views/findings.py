@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..base.phrases import command, counted, instead_of, listed, number, percent, relative, shape_text, told_apart
 from ..report import Culprit, Doubt, Excused, NodeResult, OutputResult, Report, Soundness
 from ..settings import Settings, flags_of
-from .marks import news_of_a_crossing
+from .marks import news_of_a_crossing, ulps_apart
 from .steps import place_of_step, sentences
 from .truth import is_arithmetic, truth_sentences
 
@@ -31,15 +31,12 @@ def headline(report: Report) -> list[str]:
         return [*lines, f"The model runs in float64 and stops in {subject}: {report.raised}"]
     if worst and worst.ratio > 1:
         others = [output.name for output in report.outputs if output.ratio > 1 and output is not worst]
-        reordered = [
-            "Only the order of its rows differs. If they are a set, add --unordered."
-        ] * report.only_order_differs
-        return [
-            *lines,
-            *_failure(worst, report),
-            *([f"Also failing: {listed(others)}."] if others else []),
-            *reordered,
-        ]
+        lines += _failure(worst, report)
+        if others:
+            lines.append(f"Also failing: {listed(others)}.")
+        if report.only_order_differs:
+            lines.append("Only the order of its rows differs. If they are a set, add --unordered.")
+        return lines
     if report.undefined:
         return lines
     if report.verdict == "inconclusive":
@@ -53,7 +50,9 @@ def headline(report: Report) -> list[str]:
     noisiest = max(report.outputs, key=lambda output: output.l2)
     where = "" if len(report.outputs) == 1 else f" at most, in {noisiest.name}"
     noise = f"noise of {relative(noisiest.l2)} (relative L2){where}" if noisiest.l2 else "no error at all"
-    lines = [f"{which} {'against the library ' * bool(report.truth)}in {subject}, with {noise}."]
+    if report.truth:
+        which += " against the library"
+    lines = [f"{which} in {subject}, with {noise}."]
     if worst.ratio:
         lines[0] += f" It uses {percent(worst.ratio)} of the tolerance ({_limits(worst)})."
     lines += [_excuse(output.name, output.excused, report) for output in report.outputs if output.excused][:3]
@@ -104,7 +103,8 @@ def _element(index: tuple[int, ...], report: Report) -> str:
     """In a run of steps, an output's first axis counts them."""
     if not (index and index[0] < len(report.steps)):
         return str(list(index))
-    return place_of_step(report.steps[index[0]], report) + f", {list(index[1:])}," * bool(index[1:])
+    step = place_of_step(report.steps[index[0]], report)
+    return f"{step}, {list(index[1:])}," if index[1:] else step
 
 
 def _failure(output: OutputResult, report: Report) -> Iterator[str]:
@@ -126,9 +126,8 @@ def _failure(output: OutputResult, report: Report) -> Iterator[str]:
         how = f"{'differs' if worst and isinstance(worst.got, str) else 'is infinitely far'} from {right}"
         yield f"{output.name} {'is NaN' if worst and worst.got != worst.got else how} in {subject}."
     if worst:
-        has_ulps = worst.ulps is not None and worst.ulps < float("inf")
-        apart = f" ({' '.join(filter(None, [number(worst.ulps or 0), output.format]))} ULPs)" * has_ulps
-        share = f"{percent(output.outside)} of its elements are outside. " * (not (output.metrics or output.soundness))
+        apart = ulps_apart(worst, output.format)
+        share = "" if output.metrics or output.soundness else f"{percent(output.outside)} of its elements are outside. "
         # A tolerance that a fault passes is no use. The default verdict offers one only where it lacks a scale.
         is_offered = output.passing and (output.soundness or not has_faults)
         passing = f" It would pass with {output.passing}." if is_offered else ""
@@ -295,7 +294,7 @@ def next_command(report: Report) -> str | None:
     can_fix = setup.precision in ("float32", "float16", "bfloat16", "int8") and not options.get("strict")
     if can_fix and precision and not report.lossy_inputs and (report.truth is None or is_arithmetic(report.truth)):
         options.pop("truth", None)
-        rewrite = ["--rewrite"] * any(fault.can_rewrite for fault in report.faults)
+        rewrite = ["--rewrite"] if any(fault.can_rewrite for fault in report.faults) else []
         output = f"{PurePath(setup.model).stem}.{'fixed' if precision == 'float32' else precision}.onnx"
         words = ["fix", *inputs, "--precision", precision, *flags_of(options), *rewrite, "-o", output]
     else:

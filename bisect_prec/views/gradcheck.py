@@ -47,7 +47,9 @@ def _meaning(gradient: Gradient, roles: Roles) -> str:
     if gradient.kind == "vjp":
         pairs = listed([f"{cotangent} for {output}" for output, cotangent in roles.cotangents.items()])
         return f"a vector-Jacobian product with respect to {gradient.wrt}, with the cotangent {pairs}"
-    return f"the gradient of {'the sum of ' * (gradient.kind == 'sum')}{outputs} with respect to {gradient.wrt}"
+    if gradient.kind == "sum":
+        outputs = f"the sum of {outputs}"
+    return f"the gradient of {outputs} with respect to {gradient.wrt}"
 
 
 def _role_flags(roles: Roles) -> Iterator[str]:

@@ -7,8 +7,8 @@ from statistics import median_high
 from rich.text import Text
 
 from ..base.numerics.formats import FLOAT32, FORMATS
-from ..base.phrases import printable
-from ..report import Crossing, NodeResult, Quantization, Report
+from ..base.phrases import number, printable
+from ..report import Crossing, Element, NodeResult, Quantization, Report
 
 BARS = "▁▂▃▄▅▆▇█"
 VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
@@ -28,6 +28,14 @@ def error_text(value: float | None) -> str:
         return f"{value:.2f}" if value < 10 else f"{value:.0f}"
     mantissa, exponent = f"{value:.1e}".split("e")
     return f"{mantissa}e{int(exponent)}"
+
+
+def ulps_apart(element: Element, format: str | None) -> str:
+    """To follow the two values."""
+    if element.ulps is None or not math.isfinite(element.ulps):
+        return ""
+    unit = f"{format} ULPs" if format else "ULPs"
+    return f" ({number(element.ulps)} {unit})"
 
 
 def worst(values: Iterable[float | None]) -> float | None:
@@ -101,7 +109,8 @@ def share_text(nodes: Sequence[NodeResult]) -> str:
     share, is_partial = share_of(nodes), any(node.share is None for node in nodes)
     if share < 0.001:
         return "?" if is_partial else "<0.1%" if share else "0"
-    return f"{'≥' * is_partial}{share:.{1 if share < 0.0995 else 0}%}"
+    text = f"{share:.1%}" if share < 0.0995 else f"{share:.0%}"
+    return f"≥{text}" if is_partial else text
 
 
 def share_bar(nodes: Sequence[NodeResult], width: int) -> str:

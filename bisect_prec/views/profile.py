@@ -42,5 +42,6 @@ def decades(report: Report) -> tuple[int, int]:
     """How many powers of ten to show below the limit, and above it. A few extremes do not stretch them."""
     limit = limit_of(report)
     errors = sorted(error for error in map(drift_of, report.nodes) if error and error < math.inf) or [limit]
-    below, above = math.log10(limit / errors[len(errors) // 20]), math.log10(min(errors[-1], 10) / limit)
+    below = math.log10(limit) - math.log10(errors[len(errors) // 20])
+    above = math.log10(min(errors[-1], 10)) - math.log10(limit)
     return min(max(math.ceil(below), 2), 6), min(max(math.ceil(above), 1), 6)

@@ -22,7 +22,7 @@ def plot_lines(report: Report, width: int, rows: int) -> list[Text]:
     each = min(room // len(curve.columns), _WIDEST_BAR)
     levels = [math.ceil(8 * rows * curve.height(error)) for error in curve.errors]
     styles = [_STYLES[mark_of(step)] for step in curve.columns]
-    worst = ", worst prompt" * bool(report.steps[-1].sample)
+    worst = ", worst prompt" if report.steps[-1].sample else ""
     lines = [Text.assemble(("Error against step", "bold"), (f"  {curve.measure}{worst}, log scale", "dim"))]
     for row in reversed(range(rows)):
         label = number(10.0 ** (curve.high if row else curve.low), 1) if row in (0, rows - 1) else ""
@@ -62,7 +62,6 @@ def table_lines(report: Report) -> list[Text]:
         place = f"{step.sample}:{step.step}" if report.steps[-1].sample else step.step
         figures = f"{place:>6}{number(step.kl or 0, 2):>9}{number(step.margin or 0, 2):>9}"
         change = f" → {token_text(step.subject_token, step.subject_text)}, {step.change}" if step.change else ""
-        lines.append(
-            plain(f"{figures}  {token_text(step.token, step.text)}{change}", _STYLES[step.change] * bool(change))
-        )
+        style = _STYLES[step.change] if step.change else ""
+        lines.append(plain(f"{figures}  {token_text(step.token, step.text)}{change}", style))
     return lines

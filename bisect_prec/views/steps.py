@@ -56,7 +56,7 @@ def curve_of(report: Report, most: int) -> Curve:
 
 
 def place_of_step(step: StepResult, report: Report) -> str:
-    return f"step {step.step:,}" + f" of prompt {step.sample}" * bool(report.steps[-1].sample)
+    return f"step {step.step:,} of prompt {step.sample}" if report.steps[-1].sample else f"step {step.step:,}"
 
 
 def token_text(token: int | None, text: str | None) -> str:
@@ -67,7 +67,7 @@ def about_step(step: StepResult, report: Report) -> str:
     place = place_of_step(step, report)
     if step.token is None:
         return f"{place}: {step.output or 'it'} is off by {relative(step.l2)}"
-    change = f" becomes {token_text(step.subject_token, step.subject_text)} ({step.change})" * bool(step.change)
+    change = f" becomes {token_text(step.subject_token, step.subject_text)} ({step.change})" if step.change else ""
     figures = f"KL {number(step.kl or 0, 2)}, margin {number(step.margin or 0, 2)}"
     return f"{place}: {token_text(step.token, step.text)}{change}, {figures}"
 
@@ -83,9 +83,8 @@ def sentences(report: Report) -> Iterator[tuple[str, str]]:
 def _on_a_stream(report: Report) -> str:
     steps, first = report.steps, report.first_divergent_step
     if report.raised and steps[-1].output is None:
-        return f"It stops at step {steps[-1].step:,}." + f" Step {first} is the first to fail." * (
-            first != steps[-1].step
-        )
+        stops = f"It stops at step {steps[-1].step:,}."
+        return stops if first == steps[-1].step else f"{stops} Step {first} is the first to fail."
     if not steps[1:]:
         return f"The only step {'passes' if first is None else 'fails'}."
     worst = max(steps, key=_error)
@@ -95,7 +94,8 @@ def _on_a_stream(report: Report) -> str:
     else:
         course += ", and never larger"
     if first is None:
-        return f"None of the {counted(len(steps), 'step')} fails{' alone' * (report.verdict == 'fail')}. {course}."
+        fails = "fails alone" if report.verdict == "fail" else "fails"
+        return f"None of the {counted(len(steps), 'step')} {fails}. {course}."
     failing = sum(step.ratio > 1 for step in steps)
     return f"Step {first:,} is the first to fail, and {failing:,} of {len(steps):,} do. {course}."
 
@@ -147,5 +147,8 @@ def generated(report: Report) -> Iterator[tuple[str, Sequence[StepResult]]]:
 def marked(step: StepResult) -> str:
     """Such as [blue→red], which needs no colour. A space that both begin with stays outside."""
     right, wrong = step.text or "", step.subject_text or "?"
-    space = int(right[:1] == wrong[:1] == " ")
-    return printable(f"{' ' * space}[{right[space:]}→{wrong[space:]}]" if step.change else right)
+    if not step.change:
+        return printable(right)
+    if right[:1] == wrong[:1] == " ":
+        return printable(f" [{right[1:]}→{wrong[1:]}]")
+    return printable(f"[{right}→{wrong}]")

@@ -43,8 +43,10 @@ def tree_lines(report: Report, width: int, most: int | None) -> list[Text]:
     marks, is_shared = marks_of(report), has_shares(report)
     rows = _choose_rows(root, report, marks, most)
     bars = min(max(width // 5, 8), 40)
-    head = f"{'share':>{_SHARE}} {'':{_BAR}}" * is_shared + f"{'error':>{_FIGURE}}"
-    head += f"{'local':>{_FIGURE}}" * (most is None)
+    head = f"{'share':>{_SHARE}} {'':{_BAR}}" if is_shared else ""
+    head += f"{'error':>{_FIGURE}}"
+    if most is None:
+        head += f"{'local':>{_FIGURE}}"
     title = "Where the noise comes from" if is_shared else "Where the error grows"
     label_width = max(width - len(head) - bars - 2, 12)
     labels = [_label(row, report.nodes, marks, label_width) for row in rows]
@@ -107,7 +109,9 @@ def _rows(group: Group, shown: Collection[Item], guide: str = "", indent: str = 
     """The children that are not shown share the last row."""
     yield _Row(guide, [group], is_open=True)
     rest = [child for child in group.children if child not in shown]
-    parts = [[child] for child in group.children if len(rest) == 1 or child in shown] + [rest] * (len(rest) > 1)
+    parts = [[child] for child in group.children if len(rest) == 1 or child in shown]
+    if len(rest) > 1:
+        parts.append(rest)
     for items in parts:
         branch, stem = ("└─ ", "   ") if items is parts[-1] else ("├─ ", "│  ")
         if isinstance(first := items[0], Group) and any(child in shown for child in first.children):

@@ -31,7 +31,8 @@ def truth_sentences(report: Report) -> Iterator[tuple[str, str]]:
         f"broken by arithmetic in {subject}": truth.by_arithmetic,
     }
     split = "; ".join(f"{count:,} {what}" for what, count in parts.items() if count)
-    yield "Split", f"Of {counted(examined, noun)}{' tested' * (examined < len(report.failing_rows or ()))}: {split}."
+    tested = " tested" if examined < len(report.failing_rows or ()) else ""
+    yield "Split", f"Of {counted(examined, noun)}{tested}: {split}."
     for column in truth.columns[:_COLUMNS]:
         yield "Column", _harm(column, examined)
         yield "  remedy", _remedy(column)
@@ -86,7 +87,7 @@ def _remedy(column: ColumnHarm) -> str:
     if not column.rounded:
         double = "export again in double, if the converter can. That could not be tested, as the file lacks the digits."
     if column.offset is None:
-        ties = " Or accept that a value on a threshold goes either way." * (not column.rounded)
+        ties = "" if column.rounded else " Or accept that a value on a threshold goes either way."
         return f"E{double[1:]}{ties}"
     offset = f"{abs(column.offset):,.15g}"
     change = f"Subtract {offset} from" if column.offset > 0 else f"Add {offset} to"

@@ -1,30 +1,12 @@
 import html
 import re
-from dataclasses import replace
 
 import pytest
 
-from bisect_prec.report import StepResult
 from bisect_prec.views.html import render_html
 from bisect_prec.views.step_lines import plot_lines
-from tests.views import drawn
+from tests.views.drawn import drifting, generating
 from tests.views.keyboard import asynchronous, opened
-
-MARKUP = "<img src=x>[red]\x1b[2J"
-
-
-def drifting(count):
-    """The error grows from 1e-4 to 0.1, and the last quarter fails."""
-    errors = (10 ** (3 * step / (count - 1) - 4) for step in range(count))
-    steps = [StepResult(i, output="y", l2=l2, ratio=2.0 * (4 * i >= 3 * count)) for i, l2 in enumerate(errors)]
-    return replace(drawn.failing(), steps=tuple(steps), first_divergent_step=3 * count // 4)
-
-
-def generating():
-    same = StepResult(0, token=1, subject_token=1, kl=1e-3, margin=2.0, text=" is", subject_text=" is")
-    figures = {"gap": 2.0, "probability": 0.8, "subject_probability": 0.1, "kl": 1.5}
-    changed = replace(same, step=1, subject_token=2, change="damage", text=" blue", subject_text=MARKUP, **figures)
-    return replace(drawn.failing(), steps=(same, changed), first_divergent_step=1, prompts=("The sky",))
 
 
 @pytest.mark.parametrize("count", [8, 4000])

@@ -16,6 +16,7 @@ from bisect_prec.report import (
     Quantization,
     Report,
     Setup,
+    StepResult,
 )
 from tests import models
 
@@ -161,3 +162,20 @@ def rms_norm_files(folder, culprit="square"):
     model.graph.node[0].name = culprit
     onnx.checker.check_model(model)
     return models.save(folder, model, feeds)
+
+
+MARKUP = "<img src=x>[red]\x1b[2J"
+
+
+def drifting(count):
+    """The error grows from 1e-4 to 0.1, and the last quarter fails."""
+    errors = (10 ** (3 * step / (count - 1) - 4) for step in range(count))
+    steps = [StepResult(i, output="y", l2=l2, ratio=2.0 * (4 * i >= 3 * count)) for i, l2 in enumerate(errors)]
+    return replace(failing(), steps=tuple(steps), first_divergent_step=3 * count // 4)
+
+
+def generating():
+    same = StepResult(0, token=1, subject_token=1, kl=1e-3, margin=2.0, text=" is", subject_text=" is")
+    figures = {"gap": 2.0, "probability": 0.8, "subject_probability": 0.1, "kl": 1.5}
+    changed = replace(same, step=1, subject_token=2, change="damage", text=" blue", subject_text=MARKUP, **figures)
+    return replace(failing(), steps=(same, changed), first_divergent_step=1, prompts=("The sky",))

@@ -73,7 +73,8 @@ def _size(value: float | None) -> float | str | None:
 def _chart(report: Report) -> dict[str, Any]:
     (down, _), limit = decades(report), limit_of(report)
     largest = max((error for error in map(drift_of, report.nodes) if error and error < math.inf), default=0)
-    lowest, highest = round(math.log10(limit)) - down, math.ceil(math.log10(max(min(largest, 1e3), 2 * limit)))
+    lowest = round(math.log10(limit)) - down
+    highest = math.ceil(max(math.log10(min(largest, 1e3) or limit), math.log10(limit) + math.log10(2)))
     return {
         "errors": [_size(drift_of(node)) for node in report.nodes],
         "limit": limit,

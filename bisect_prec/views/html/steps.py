@@ -27,7 +27,7 @@ def _plot(report: Report) -> Iterator[str]:
     def y(height: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * height, 1)
 
-    worst = ", of the worst prompt" * bool(report.steps[-1].sample)
+    worst = ", of the worst prompt" if report.steps[-1].sample else ""
     yield f'<h2>Error against step <span class="dim">{curve.measure}{worst}</span></h2>'
     yield f'<svg role="img" aria-label="The {curve.measure} at each step, on a log scale">'
     for power in range(curve.low, curve.high + 1):

@@ -118,7 +118,7 @@ class Browser(Screen[None], inherit_bindings=False):
         return [clickable(line, f"pane({PANES.index('Findings')})")]
 
     def _tab_lines(self, room: Size) -> list[Text]:
-        gap = " " * (sum(len(name) + 4 for name in self.pane_names) <= room.width)
+        gap = " " if sum(len(name) + 4 for name in self.pane_names) <= room.width else ""
         tabs = (
             clickable(Text(f"{gap}{i + 1} {name} ", "bold reverse" if name == self.pane else ""), f"pane({i})")
             for i, name in enumerate(self.pane_names)

@@ -73,7 +73,9 @@ class Picker(ModalScreen[tuple[int, Sequence[int]] | None]):
 
     def _offer(self, indices: Sequence[int]) -> None:
         self._offered = indices
-        count = counted(len(indices), "node") + (f", the first {_MOST_OPTIONS} shown" * (len(indices) > _MOST_OPTIONS))
+        count = counted(len(indices), "node")
+        if len(indices) > _MOST_OPTIONS:
+            count += f", the first {_MOST_OPTIONS} shown"
         self.query_one(Static).update(Text.assemble(plain(self._heading, "bold"), (f"  {count}", "dim")))
         options = self.query_one(OptionList).clear_options().add_options(map(self._line, indices[:_MOST_OPTIONS]))
         options.highlighted = 0 if indices else None

@@ -219,9 +219,8 @@ def _histogram(node: NodeResult, width: int) -> list[Text]:
             )
         lines.append(line)
     shares = ("" if not count else "<1%" if count < total / 100 else f"{count / total:.0%}" for _, count in bins)
-    return [
-        *lines,
-        Text(" " * _LABEL + "".join(f"{label:{cell}}" for label, _ in bins)),
-        Text(" " * _LABEL + "".join(f"{share:{cell}}" for share in shares), "dim"),
-        *[Text(" " * _LABEL + "* of a sample, and the worst element", "dim")] * details.is_sampled(node),
-    ]
+    lines.append(Text(" " * _LABEL + "".join(f"{label:{cell}}" for label, _ in bins)))
+    lines.append(Text(" " * _LABEL + "".join(f"{share:{cell}}" for share in shares), "dim"))
+    if details.is_sampled(node):
+        lines.append(Text(" " * _LABEL + "* of a sample, and the worst element", "dim"))
+    return lines

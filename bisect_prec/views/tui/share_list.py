@@ -55,7 +55,8 @@ class ShareList:
 
     def _header(self) -> Text:
         def head(order: str, title: str, width: int) -> Text:
-            text = Text(f"{'↓' * (order == self.order) + title:>{width}}", "bold" if order == self.order else "dim")
+            title, style = (f"↓{title}", "bold") if order == self.order else (title, "dim")
+            text = Text(f"{title:>{width}}", style)
             return clickable(text, f"sort_shares({list(ORDERS).index(order)})")
 
         return Text.assemble(

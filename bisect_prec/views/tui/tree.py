@@ -73,8 +73,10 @@ class ModuleTree(Painted):
 
     def _columns(self, width: int) -> tuple[str, int, int]:
         """The heads of the figures, the width of the labels, and that of the strip."""
-        heads = f"{'share':>{_SHARE}} {'':{_BAR}}" * self._outline.has_shares + f"{'error':>{_FIGURE}}"
-        heads += f"{'local':>{_FIGURE}}" * self._shows_local
+        heads = f"{'share':>{_SHARE}} {'':{_BAR}}" if self._outline.has_shares else ""
+        heads += f"{'error':>{_FIGURE}}"
+        if self._shows_local:
+            heads += f"{'local':>{_FIGURE}}"
         bars = min(width // 7, 16)
         return heads, max(width - len(heads) - 2 - bars, 8), bars
 
