@@ -37,6 +37,7 @@ from .graph.runtime.kernels import Kernels
 from .programs.courses import Stepped
 from .programs.datasets import SteppedData, open_data
 from .programs.engines import RoomyKernels
+from .repair.beyond.reach import unreached
 from .repair.converted import narrow_interface, raised_for
 from .repair.draws import PARTS, Draw
 from .repair.fixing import Fixer
@@ -287,26 +288,29 @@ class Session:
         if report.undefined or unchecked:
             why = report.undefined or f"{unchecked[0]} has no float64 reference."
             raise InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
-        session, rewrites = original._rewritten() if rewrite else (original, ())
+        session, rewrites, declined = original._rewritten() if rewrite else (original, (), ())
         found = session._without_shares.report
         fixer = self._fixer(self._widening(session._case_of(found), narrow), found, original._in_parts(report))
-        fix = replace(fixer.fix(path, self.settings.budget), rewrites=rewrites)
+        fix = fixer.fix(path, self.settings.budget)
+        constants = (*(constant for each in rewrites for constant in each.constants), *fix.constants)
+        untried = unreached(original.cases()) if fix.path and not self._steps else ()
+        fix = replace(fix, rewrites=rewrites, declined=declined, constants=constants, unreached=untried)
         notes += ["`fix` judges the outputs alone, so strict was not applied."] * self.settings.strict
         notes += original._steps.limits if original._steps else ()
         return self._completed(fix, report, [*original.dataset.notes, *original.study.backend.facts.caveats, *notes])
 
-    def _rewritten(self) -> tuple["Session", tuple[Rewrite, ...]]:
+    def _rewritten(self) -> tuple["Session", tuple[Rewrite, ...], tuple[Rewrite, ...]]:
         """One fault can hide another, so the rewritten model is examined again."""
-        session, rewrites = self, list[Rewrite]()
+        session, rewrites, declined = self, list[Rewrite](), tuple[Rewrite, ...]()
         self._require_one_call("--rewrite")
         for _ in range(_REWRITE_ROUNDS):
             if isinstance(session.case.batch, Stepped):
                 break
-            model, more = rewritten(session.case, session._without_shares.faults, session.cases)
+            model, more, declined = rewritten(session.case, session._without_shares.faults, session.cases)
             if not more:
                 break
             session, rewrites = session.changed(self.settings, model), [*rewrites, *more]
-        return session, tuple(rewrites)
+        return session, tuple(rewrites), declined
 
     def _in_parts(self, report: Report) -> Draw:
         """A lone batch of many independent rows is cut up, so that a part can be held out."""

@@ -46,21 +46,32 @@ def handles_containers(node: Node) -> bool:
 
 
 def convert(
-    model: Model, precision: Precision, for_deployment: bool, narrow_io: Mapping[str, Format] | None = None
+    model: Model,
+    precision: Precision,
+    for_deployment: bool,
+    narrow_io: Mapping[str, Format] | None = None,
+    saturated: Mapping[str, float] | None = None,
 ) -> Model:
     """For deployment, nodes and weights get the narrow types. Inputs and outputs keep theirs, but for `narrow_io`.
 
     Otherwise every tensor is float32, weights are unrounded, and each rounding is a pair of nodes there
     and back. onnxruntime's CPU provider shows those, where it would compute a 16-bit graph in float32.
+
+    Where a `saturated` tensor is narrowed, it gets the given value in place of the infinity of that sign.
     """
-    return _Converter(model, precision, for_deployment, narrow_io or {}).converted()
+    return _Converter(model, precision, for_deployment, narrow_io or {}, saturated or {}).converted()
 
 
 class _Converter:
     def __init__(
-        self, model: Model, precision: Precision, for_deployment: bool, narrow_io: Mapping[str, Format]
+        self,
+        model: Model,
+        precision: Precision,
+        for_deployment: bool,
+        narrow_io: Mapping[str, Format],
+        saturated: Mapping[str, float],
     ) -> None:
-        self._narrow_io = narrow_io
+        self._narrow_io, self._saturated = narrow_io, saturated
         self._model, self._precision, self._deploying = model, precision, for_deployment
         self._tensor_names, self._node_names = UniqueNames(model.types), UniqueNames(model.by_name)
         self._types, self._weights = dict(model.types), dict(model.weights)
@@ -139,7 +150,8 @@ class _Converter:
         bodies = {key: self._graph(body, scope.copies) for key, body in node.bodies.items()}
         new = Node(node.name, node.op, node.domain, node.opset, inputs, list(node.outputs), proto, bodies)
         if not node.bodies and self._is_float(node.outputs[0]):
-            _set_type(new, self._carrier(self._written(node, 0)))
+            rounder = self._written(node, 0)
+            _set_type(new, self._carrier(rounder), self._limit(node.outputs[0], rounder))
         scope.nodes.append(new)
         for slot, name in enumerate(node.outputs):
             if self._is_float(name):
@@ -177,8 +189,13 @@ class _Converter:
             return name
         if (name, rounder) not in scope.copies:
             is_weight = name in self._weights and name not in self._model.defaults
-            scope.copies[name, rounder] = (self._weight if is_weight else self._rounded)(name, rounder, scope)
+            narrowed = self._weight if is_weight else self._rounded
+            scope.copies[name, rounder] = narrowed(name, rounder, scope, self._limit(tensor, rounder))
         return scope.copies[name, rounder]
+
+    def _limit(self, tensor: str, rounder: Rounder) -> float | None:
+        limit = self._saturated.get(tensor)
+        return limit if limit and isinstance(rounder, Format) and rounder.largest == abs(limit) else None
 
     def _write(self, node: Node, new: Node, slot: int, scope: _Scope) -> None:
         tensor = node.outputs[slot]
@@ -200,20 +217,23 @@ class _Converter:
     def _needs_pair(self, rounder: Rounder) -> bool:
         return FLOAT_TYPES[self._carrier(rounder)] is not rounder
 
-    def _rounded(self, name: str, rounder: Rounder, scope: _Scope) -> str:
+    def _rounded(self, name: str, rounder: Rounder, scope: _Scope, limit: float | None) -> str:
         carrier = self._carrier(rounder)
         if self._types[name] != carrier:
             name = self._add(scope, "Cast", [name], f"{name}/{FLOAT_TYPES[carrier].name}", carrier, to=carrier)
+            if limit and self._model.opsets.get("", 13) >= 8:  # Max and Min broadcast from then on
+                bound = self._constant(f"{name}/limit", np.array(limit, helper.tensor_dtype_to_np_dtype(carrier)))
+                name = self._add(scope, "Max" if limit < 0 else "Min", [name, bound], f"{name}/finite", carrier)
         return self._pair(name, rounder, scope) if self._needs_pair(rounder) else name
 
-    def _weight(self, name: str, rounder: Rounder, scope: _Scope) -> str:
+    def _weight(self, name: str, rounder: Rounder, scope: _Scope, limit: float | None) -> str:
         weight = self._weights[name]
         if self._deploying and isinstance(rounder, Grid):
             codes = self._copy_weight(name, rounder, TensorProto.INT8, lambda: rounder.codes(weight.read()))
             return self._add(scope, "DequantizeLinear", [codes, *self._grid_inputs(name, rounder)], f"{name}/float32")
         carrier = self._carrier(rounder)
         if carrier != weight.elem_type:
-            name = self._copy_weight(name, carrier, carrier, lambda: FLOAT_TYPES[carrier].round(weight.read()))
+            name = self._copy_weight(name, carrier, carrier, lambda: _narrowed(weight.read(), carrier, limit))
         return self._pair(name, rounder, scope) if self._needs_pair(rounder) else name
 
     def _copy_weight(self, name: str, key: Any, elem_type: int, values: Any) -> str:
@@ -273,6 +293,11 @@ class _Converter:
         return name
 
 
+def _narrowed(values: Array, elem_type: int, limit: float | None) -> Array:
+    rounded = FLOAT_TYPES[elem_type].round(values)
+    return rounded if limit is None else np.where(np.isinf(rounded) & np.isfinite(values), limit, rounded)
+
+
 def _stored_as(weight: Weight, elem_type: int) -> Weight:
     dtype = helper.tensor_dtype_to_np_dtype(elem_type)
     return Weight(elem_type, weight.shape, lambda: FLOAT_TYPES[elem_type].round(weight.read()).astype(dtype))
@@ -287,14 +312,14 @@ _TYPE_ATTRIBUTE = {
 }
 
 
-def _set_type(node: Node, elem_type: int) -> None:
+def _set_type(node: Node, elem_type: int, limit: float | None) -> None:
     """Change the attribute that gives a node's float output its type, if it has one."""
     present = {attribute.name: attribute for attribute in node.proto.attribute}
     if node.op == "CastLike":
         node.op, node.inputs = "Cast", node.inputs[:1]
     if node.op == "ConstantOfShape":
         value = numpy_helper.to_array(present["value"].t) if present else np.zeros(1)
-        narrow = FLOAT_TYPES[elem_type].round(value).astype(helper.tensor_dtype_to_np_dtype(elem_type))
+        narrow = _narrowed(value, elem_type, limit).astype(helper.tensor_dtype_to_np_dtype(elem_type))
         changes: dict[str, Any] = {"value": numpy_helper.from_array(narrow)}
     else:
         changes = {

@@ -45,6 +45,7 @@ def _kind_of(node: Node, model: Model) -> _Kind:
 
 
 @lru_cache(maxsize=4096)
+@np.errstate(all="ignore")  # a float64 value may not fit the type that the model declares for it
 def _inferred(
     kind: _Kind, shapes: tuple[tuple[int, ...] | None, ...], values: tuple[tuple[float, ...] | None, ...] = ()
 ) -> int | None:

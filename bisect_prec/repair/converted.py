@@ -24,10 +24,11 @@ from ..graph.load import load_model
 from ..graph.model import Model, Node
 from ..graph.runtime.kernels import Kernels
 from ..graph.runtime.precision import AsStored, Mixed, Uniform
-from ..graph.runtime.sessions import runs_opset
+from ..graph.schemas import NEWEST
 from ..graph.types import FLOAT_TYPES
 from ..judge.judgement import Outcome
 from ..reference.engine import Reference
+from .rewrite.opset import HIGHEST_OPSET
 from .widen import Widening, as_declared, has_floats, lacks
 
 
@@ -77,7 +78,7 @@ def write(widening: Widening, keep: Collection[str], path: Path) -> Written:
     precision = Mixed(
         narrow.precision if stored.types is case.model.types else AsStored(stored), Uniform(narrow.wide), keep
     )
-    export(convert(stored, precision, for_deployment=True, narrow_io=widening.narrow_io)).save(path)
+    export(convert(stored, precision, True, widening.narrow_io, widening.precautions.saturated)).save(path)
     return Written(path, load_model(path, case.model.limits), case)
 
 
@@ -93,9 +94,16 @@ def raised_for(model: Model, facts: Facts) -> tuple[Model, list[str]]:
     elif precision == "bfloat16":
         notes.append("onnxruntime's CPU provider has few bfloat16 kernels, so this model needs another provider.")
         # The lowest opset at which as many of its operators as ever have the type.
-        newer = [opset for opset in range(max(current, 13), 64) if runs_opset("", opset)]
+        newer = range(max(current, 13), max(current, HIGHEST_OPSET) + 1)
         kinds = {node.op: node for node in model.nodes if not node.domain and has_floats(node, model)}
         wanted = min(newer, key=lambda opset: sum(lacks(node, model, BFLOAT16, opset) for node in kinds.values()))
+        later = [
+            op for op, x in kinds.items() if lacks(x, model, BFLOAT16, wanted) and not lacks(x, model, BFLOAT16, NEWEST)
+        ]
+        if later:
+            notes.append(
+                f"Opset {wanted} has no bfloat16 {listed(later)}. If your runtime takes a newer one, export with that."
+            )
     if wanted == current:
         return model, notes
     try:

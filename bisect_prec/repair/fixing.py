@@ -156,6 +156,7 @@ class Fixer:
             path=str(path),
             keep=in_order(nodes.union(self._widening.required)),
             required=in_order(set(self._widening.required)),
+            constants=self._widening.precautions.changed(nodes.union(self._widening.required)),
             ratio_after=ratio,
             bytes_after=written.bytes,
             notes=(*fixes.on_interface(written.model, self._widening), *self._notes),

@@ -20,6 +20,7 @@ from ..graph.runtime.precision import Uniform
 from ..graph.schemas import signature_of
 from ..graph.types import FLOAT_TYPES, TYPE_OF_FORMAT
 from ..judge.judgement import Outcome
+from .beyond.precautions import Precautions
 from .draws import Trial
 
 
@@ -56,7 +57,11 @@ class Widening:
 
     @property
     def required(self) -> list[str]:
-        return [*self.formless, *chain(*self.broken_on_targets.values()), *self.unloadable]
+        return [*self.formless, *chain(*self.broken_on_targets.values()), *self.unloadable, *self.precautions.wide]
+
+    @cached_property
+    def precautions(self) -> Precautions:
+        return Precautions(self.case.model, self.case.format, self.case.batch.feeds)
 
     @cached_property
     def broken_on_targets(self) -> dict[str, list[str]]:

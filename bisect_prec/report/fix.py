@@ -12,12 +12,39 @@ TOKEN_SHARE = 0.1
 
 
 @dataclass(frozen=True)
+class Constant:
+    """A weight or an attribute that changed by more than a rounding."""
+
+    name: str
+    before: float
+    after: float
+    entries: int = 1
+    """How many changed. The values are those of the largest."""
+
+
+@dataclass(frozen=True)
+class Unreached:
+    """A part of the model that no verification has seen."""
+
+    kind: Literal["branch", "rows"]
+    node: str
+    name: str
+    """Of the body, or of the table."""
+    missed: int
+    total: int
+    """Nodes of the body, or rows of the table."""
+
+
+@dataclass(frozen=True)
 class Rewrite:
     rule: str
     nodes: tuple[str, ...]
     """The faults' nodes that it cures. The repeats of one rule at one line of the source are one rewrite."""
     description: str
     source: str | None
+    constants: tuple[Constant, ...] = ()
+    differs: str | None = None
+    """For one that was declined: where it changes the result, such as "on longer inputs"."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +105,10 @@ class Fix:
     required: tuple[str, ...] = ()
     """Those among them that have no narrow form, or none that onnxruntime can run."""
     rewrites: tuple[Rewrite, ...] = ()
+    declined: tuple[Rewrite, ...] = ()
+    constants: tuple[Constant, ...] = ()
+    """Those that the rewrites changed, then those that the format cannot hold."""
+    unreached: tuple[Unreached, ...] = ()
     narrow_io: tuple[str, ...] = ()
     evaluations: int = 0
     finished: bool = True

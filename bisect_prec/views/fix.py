@@ -1,13 +1,16 @@
 """The result of `fix` in words."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from rich.text import Text
 
-from ..base.phrases import counted, listed, number, percent
-from ..report.fix import Fix, Quantized
+from ..base.phrases import counted, listed, number, percent, told_apart
+from ..report.fix import Fix, Quantized, Rewrite
 from .findings import Paragraph, doubts
 from .marks import plain
+
+_MOST_LINES = 6
 
 
 def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
@@ -26,9 +29,13 @@ def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
     yield Paragraph(verdict, f"Wrote {fix.path} in {fix.precision}, with {kept}.")
     yield from doubts(fix.doubt)
     for count, rewrite in enumerate(fix.rewrites):
-        place = ", ".join(filter(None, (listed(rewrite.nodes, 2), rewrite.source)))
-        yield Paragraph("" if count else "Rewrote", f"{rewrite.description} ({place})")
+        yield Paragraph("" if count else "Rewrote", f"{rewrite.description} ({_place(rewrite)})")
+    for count, rewrite in enumerate(fix.declined):
+        text = f"The {rewrite.rule.replace('_', ' ')} rewrite changes the result {rewrite.differs}."
+        yield Paragraph("" if count else "Declined", f"{text} ({_place(rewrite)})")
+    yield from _constants(fix)
     yield from _errors(fix)
+    yield from _unreached(fix)
     if fix.bytes_before and fix.bytes_after:
         share = percent(fix.bytes_after / fix.bytes_before)
         yield Paragraph("Size", f"{fix.bytes_after:,} bytes, which is {share} of {fix.bytes_before:,}.")
@@ -48,6 +55,34 @@ def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
     if not fix.finished:
         yield Paragraph("Note", "Unfinished: the search was stopped. This set is verified, but a smaller one may pass.")
     yield from (Paragraph("Note", note) for note in fix.notes)
+
+
+def _place(rewrite: Rewrite) -> str:
+    return ", ".join(filter(None, (listed(rewrite.nodes, 2), rewrite.source)))
+
+
+def _constants(fix: Fix) -> Iterator[Paragraph]:
+    names = defaultdict(list)
+    for each in fix.constants:
+        change = "from {} to {}".format(*told_apart(each.before, each.after))
+        names[change if each.entries == 1 else f"{each.entries:,} entries, the largest {change}"].append(each.name)
+    for count, (change, alike) in enumerate(list(names.items())[:_MOST_LINES]):
+        yield Paragraph("" if count else "Changed", f"{listed(alike, 3)}: {change}.")
+    if rest := sum(map(len, list(names.values())[_MOST_LINES:])):
+        yield Paragraph("", f"And {counted(rest, 'other constant')}, which --json lists.")
+    if any(each.after == 0 for each in fix.constants):
+        yield Paragraph("", "A guard that became 0 was not needed on this data, and no longer prevents 0/0 on other.")
+
+
+def _unreached(fix: Fix) -> Iterator[Paragraph]:
+    branches = [
+        f"the {each.name.replace('_', ' ')} of {each.node} ({counted(each.total, 'node')})"
+        for each in fix.unreached
+        if each.kind == "branch"
+    ]
+    rows = [f"{x.missed:,} of the {x.total:,} rows of {x.name}" for x in fix.unreached if x.kind == "rows"]
+    if parts := [*branches, *rows]:
+        yield Paragraph("Untried", f"The data never reaches {listed(parts)}.")
 
 
 def script_lines(fix: Fix) -> list[Text]:

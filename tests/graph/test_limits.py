@@ -11,6 +11,7 @@ import pytest
 from bisect_prec import InputError, analyze
 from bisect_prec.backends.provider.deployed import Deployed
 from bisect_prec.errors import CannotProbe
+from bisect_prec.graph.limits import Limits
 from bisect_prec.graph.load import load_model
 from bisect_prec.graph.sizes import expected_elements
 from tests.cli.test_bad_input import command
@@ -178,3 +179,10 @@ def test_a_result_that_rests_on_skipped_probes_says_so(cli, tmp_path, monkeypatc
     monkeypatch.setattr(Deployed, "run_prefix", only_whole)
     done = cli(*files, "--deployed")
     assert done.code == 1 and "Uncertain" in done.out and "could not be used (too many open files)" in done.words
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_value_beyond_its_declared_type_gives_no_warning():
+    model = parse("g (float16[2] x, int64[1] n) => (float16[N] y) { y = Expand(x, n) }")
+    model = load_model(model, Limits())
+    assert expected_elements(model.nodes[0], [np.array([1e9, 1.0]), np.array([2])], model) == 2

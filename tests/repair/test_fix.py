@@ -68,12 +68,15 @@ def test_float32_is_mended_with_float64_that_onnxruntime_runs(tmp_path):
     assert ort.InferenceSession(result.path).run(None, fault.feeds)[0].tolist() == [30]
 
 
-def test_bfloat16_raises_the_opset_for_conv_and_says_so(tmp_path):
-    model = parse("g (float[1, 2, 6, 6] x) => (float[1, 2, 4, 4] y) { y = Conv(x, w) }", w=normal(2, 2, 3, 3))
+@pytest.mark.parametrize(("opset", "keep", "note"), [(11, ("y",), "Opset 13 has no bfloat16 Conv"), (22, (), "")])
+def test_bfloat16_raises_the_opset_no_further_than_18(opset, keep, note, tmp_path):
+    text = "g (float[1, 2, 6, 6] x) => (float[1, 2, 4, 4] y) { n = Neg(x) y = Conv(n, w) }"
+    model = parse(text, opset, w=normal(2, 2, 3, 3))
     result = fix(model, normal(1, 2, 6, 6, seed=1), tmp_path / "out.onnx", precision="bfloat16")
     written = checked(result.path)
-    assert result.keep == () and "raised from 17 to 22" in result.notes[0]
-    assert written.graph.initializer[0].data_type == TensorProto.BFLOAT16
+    assert result.keep == keep and note in " ".join(result.notes)
+    assert written.opset_import[0].version == max(opset, 13)
+    assert (written.graph.initializer[0].data_type == TensorProto.BFLOAT16) == (not keep)
 
 
 def test_an_operator_without_the_format_stays_wide_and_is_listed(tmp_path):

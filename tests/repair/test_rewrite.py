@@ -2,116 +2,35 @@
 
 import json
 from dataclasses import asdict
-from typing import NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from scipy import special
 
 import bisect_prec
-from bisect_prec.graph.export import export
-from bisect_prec.graph.model import Model
-from bisect_prec.repair.rewrite import can_rewrite, choose, rewritten
-from bisect_prec.report.fix import Rewrite
-from bisect_prec.session import Session
-from bisect_prec.settings import Settings
+from bisect_prec.base.phrases import number
+from bisect_prec.repair.rewrite import opset as opsets
+from bisect_prec.repair.rewrite.check import Check
 from tests.models import normal, parse
-
-HALF = {"precision": "float16", "rtol": 0.02, "atol": 0.02}
-SINGLE = {"precision": "float32", "rtol": 1e-4, "atol": 1e-4}
-LOWEST = float(np.finfo(np.float32).min)
-LAST, FIRST = np.array([-1]), np.array([0])
-
-
-class Result(NamedTuple):
-    before: Model
-    after: Model
-    rewrites: tuple[Rewrite, ...]
-    offered: bool
-
-    @property
-    def ops(self):
-        return [node.op for node in self.after.nodes]
-
-    @property
-    def rules(self):
-        return [rewrite.rule for rewrite in self.rewrites]
-
-
-def graph(body, feeds, opset=17, outputs="y", **weights):
-    """The first axis of every input is dynamic, and the outputs' shapes are inferred."""
-    kinds = {"f": "float", "b": "bool", "i": "int64"}
-    shapes = {name: ", ".join(["N", *map(str, x.shape[1:])][: x.ndim]) for name, x in feeds.items()}
-    inputs = ", ".join(f"{kinds[x.dtype.kind]}{f'[{shapes[n]}]' * bool(x.ndim)} {n}" for n, x in feeds.items())
-    lines = body.replace("; ", "\n")
-    model = parse(f"g ({inputs}) => ({outputs}) {{ {lines} }}", opset, **weights)
-    return onnx.shape_inference.infer_shapes(model, strict_mode=True)
-
-
-def rewrite(model, feeds, options=HALF):
-    session = Session(model, feeds, Settings(**options))
-    faults = session.investigation.faults
-    assert faults
-    after, rewrites = rewritten(session.case, faults, session.cases)
-    return Result(session.model, after, rewrites, any(can_rewrite(fault, session.model) for fault in faults))
-
-
-def proto_of(model):
-    exported = export(model)
-    for tensor in exported.proto.graph.initializer:
-        if tensor.name in exported.held:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(exported.held[tensor.name].read(), tensor.name))
-    return exported.proto
-
-
-def cured(model, feeds, expected, options=HALF):
-    """Rewrite, and check that the result is valid, computes `expected`, and passes in the narrow format."""
-    result = rewrite(model, feeds, options)
-    assert result.rewrites
-    assert result.offered
-    assert result.after.graph.inputs == result.before.graph.inputs
-    assert result.after.graph.outputs == result.before.graph.outputs
-    proto = proto_of(result.after)
-    onnx.checker.check_model(proto, full_check=True)
-    got = onnxruntime.InferenceSession(proto.SerializeToString()).run(["y"], feeds)[0]
-    assert got.shape == expected.shape
-    np.testing.assert_allclose(got, expected, rtol=options["rtol"] / 4, atol=options["atol"] / 4)
-    report = bisect_prec.analyze(proto, feeds, **options)
-    assert (report.verdict, report.faults) == ("pass", ())
-    return result
-
-
-def untouched(model, feeds, options=HALF):
-    result = rewrite(model, feeds, options)
-    assert result.rewrites == ()
-    assert result.after is result.before
-    return result
-
-
-def spiked(*shape, value=300):
-    x = normal(*shape)
-    x[(1,) * len(shape)] = value
-    return x
-
-
-def wide(x):
-    return x.astype(np.float64)
-
-
-def rms(x, epsilon=1e-6, axis=-1):
-    return wide(x) / np.sqrt(np.mean(wide(x) ** 2, axis, keepdims=True) + epsilon)
-
-
-def layer_norm(x, epsilon=1e-6):
-    return rms(wide(x) - wide(x).mean(-1, keepdims=True), epsilon)
-
-
-def padded():
-    keep = np.ones((3, 6), np.float32)
-    keep[1, 4:] = 0
-    return {"x": normal(3, 6), "keep": keep}
+from tests.repair.rewriting import (
+    FIRST,
+    HALF,
+    LAST,
+    LOWEST,
+    SINGLE,
+    cured,
+    graph,
+    layer_norm,
+    padded,
+    proto_of,
+    rewrite,
+    rms,
+    run,
+    spiked,
+    untouched,
+    wide,
+)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +52,7 @@ def test_a_mask_constant_moves_into_range(mask):
     model = graph(f"{mask}; y = Softmax(s)", feeds, **constants)
     result = cured(model, feeds, special.softmax(np.where(feeds["keep"], feeds["x"], -np.inf), -1))
     assert result.rules == ["mask"]
-    assert list(result.after.by_name) == list(result.before.by_name)
+    assert [name for name in result.after.by_name if name != "y/Max"] == list(result.before.by_name)
 
 
 def test_masks_that_are_added_all_move_and_their_sum_fits():
@@ -141,7 +60,9 @@ def test_masks_that_are_added_all_move_and_their_sum_fits():
     sums = "; ".join(f"m{i} = Mul(drop, lowest); s{i + 1} = Add(s{i}, m{i})" for i in range(8))
     model = graph(f"drop = Sub(one, keep); s0 = Relu(x); {sums}; y = Softmax(s8)", feeds, one=1, lowest=-1e30)
     result = cured(model, feeds, special.softmax(np.where(feeds["keep"], np.maximum(feeds["x"], 0), -np.inf), -1))
-    assert [each.description for each in result.rewrites] == ["Moved the mask constant from -1e30 to -5,000."]
+    assert [each.description for each in result.rewrites] == [
+        "Moved the mask constant from -1e30 to -5,000, and gave all masked scores one value."
+    ]
 
 
 def test_another_reader_of_the_mask_constant_keeps_it():
@@ -163,7 +84,7 @@ def test_a_mask_stays_as_large_as_suits_the_format():
     feeds, options = padded(), {"precision": "bfloat16", "rtol": 0.1, "atol": 0.1}
     model = graph("drop = Sub(one, keep); m = Mul(drop, c); s = Add(x, m); y = Softmax(s)", feeds, one=1, c=LOWEST)
     result = cured(model, feeds, special.softmax(np.where(feeds["keep"], feeds["x"], -np.inf), -1), options)
-    assert result.rewrites[0].description == "Moved the mask constant from -3.4e38 to -1e37."
+    assert result.rewrites[0].description.startswith("Moved the mask constant from -3.4e38 to -1e37")
 
 
 def test_a_large_constant_that_masks_nothing_stays():
@@ -186,7 +107,7 @@ def test_a_guard_is_raised_to_what_the_format_holds(guard, raised):
     x[2] = 0
     model = graph(f"length = ReduceL2<axes = [1]>(x); {guard}; y = Div(x, g)", {"x": x}, tiny=1e-12)
     result = cured(model, {"x": x}, x / np.maximum(np.linalg.norm(wide(x), axis=1, keepdims=True), 1e-12))
-    assert [each.description for each in result.rewrites] == [f"Raised the guard from 1e-12 to {raised}."]
+    assert [(number(x.before, 2), number(x.after, 2)) for x in result.rewrites[0].constants] == [("1e-12", raised)]
 
 
 @pytest.mark.parametrize("tiny", [1e-12, 1e-6])
@@ -197,12 +118,12 @@ def test_a_guard_that_is_squared_is_raised_further(tiny):
     assert "0.0078" in cured(model, {"x": x}, x / np.maximum(wide(x), tiny) ** 2).rewrites[0].description
 
 
-def test_a_guard_that_would_change_small_rows_is_raised_less():
+def test_a_guard_leaves_small_rows_of_other_data_alone():
     x = normal(4, 8)
-    x[2], x[3] = 0, x[3] * 2e-4
+    x[2] = 0
     model = graph("length = ReduceL1<axes = [1]>(x); g = Add(length, tiny); y = Div(x, g)", {"x": x}, tiny=1e-12)
-    result = cured(model, {"x": x}, x / (np.abs(wide(x)).sum(1, keepdims=True) + 1e-12))
-    assert result.rewrites[0].description.endswith("to 6e-8.")
+    expected = x / (np.abs(wide(x)).sum(1, keepdims=True) + 1e-12)
+    np.testing.assert_allclose(run(cured(model, {"x": x}, expected).after, {"x": x / 1e5})[0], expected, rtol=1e-5)
 
 
 def test_a_guard_that_sets_the_result_is_not_raised():
@@ -235,13 +156,35 @@ RMS = "square = Pow(x, two); mean = ReduceMean<axes = [-1]>(square); sum = Add(m
         "root = Sqrt(s); unit = Div(x, root)",
     ],
 )
-def test_an_rms_norm_becomes_the_operator(square, rest):
+def test_an_rms_norm_is_rescaled_at_its_own_opset(square, rest):
     x = spiked(2, 3, 16)
     model = graph(f"{square}; {rest}; scaled = Mul(gain, unit); y = Neg(scaled)", {"x": x}, **NORM)
     result = cured(model, {"x": x}, -rms(x) * NORM["gain"])
+    assert (result.rules, result.rewrites[0].nodes, result.after.opsets[""]) == (["rescaled_norm"], ("square",), 17)
+
+
+def test_an_rms_norm_becomes_the_operator_where_the_opset_has_it():
+    x = spiked(2, 3, 16)
+    root = RMS.replace("<axes = [-1]>(square)", "(square, last)")
+    body = f"{root}; u = Div(x, root); scaled = Mul(gain, u); y = Neg(scaled)"
+    result = cured(graph(body, {"x": x}, 23, **NORM), {"x": x}, -rms(x) * NORM["gain"])
     assert [(node.name, node.op) for node in result.after.nodes] == [("scaled", "RMSNormalization"), ("y", "Neg")]
-    assert result.rewrites[0].nodes == ("square",)
-    assert result.rewrites[0].description.endswith("That raised the opset from 17 to 23.")
+
+
+@pytest.mark.parametrize(("width", "scale"), [(4096, 6), (100_000, 300)])
+def test_the_sum_inside_a_mean_of_squares_fits(width, scale):
+    """Real kernels hold it in float16, and CUDA the count too."""
+    x = np.sign(normal(2, width)) * scale
+    result = cured(graph(f"{RMS}; y = Div(x, root)", {"x": x}, **NORM), {"x": x}, rms(x))
+    (total,) = [node for node in result.after.nodes if node.op in ("ReduceMean", "ReduceSum")]
+    assert run(result.after, {"x": x}, total.inputs)[0].sum(-1).max() < 65504
+    assert total.op == "ReduceSum" or width < 65504
+
+
+def test_the_sum_inside_an_average_is_scaled_down():
+    x = 50 + normal(1, 2, 64, 64)
+    result = cured(graph("y = GlobalAveragePool(x)", {"x": x}), {"x": x}, wide(x).mean((2, 3), keepdims=True))
+    assert 8 * run(result.after, {"x": x}, result.after.by_name["y"].inputs)[0].sum((2, 3)).max() < 65504
 
 
 @pytest.mark.parametrize("opset", [11, 17])
@@ -300,11 +243,14 @@ def test_a_norm_that_overflows_float32_is_rescaled():
     assert bisect_prec.analyze(proto_of(result.after), {"x": x}, **SINGLE).verdict == "pass"
 
 
-def test_a_norm_is_rescaled_where_a_newer_opset_would_lose_a_kernel():
-    x = spiked(4, 2, 16)
-    model = graph(f"{RMS}; u = Div(x, root); y = GlobalLpPool(u)", {"x": x}, **NORM)
-    result = cured(model, {"x": x}, np.linalg.norm(rms(x), axis=-1, keepdims=True))
-    assert (result.rules, result.after.opsets[""]) == (["rescaled_norm"], 17)
+def test_a_norm_is_rescaled_where_a_newer_opset_would_lose_a_kernel(monkeypatch):
+    monkeypatch.setattr(opsets, "_has_kernel", lambda op, opset: op != "Neg" or opset < 17)
+    x = spiked(4, 16, value=900)
+    body = (
+        f"m = ReduceMean<axes = [-1]>(x); d = Sub(x, m); {RMS.replace('Pow(x', 'Pow(d')}; u = Div(d, root); y = Neg(u)"
+    )
+    result = cured(graph(body, {"x": x}, 13, **NORM), {"x": x}, -layer_norm(x))
+    assert (result.rules, result.after.opsets[""]) == (["rescaled_norm"], 13)
 
 
 def test_a_root_with_another_reader_is_rescaled_alone():
@@ -354,17 +300,17 @@ def three_norms():
 def test_repeats_at_the_same_line_are_rewritten_as_one_and_keep_their_metadata():
     model, feeds = three_norms()
     result = cured(model, feeds, -rms(feeds["x"]))
-    assert list(result.after.by_name) == ["u0", "u1", "q2", "m2", "s2", "r2", "u2", "y"]
+    assert [name for name in result.after.by_name if "/" not in name] == ["u0", "u1", "q2", "m2", "s2", "r2", "u2", "y"]
     for node in result.after.nodes:
-        assert node.proto.metadata_props == result.before.by_name[node.name].proto.metadata_props
+        assert node.proto.metadata_props == result.before.by_name[node.name.split("/")[0]].proto.metadata_props
     (entry,) = json.loads(json.dumps([asdict(each) for each in result.rewrites]))
     assert (entry["nodes"], entry["source"]) == (["q0"], "net.py:7")
     assert "1 other place" in entry["description"]
 
 
 def test_rewrites_that_agree_are_checked_in_one_run(monkeypatch):
-    checked, agrees = [], choose._Data.agrees
-    monkeypatch.setattr(choose._Data, "agrees", lambda data, model: checked.append(model) or agrees(data, model))
+    checked, difference = [], Check.difference
+    monkeypatch.setattr(Check, "difference", lambda *given: checked.append(given) or difference(*given))
     rewrite(*three_norms())
     assert len(checked) == 1
 
@@ -379,9 +325,9 @@ def test_only_the_rewrite_that_changes_the_result_is_dropped():
 
 def test_every_batch_is_checked():
     x = np.abs(normal(8, 4))
-    x[1], x[6] = 0, 2e-5
-    model = graph("g = Max(x, tiny); y = Div(x, g)", {"x": x}, tiny=1e-12)
-    assert rewrite(model, {"x": x}, HALF | {"batch_size": 2}).rewrites[0].description.endswith("to 6e-8.")
+    x[1], x[6] = 0, 1e-3
+    model = graph("g = Max(x, tiny); q = Mul(g, g); y = Div(x, q)", {"x": x}, tiny=1e-12)
+    assert rewrite(model, {"x": x}, HALF | {"batch_size": 2}).rewrites[0].description.endswith("to 2.4e-4.")
 
 
 @pytest.mark.parametrize(
@@ -397,7 +343,7 @@ def test_a_norm_in_a_body(control):
     feeds = {"x": spiked(4, 16), "go": np.array(True)}
     model = graph(control.format(RMS), feeds, outputs="float[N, 16] y", trips=np.array(2), **NORM)
     after = cured(model, feeds, rms(feeds["x"])).after
-    assert (after.by_name["u"].op, after.by_name["u"].parent.name) == ("RMSNormalization", "y")
+    assert after.by_name["u/ReduceMax"].parent.name == "y"
 
 
 VARIANCE = "q = Mul(x, x); a = ReduceMean<axes = [1]>(q); m = ReduceMean<axes = [1]>(x); b = Mul(m, m); y = Sub(a, b)"

@@ -1,8 +1,8 @@
 """Changes to the graph that remove a fault, so that its nodes need not stay wide.
 
-`rules` lists them, and `choose` picks those that the faults call for and checks them in float64.
+`rules` lists them, `choose` picks those that the faults call for, and `check` compares them with the original.
 """
 
-from .choose import can_rewrite, rewritten
+from .choose import Rewritten, can_rewrite, rewritten
 
-__all__ = ["can_rewrite", "rewritten"]
+__all__ = ["Rewritten", "can_rewrite", "rewritten"]

@@ -8,8 +8,9 @@ import numpy as np
 from ...base.numerics.formats import FLOAT32
 from ...base.phrases import number
 from ...graph.model import Node
+from .opset import HIGHEST_OPSET
 from .patch import Patch, Writer
-from .view import Guard, Reduction, View
+from .view import HEADROOM, Guard, Reduction, View
 
 _FIRST_OPSET = {"LayerNormalization": 17, "RMSNormalization": 23}
 
@@ -44,6 +45,8 @@ def norm_operator(view: View, node: Node) -> Patch | None:
         return None
     uncentred, centring = _uncentred(view, root) or (None, ())
     op = "LayerNormalization" if uncentred else "RMSNormalization"
+    if _FIRST_OPSET[op] > max(view.opset, HIGHEST_OPSET):
+        return None
     last, bias = _with_parameter(view, last, "Add", len(axes), extent) if uncentred and scale else (last, None)
     epsilon = root.inner.value if root.inner else 0.0
     text = f"Replaced a spelled-out norm (epsilon {number(epsilon, 2)}) by {op}, which works in float32 inside."
@@ -90,14 +93,25 @@ def _rescaled(view: View, write: Writer, root: _Root) -> tuple[str, str, str]:
     peak = write.reduce("ReduceMax", write.add("Abs", root.x), axes)
     largest = write.add("Max", peak, max(inner, outer, fmt.smallest_normal))
     unit = write.add("Div", root.x, largest)
-    op = "ReduceMean" if root.reduction.node.op == "ReduceMean" else "ReduceSum"
-    total = write.reduce(op, write.add("Mul", unit, unit), axes)
-    if root.factor != 1:
-        total = write.add("Mul", total, root.factor)
+    op, factor, terms = "ReduceSum", root.factor, view.terms(root.reduction)
+    if root.reduction.node.op == "ReduceMean":
+        op = "ReduceMean"
+    if view.extent(root.reduction) is None:
+        terms *= HEADROOM
+    elif op == "ReduceMean" and terms > fmt.largest:  # CUDA holds the count in the narrow format
+        op, factor = "ReduceSum", factor / terms
+    # Real kernels hold the sum of the squares in the narrow format, for a mean too.
+    shrink = 2.0 ** min(0, math.floor(math.log(fmt.largest / 2 / max(terms, 1 / factor), 4)))
+    small = unit if shrink == 1 else write.add("Mul", unit, shrink)
+    total = write.reduce(op, write.add("Mul", small, small), axes)
+    # The guard goes to the total's scale, and the factor comes out of the root, where it is nearer to 1.
+    gain = math.sqrt(factor) / shrink
     if root.inner:
-        share = write.add("Div", inner, largest)
+        share = write.add("Div", max(inner / gain, fmt.smallest_subnormal), largest)
         total = write.add(root.inner.op, total, write.add("Mul", share, share))
     length = write.add("Sqrt", total)
+    if gain != 1:
+        length = write.add("Mul", length, gain)
     return unit, largest, write.add(root.outer.op, length, write.add("Div", outer, largest)) if root.outer else length
 
 
@@ -106,13 +120,21 @@ def _norm(view: View, node: Node) -> _Root | None:
     readings = [(x, below, inverting, 0.5) for x, below, inverting in view.quotient(node)]
     readings += [(x, y, (), -0.5) for x, y in (node.inputs, node.inputs[::-1])] if node.op == "Mul" else []
     for x, below, between, exponent in readings:
-        if expanded := view.made_by(below, "Expand"):
+        if (expanded := view.made_by(below, "Expand")) and _is_shape_of(view, expanded.inputs[1], x):
             below, between = expanded.inputs[0], (*between, expanded)
         root = _root(view, below, exponent)
         if root and view.is_same(x, root.x) and (root.reduction.keepdims or root.reduction.axes is None):
             nodes = (*root.nodes, *between)
             return root._replace(nodes=nodes) if view.is_private(nodes, node) else None
     return None
+
+
+def _is_shape_of(view: View, shape: str, tensor: str) -> bool:
+    """Only then does broadcasting do the work of an Expand."""
+    if (stored := view.constant(shape)) is not None:
+        return tuple(stored.tolist()) == view.shape(tensor)
+    node = view.made_by(shape, "Shape")
+    return node is not None and view.is_same(node.inputs[0], tensor)
 
 
 def _root(view: View, tensor: str, exponent: float) -> _Root | None:

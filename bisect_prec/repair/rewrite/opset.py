@@ -9,6 +9,9 @@ from ...graph.cut import at_opset
 from ...graph.model import Model
 from ...graph.runtime.sessions import runs_opset
 
+HIGHEST_OPSET = 18
+"""Beyond it, some runtimes refuse a file, or run its nodes on the CPU."""
+
 
 def raised(model: Model, opset: int) -> Model | None:
     """None unless every node keeps its name, and its kernel in onnxruntime."""

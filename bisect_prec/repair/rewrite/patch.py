@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,12 @@ from ...graph.build import number_and_name
 from ...graph.model import Graph, Model, Node, Weight
 from ...graph.roles import mark_roles
 from ...graph.types import infer_types
+from ...report.fix import Constant
 from .view import View
 
 # A changed weight with more elements is computed for each read, as a stored one is mapped for each.
 _KEPT_ELEMENTS = 1 << 14
+DEFAULT_EPSILON = 1e-5
 
 
 class Patch:
@@ -27,6 +29,19 @@ class Patch:
         self.view, self.cures, self.description, self.opset = view, frozenset(cures), description, opset
         self.replaced: dict[str, list[Node]] = {}
         self.weights: dict[str, Weight] = {}
+        self.entries: set[str] = set()
+        """The tensors that it promises headroom for."""
+        self._copies: dict[str, str] = {}
+        self._changed: list[Constant] = []
+
+    def note_change(self, name: str, before: Any, after: Any) -> None:
+        self._changed += _change(name, np.asarray(before), np.asarray(after))
+
+    def constants(self) -> Iterator[Constant]:
+        """Those of the model that it gives other values."""
+        for copy, name in self._copies.items():
+            yield from _change(name, self.view.model.weights[name].read(), self.weights[copy].read())
+        yield from self._changed
 
     def at(self, node: Node) -> "Writer":
         return Writer(self, node)
@@ -48,15 +63,29 @@ class Patch:
             return held.setdefault(None, np.array(change(widen(stored.read())), dtype)) if array is None else array
 
         is_large = math.prod(stored.shape) > _KEPT_ELEMENTS
-        return self.weight(f"{name}/rewritten", replace(stored, read=read) if is_large else Weight.of(read()))
+        copy = self.weight(f"{name}/rewritten", replace(stored, read=read) if is_large else Weight.of(read()))
+        self._copies[copy] = name
+        return copy
 
     def change_constants(self, node: Node, slots: Iterable[int], change: Callable[[Array], Array]) -> None:
         """The slots are those of `constants_of`."""
         if node.op == "ConstantOfShape":
             value = numpy_helper.to_array(node.proto.attribute[0].t)
-            self.at(node).keep(value=numpy_helper.from_array(change(widen(value)).astype(value.dtype)))
+            changed = change(widen(value)).astype(value.dtype)
+            self.note_change(node.outputs[0], value, changed)
+            self.at(node).keep(value=numpy_helper.from_array(changed))
         else:
             self.at(node).keep({slot: self.changed_weight(node.inputs[slot], change) for slot in slots})
+
+
+def _change(name: str, before: Array, after: Array) -> list[Constant]:
+    """By the largest of the entries that changed, if any did."""
+    differs = (before != after) & np.isfinite(before)
+    if not differs.any():
+        return []
+    old, new = widen(before[differs]), widen(after[differs])
+    largest = np.argmax(np.abs(old))
+    return [Constant(name, float(old[largest]), float(new[largest]), old.size)]
 
 
 def constants_of(view: View, node: Node) -> dict[int, Array]:
@@ -93,6 +122,9 @@ class Writer:
     def times(self, tensor: str, factor: float, elem_type: int, result: str | None = None) -> str:
         """In the tensor's own type. A weight takes the factor in."""
         if self._view.is_weight(tensor):
+            least, scalar = self._view.format.smallest_subnormal, self._view.scalar(tensor)
+            if scalar and abs(scalar * factor) < least <= abs(scalar):  # a guard must not become zero
+                return self._patch.changed_weight(tensor, lambda value: np.copysign(least, value))
             return self._patch.changed_weight(tensor, lambda values: values * factor)
         return self._append("Mul", [tensor, self.constant(factor, elem_type)], {}, result)
 
@@ -107,6 +139,10 @@ class Writer:
         del proto.attribute[:]
         proto.attribute.extend(attribute for attribute in node.proto.attribute if attribute.name not in attributes)
         proto.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
+        for name, value in attributes.items():
+            if isinstance(value, float):
+                before = node.attributes.get(name, DEFAULT_EPSILON)
+                self._patch.note_change(f"{name} of {node.name}", before, value)
         read = [(inputs or {}).get(slot, name) for slot, name in enumerate(node.inputs)]
         self._nodes.append(replace(node, inputs=read, outputs=list(outputs or node.outputs), proto=proto))
 

@@ -12,11 +12,8 @@ import numpy as np
 from ...base.numerics.error import finite_range
 from ...base.phrases import counted, number
 from ...graph.model import Node
-from .patch import Patch, Writer
-from .view import Peaks, View
-
-# Other data may be this many times larger than the largest value seen.
-_HEADROOM = 8
+from .patch import DEFAULT_EPSILON, Patch, Writer
+from .view import HEADROOM, Ranges, View
 
 # f(s x, s y) = s f(x, y) for s > 0, over all the float inputs or over the first.
 _SCALES_WITH_ALL = frozenset("Add Sub Sum Mean Max Min Clip Where Concat Pad".split())
@@ -25,6 +22,8 @@ _SCALES_WITH_FIRST = frozenset(
     "Tile Slice Split Gather GatherElements GatherND DepthToSpace SpaceToDepth Resize Upsample CumSum ReduceSum "
     "ReduceMean ReduceMax ReduceMin ReduceL1 ReduceL2 MaxPool AveragePool GlobalMaxPool GlobalAveragePool".split()
 )
+# The attributes that are values on the scale of the result.
+_SCALED_ATTRIBUTES = {"Clip": ("min", "max"), "Pad": ("value",), "Resize": ("extrapolation_value",)}
 _SHRINKING = ("Clip", "Min", "ReduceMin", "ReduceMean", "GlobalAveragePool")
 # The inputs of which any one can take the factor.
 _FACTORS = {
@@ -40,19 +39,20 @@ _INVARIANT = (*_NORMS, "LpNormalization", "Shape", "Size", "Sign", "ArgMax", "Ar
 def scaled_region(view: View, node: Node) -> Patch | None:
     if not (_is_scalable(view, node) and view.is_float(node.outputs[0])):
         return None
-    if view.peaks is None:
+    if view.ranges is None:
         can_end = all(end and (_is_scalable(view, end) or _absorbs(end)) for end in ends_of(view, node))
         return Patch(view, [node], "") if can_end else None
-    if view.peaks.get(node.outputs[0], 0) <= view.format.largest:
+    if view.ranges.inside(node) <= view.format.largest:
         return None
-    return _Region(view, view.peaks, node).patch()
+    return _Region(view, view.ranges, node).patch()
 
 
 def _passed_slots(view: View, node: Node) -> list[int]:
     """The inputs that have the same scale as the outputs."""
-    count = len(node.inputs) if node.op in _SCALES_WITH_ALL else int(node.op in _SCALES_WITH_FIRST)
-    is_plain = not node.domain and view.is_float(node.outputs[0])
-    return [slot for slot in range(count) if is_plain and view.is_float(node.inputs[slot])]
+    if node.domain or node.op not in _SCALES_WITH_ALL | _SCALES_WITH_FIRST or not view.is_float(node.outputs[0]):
+        return []
+    inputs = node.inputs if node.op in _SCALES_WITH_ALL else node.inputs[:1]
+    return [slot for slot, name in enumerate(inputs) if view.is_float(name)]
 
 
 def _factor_slots(node: Node) -> list[int]:
@@ -89,9 +89,9 @@ def ends_of(view: View, start: Node) -> Iterator[Node | None]:
 
 
 class _Region:
-    def __init__(self, view: View, peaks: Peaks, seed: Node) -> None:
-        self._view, self._model, self._peaks = view, view.model, peaks
-        self._large = view.format.largest / _HEADROOM
+    def __init__(self, view: View, ranges: Ranges, seed: Node) -> None:
+        self._view, self._model, self._peaks = view, view.model, ranges.peaks
+        self._large = view.format.largest / HEADROOM
         self._writers, pending = {seed}, [seed]
         while pending:
             fresh = set(self._neighbours(pending.pop())) - self._writers
@@ -99,7 +99,7 @@ class _Region:
             pending += fresh
         tensors = (name for node in self._ordered(self._writers) for name in node.outputs if view.is_float(name))
         self._scaled = {name: view.tensor_names.claim(f"{name}/scaled") for name in tensors}
-        self._top = max(map(self._peak, self._scaled))
+        self._top = max(*map(self._peak, self._scaled), *map(ranges.inside, self._writers))
         # The root of the divisor must be a power of two as well.
         has_root = any(node.op in ("Pow", "Sqrt") for node in self._touched())
         base = 4.0 if has_root else 2.0
@@ -152,11 +152,14 @@ class _Region:
             f"{number(self._top)} to {number(self._top / self._divisor)}. The nodes that read them make up for it."
         )
         patch = Patch(self._view, self._touched(), text)
+        patch.entries = {name for node in self._writers for name in node.inputs if self._view.is_float(name)}
+        patch.entries -= self._scaled.keys()
         for node in self._touched():
             write, inputs = patch.at(node), {}
             for slot, (name, power) in enumerate(zip(node.inputs, self._powers(node), strict=True)):
                 held = int(name in self._scaled)
-                if (held or power) and self._peak(name) / self._divisor**power > fmt.largest:
+                room = HEADROOM if power < 0 and not self._view.is_weight(name) else 1
+                if (held or power) and room * self._peak(name) / self._divisor**power > fmt.largest:
                     return None
                 if power:
                     inputs[slot] = self._scaled.get(name, name)
@@ -174,7 +177,10 @@ class _Region:
             write.add(op, partial, rest)
             write.finish()
         elif node.op in _NORMS and 0 in inputs:
-            write.keep(inputs, outputs, epsilon=node.attributes.get("epsilon", 1e-5) / self._divisor**2)
+            write.keep(inputs, outputs, epsilon=node.attributes.get("epsilon", DEFAULT_EPSILON) / self._divisor**2)
+        elif node in self._writers:
+            values = [name for name in _SCALED_ATTRIBUTES.get(node.op, ()) if node.attributes.get(name)]
+            write.keep(inputs, outputs, **{name: node.attributes[name] / self._divisor for name in values})
         else:
             write.keep(inputs, outputs)
         for name in filter(self._scaled.__contains__, node.outputs):  # these go away if nothing reads them
@@ -208,6 +214,6 @@ class _Region:
         fmt, factor = self._view.format, self._divisor**-power
         if self._view.is_weight(tensor):
             typical = float(np.abs(self._model.weights[tensor].read()).mean(dtype=np.float64))
-            if typical * factor >= _HEADROOM * fmt.smallest_normal and self._peak(tensor) * factor <= fmt.largest:
+            if typical * factor >= HEADROOM * fmt.smallest_normal and self._peak(tensor) * factor <= fmt.largest:
                 return True, 0.0
         return False, power * self._peak(tensor) / (self._divisor if tensor in self._scaled else 1)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...graph.model import Node
 from ...report import Cause
 from .exponentials import guarded_log, log_of_exponentials, log_of_probability, softmax
-from .guards import guard
+from .guards import guard, zero_guard
 from .masks import mask
 from .norms import norm_operator, rescaled_norm, rescaled_root
 from .patch import Patch
@@ -33,8 +33,8 @@ _RANGE: tuple[Cause, ...] = ("overflow", "underflow")
 _ANY: tuple[Cause, ...] = (*_RANGE, "cancellation", "absorption", "amplification", "representation", "kernel")
 
 RULES = (
-    Rule("mask", mask, ("overflow",)),
     Rule("mask", partial(mask, levelled=True), ("overflow",)),
+    Rule("mask", mask, ("overflow",)),
     Rule("two_pass_variance", two_pass_variance, _ANY, is_identity=True),
     Rule("log_of_probability", log_of_probability, _ANY, is_identity=True),
     Rule("log_of_exponentials", log_of_exponentials, _ANY, is_identity=True),
@@ -42,6 +42,7 @@ RULES = (
     Rule("guarded_log", guarded_log, ("underflow",), is_identity=True),
     Rule("stored_variance", stored_variance, _RANGE, is_identity=True),
     Rule("folded_constants", folded_constants, _RANGE),
+    Rule("guard", zero_guard, ("underflow",)),
     Rule("guard", guard, ("underflow",)),
     Rule("norm_operator", norm_operator, _ANY, is_identity=True),
     Rule("rescaled_norm", rescaled_norm, _RANGE, is_identity=True),

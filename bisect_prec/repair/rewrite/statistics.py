@@ -12,7 +12,7 @@ from ...errors import Unsupported
 from ...graph.model import Node, Weight
 from ...graph.runtime.kernels import Kernels
 from ...reference.engine import Reference
-from .patch import Patch
+from .patch import DEFAULT_EPSILON, Patch
 from .view import View
 
 _FOLDED = frozenset("Add Sub Mul Div Pow Sqrt Reciprocal Neg Max Log Cast Identity Reshape Unsqueeze Squeeze".split())
@@ -23,7 +23,7 @@ def stored_variance(view: View, node: Node) -> Patch | None:
     if node.op != "BatchNormalization" or node.attributes.get("training_mode") or any(node.outputs[1:]):
         return None
     scale, variance = view.source(node.inputs[1]), view.source(node.inputs[4])
-    stored, epsilon, fmt = view.constant(variance), node.attributes.get("epsilon", 1e-5), view.format
+    stored, epsilon, fmt = view.constant(variance), node.attributes.get("epsilon", DEFAULT_EPSILON), view.format
     if stored is None or not view.is_weight(scale):
         return None
     is_tiny = (stored < fmt.smallest_normal) & (stored > epsilon * fmt.unit_roundoff)

@@ -5,17 +5,32 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
-import onnx
-
 from ...base.numerics.formats import Array, Format, widen
 from ...graph.build import UniqueNames
-from ...graph.export import export
-from ...graph.model import Model, Node, declared_shape
+from ...graph.model import Model, Node, Values
+from ...graph.shapes import Shapes
 from ...graph.types import FLOAT_TYPES
+from ..beyond.flow import Flow
+from ..beyond.masks import Mask, find_masks
 
-Shape = tuple[int | str | None, ...]
-Peaks = Mapping[str, float]
-"""The largest finite magnitude of each tensor on the data."""
+HEADROOM = 8
+"""Other data may be this many times larger than the largest value seen."""
+MEANS = ("ReduceMean", "GlobalAveragePool")
+
+
+class Ranges(NamedTuple):
+    """What a float64 run on the data shows."""
+
+    peaks: Mapping[str, float]
+    """The largest finite magnitude of each tensor."""
+    terms: Mapping[str, int]
+    """For the result of a reduction, the most elements in one of its sums."""
+
+    def inside(self, node: Node) -> float:
+        """The largest value that its kernel holds. Real kernels keep the sum of a mean in the narrow format."""
+        result = node.outputs[0]
+        peak = self.peaks.get(result, 0.0)
+        return peak * self.terms.get(result, 1) if node.op in MEANS else peak
 
 
 class Reduction(NamedTuple):
@@ -38,17 +53,28 @@ class Guard(NamedTuple):
 
 
 class View:
-    def __init__(self, model: Model, fmt: Format, measure: Callable[[Model], Peaks] | None = None) -> None:
+    def __init__(
+        self, model: Model, fmt: Format, feeds: Values | None = None, measure: Callable[[Model], Ranges] | None = None
+    ) -> None:
         self.model, self.format, self.opset = model, fmt, model.opsets.get("", 13)
         self.tensor_names, self.node_names = UniqueNames(model.types), UniqueNames(model.by_name)
-        self._measure = measure
+        self.shape, self._measure = Shapes(model).of, measure
+        self.flow = Flow(model, feeds)
+        # The largest power of ten of which four fit in a sum.
+        self.mask_size = 10.0 ** math.floor(math.log10(fmt.largest / 4))
         # Before IR 4 every weight had to be listed as an input.
         self._overridable = frozenset(model.overridable if model.header.ir_version >= 4 else ())
 
     @cached_property
-    def peaks(self) -> Peaks | None:
+    def ranges(self) -> Ranges | None:
         """None where nothing may run."""
         return self._measure(self.model) if self._measure else None
+
+    @cached_property
+    def masks(self) -> list[Mask]:
+        """Those whose constants can be changed, and are so large that a sum of them may not fit."""
+        found = find_masks(self.flow, 2 * self.mask_size)
+        return [mask for mask in found if mask.holder.inputs[mask.slot] not in self._overridable]
 
     def is_float(self, tensor: str) -> bool:
         return self.model.types.get(tensor) in FLOAT_TYPES
@@ -186,19 +212,8 @@ class View:
         fixed = tuple(size for size in sizes if isinstance(size, int))
         return fixed if len(fixed) == len(sizes) else None
 
-    def shape(self, tensor: str) -> Shape | None:
-        if tensor in self.model.weights:
-            return self.model.weights[tensor].shape
-        declared = declared_shape(self.model.declared.get(tensor))
-        return self._inferred.get(tensor) if declared is None else declared
-
-    @cached_property
-    def _inferred(self) -> dict[str, Shape | None]:
-        try:
-            graphs = [onnx.shape_inference.infer_shapes(export(self.model).proto, data_prop=True).graph]
-        except onnx.shape_inference.InferenceError:
-            return {}
-        for graph in graphs:
-            graphs += (each.g for node in graph.node for each in node.attribute if each.HasField("g"))
-        values = (value for graph in graphs for value in (*graph.value_info, *graph.output))
-        return {value.name: declared_shape(value.type) for value in values}
+    def terms(self, reduction: Reduction) -> int:
+        """How many elements it adds up: for all data if the shapes tell, and else at most on this data."""
+        if extent := self.extent(reduction):
+            return math.prod(extent)
+        return self.ranges.terms.get(reduction.node.outputs[0], 1) if self.ranges else 1
