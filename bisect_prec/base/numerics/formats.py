@@ -4,6 +4,7 @@ Rounded values are carried in float32 (or float64 for formats wider than that), 
 kernels serves every format.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from . import casts
 from .parallel import PART, by_parts, on_all_cores
 
 Array = np.ndarray[Any, Any]
@@ -36,20 +38,7 @@ def widen(value: Any) -> Any:
 
 
 def as_wider(values: Array, dtype: DTypeLike = np.float64) -> Array:
-    return (_half_as_single(values) if values.dtype == np.float16 else values).astype(dtype, copy=False)
-
-
-def _half_as_single(values: Array) -> Array:
-    """Four times as fast as numpy's cast. The bits move into place, and a product corrects the exponent's bias."""
-    if values.size < 4096:
-        return values.astype(np.float32)
-    bits = values.view(np.int16).astype(np.int32)
-    bits <<= 13
-    bits &= ~0x70000000
-    result = bits.view(np.float32)
-    result *= np.float32(2.0**112)
-    is_finite = result.min() > -65536 and result.max() < 65536
-    return result if is_finite else values.astype(np.float32)
+    return (casts.half_as_single(values) if values.dtype == np.float16 else values).astype(dtype, copy=False)
 
 
 def memory_order(values: Array) -> list[int]:
@@ -98,6 +87,10 @@ class Format:
     def _max_exponent(self) -> int:
         return int(np.frexp(self.largest)[1]) - 1
 
+    @cached_property
+    def _fits_float32(self) -> bool:
+        return self._max_exponent <= 127 and self.min_exponent >= -126
+
     def spacing(self, values: Any) -> Array:
         """The size of one ULP at each value."""
         magnitude = np.minimum(np.maximum(np.abs(values, dtype=np.float64), self.smallest_normal), self.largest)
@@ -113,28 +106,39 @@ class Format:
         """Round once, to nearest even, straight from the values' own type."""
         if self is FLOAT64 or self is FLOAT32:
             return values.astype(np.float64 if self is FLOAT64 else np.float32, copy=not values.flags.aligned)
-        fits_float32 = self._max_exponent <= 127 and self.min_exponent >= -126
-        narrow = fits_float32 and self._max_exponent < 100 and is_float(values) and values.itemsize <= 4
-        order = memory_order(values)
-        flat = np.ravel(values.transpose(order))
-        rounded = np.empty(flat.size, np.float32 if fits_float32 else np.float64)
-
-        def fill(first: int) -> None:
-            if self is FLOAT16 and flat.dtype == np.float16:
-                rounded[first : first + PART] = _half_as_single(flat[first : first + PART])
-                return
-            for start in range(first, min(first + PART, flat.size), BLOCK):
-                block = flat[start : start + BLOCK].astype(np.float32 if narrow else np.float64, copy=False)
-                rounded[start : start + BLOCK] = self._round_block(block)
-
+        cast = self._cast_for(values)
         with np.errstate(all="ignore"):
+            if cast and values.size <= casts.FEW:
+                return cast(np.asarray(values))
+            order = memory_order(values)
+            flat = np.ravel(values.transpose(order))
+            rounded = np.empty(flat.size, np.float32 if self._fits_float32 else np.float64)
+            size, round_block = (PART, cast) if cast else (BLOCK, self._round_block)
+
+            def fill(first: int) -> None:
+                for start in range(first, min(first + PART, flat.size), size):
+                    rounded[start : start + size] = round_block(flat[start : start + size])
+
             on_all_cores(fill, range(0, flat.size, PART))
         return rounded.reshape([values.shape[axis] for axis in order]).transpose(inverse(order))
+
+    def _cast_for(self, values: Array) -> Callable[[Array], Array] | None:
+        """One that gives what `_round_block` does, and sooner."""
+        if self is FLOAT16 and values.dtype == np.float16:
+            return casts.half_as_single
+        if self is FLOAT16 and (
+            values.dtype == np.float32 or (values.dtype == np.float64 and values.size <= casts.FEW)
+        ):
+            return casts.through_float16
+        if self is BFLOAT16 and values.dtype in (np.float32, ml_dtypes.bfloat16):
+            return casts.through_bfloat16
+        return None
 
     def _round_block(self, block: Array) -> Array:
         # Adding 1.5 * 2^(e + p - m) to a number with exponent e, in a type with p fraction bits, leaves
         # it m fraction bits, rounded by the hardware. Clamping e from below gives the subnormals.
-        single = block.dtype == np.float32
+        single = self._fits_float32 and self._max_exponent < 100 and is_float(block) and block.itemsize <= 4
+        block = block.astype(np.float32 if single else np.float64, copy=False)
         exponent_mask = np.array(np.inf, block.dtype).view(f"u{block.itemsize}")
         shifter = np.bitwise_and(block.view(exponent_mask.dtype), exponent_mask).view(block.dtype)
         top = shifter.max()

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from fractions import Fraction
 
 import ml_dtypes
@@ -31,14 +32,30 @@ def test_rounding_equals_exact_arithmetic(fmt, dtype):
 
 
 @pytest.mark.parametrize(("fmt", "dtype"), [(FLOAT16, np.float16), (BFLOAT16, ml_dtypes.bfloat16)])
-def test_rounding_equals_a_cast_on_random_bits(fmt, dtype):
+def test_the_arithmetic_equals_a_cast_on_random_bits(fmt, dtype):
     values = np.random.default_rng(1).integers(0, 2**32, 200_000, dtype=np.uint32).view(np.float32)
     values = np.append(values, np.float32([0, -0.0, np.inf, -np.inf, 65519.99, 65520]))
     with np.errstate(all="ignore"):
         expected = values.astype(dtype).astype(np.float32)
-    got = fmt.round(values)
+    got = replace(fmt).round(values)
     np.testing.assert_array_equal(got, expected)
     assert (np.signbit(got) == np.signbit(expected))[~np.isnan(got)].all()
+
+
+@pytest.mark.parametrize(("fmt", "narrow"), [(FLOAT16, np.float16), (BFLOAT16, ml_dtypes.bfloat16)])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_the_casts_equal_the_arithmetic_on_every_value_on_every_tie_and_beside_them(fmt, narrow, dtype):
+    """A copy of a format is none of the two that have casts."""
+    every = np.arange(1 << 16, dtype=np.uint16).view(narrow).astype(np.float64)
+    values = np.concatenate([every, every + np.copysign(fmt.spacing(every) / 2, every)]).astype(dtype)
+    bits = values.view(f"u{values.itemsize}")
+    values = np.concatenate([bits, bits + 1, bits - 1]).view(dtype)
+    wanted = replace(fmt).round(values)
+    numbers = ~np.isnan(wanted)
+    for got in fmt.round(values), np.concatenate([fmt.round(few) for few in np.array_split(values, 200)]):
+        assert got.dtype == np.float32 and np.isnan(got[~numbers]).all()
+        np.testing.assert_array_equal(got[numbers].view(np.uint32), wanted[numbers].view(np.uint32))
 
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if name.startswith("float8")])
@@ -49,9 +66,11 @@ def test_float8_limits_are_those_of_ml_dtypes(name):
     assert fmt.round(np.float32([1e9, -np.inf])).tolist() == [fmt.largest, -fmt.largest]
 
 
-def test_rounding_keeps_the_shape_of_views_scalars_and_empty_tensors():
-    values = np.random.default_rng(2).normal(size=(3, 4, 5))
-    for view in values.transpose(2, 0, 1), values[::-1, :, ::2], values[0, 0, 0, ...], values[:0]:
+@pytest.mark.parametrize(("dtype", "length"), [(np.float64, 5), (np.float64, 500), (np.float32, 500)])
+def test_rounding_keeps_the_shape_of_views_scalars_and_empty_tensors(dtype, length):
+    values = np.random.default_rng(2).normal(size=(3, 4, length)).astype(dtype)
+    unaligned = np.frombuffer(b"." + values.tobytes(), dtype, offset=1)
+    for view in values.transpose(2, 0, 1), values[::-1, :, ::2], values[0, 0, 0, ...], values[:0], unaligned:
         np.testing.assert_array_equal(FLOAT16.round(view), view.astype(np.float16), strict=False)
         assert FLOAT16.round(view).shape == view.shape
 
