@@ -1,6 +1,6 @@
 """How often the diagnosis is right, on graphs with planted faults and on their sound controls.
 
-python -m tests.benchmarks.diagnosis [SEEDS]
+python -m tests.benchmarks.diagnosis [SEEDS [FIRST]]
 """
 
 import sys
@@ -31,14 +31,14 @@ def miss(example, verdict, said, are_faults):
     return f"expected {', '.join(expected) or 'pass'}; said {', '.join(got) or verdict}{noise}"
 
 
-def main(seeds=7):
+def main(seeds=7, first=0):
     planted, named, right, tallies, misses = Counter(), Counter(), Counter(), {}, []
 
     def count(what, holds):
         tallies.setdefault(what, []).append(holds)
 
-    for name, draws in {**dict.fromkeys([*FAMILIES, *NOISY], seeds), "several": 6 * seeds}.items():
-        for seed in range(draws):
+    for name, each in {**dict.fromkeys([*FAMILIES, *NOISY], 1), "several": 6}.items():
+        for seed in range(each * first, each * (first + seeds)):
             for example in draw(name, seed):
                 _, said, are_faults = result = said_of(example)
                 if not (is_exact := is_right(example, *result)):

@@ -20,8 +20,12 @@ class Grown(Evidence):
         return f"One ordinary {name} rounding grows {times(self.roundings)} on its way to the outputs, at no one node."
 
     def continues(self, finding: Finding, earlier: Finding, cured: set[Node], model: Model) -> bool:
-        if isinstance(earlier.evidence, Grown) and not earlier.magnifier:
-            return earlier.node.top in model.ancestors(finding.node.top.outputs)  # one chaotic stretch
+        # One chaotic stretch: its error grows at no one node, or this node reads straight from what was cured.
+        if isinstance(earlier.evidence, Grown):
+            if not earlier.magnifier:
+                return earlier.node.top in model.ancestors(finding.node.top.outputs)
+            if any(model.producer.get(name) in cured for name in finding.node.inputs):
+                return True
         return super().continues(finding, earlier, cured, model)
 
 

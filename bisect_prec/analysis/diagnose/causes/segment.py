@@ -23,7 +23,7 @@ from ..cure import Cure, Results
 from ..finding import Evidence, Finding
 from ..inquiry import Inquiry
 from ..regridded import Regridded, ThenChanged, result_grid, within_folded_limits
-from . import quantization
+from . import accumulation, quantization
 from .accumulation import Ordinary
 from .quantization import IN_FLOAT, PER_CHANNEL, by_channel, tried
 from .representation import CONVERT_AGAIN
@@ -110,6 +110,8 @@ def find(at: Inquiry) -> Finding | None:
     found = None
     if has_grids and stored.shape == exact.shape:
         found = _bias(at, stored, exact) or _weight(at, at.sides, l2)
+    if not (found or at.stands_out):
+        return accumulation.find(at)
     replaced = Replaced(l2, tuple(node.name for node in inside.nodes))
     return replace(found or at.found("representation", replaced, CONVERT_AGAIN), is_fault=at.stands_out)
 
