@@ -2,34 +2,66 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
+from .analysis.analysis import Analysis, Lent
+from .analysis.diagnose.finding import Finding
+from .analysis.refusals import refuse_the_meaningless
 from .base.files import check_writable
 from .base.progress import Progress, silent
 from .data.dataset import DataSource
 from .errors import InputError
 from .graph.export import check_replaceable, data_file_of
 from .graph.load import ModelSource
-from .repair.quantize.quantizer import quantize
-from .repair.quantize.request import request_of
-from .repair.repro.folder import Saved
+from .graph.model import Model
 from .report import Report
 from .report.fix import Fix
-from .session import Session
 from .settings import Options, Settings
+
+if TYPE_CHECKING:
+    from .repair.repro.folder import Saved
 
 
 def analyze(model: ModelSource, data: DataSource = None, **options: Unpack[Options]) -> Report:
     """Find where the model's error starts, and why. Raises InputError on input that cannot be used."""
-    return Session(model, data, Settings.of(options)).report
+    return open_analysis(model, data, Settings.of(options)).report
 
 
 def save_repro(
     model: ModelSource, data: DataSource, folder: str | os.PathLike[str], **options: Unpack[Options]
-) -> Saved:
+) -> "Saved":
     """Write a minimal subgraph that fails as the model does. Raises InputError if the model passes."""
-    return Session(model, data, Settings.of(options)).save_repro(_path(folder, "folder"))
+    from .repair.repro import requests
+
+    return requests.save_repro(open_analysis(model, data, Settings.of(options)), _path(folder, "folder"))
+
+
+def open_analysis(
+    model: ModelSource | Model,
+    data: DataSource,
+    settings: Settings,
+    progress: Progress = silent,
+    in_detail: bool = True,
+) -> Analysis:
+    """With what the core does not import itself."""
+    lent = Lent(can_rewrite=_can_rewrite)
+    if settings.scheduler:
+        from .extras.cluster import run_on_cluster
+
+        lent = lent._replace(runner=partial(run_on_cluster, settings.scheduler, settings.plugins))
+    if str(settings.against).endswith(".txt"):
+        from .extras.acetone.reader import read_acetone
+
+        lent = lent._replace(open_other=read_acetone)
+    return Analysis(model, data, settings, progress, in_detail, lent)
+
+
+def _can_rewrite(finding: Finding, model: Model) -> bool:
+    from .repair.rewrite import can_rewrite
+
+    return can_rewrite(finding, model)
 
 
 def fix(
@@ -63,20 +95,24 @@ def run_fix(
     report: Path | None = None,
 ) -> Fix:
     """Quantise, or convert to a float format. `report` is a file that the caller will write afterwards."""
-    if settings.truth is not None:
-        raise InputError("`fix` verifies against float64. Leave out truth, and analyse the written model with it.")
+    from .repair.quantize.quantizer import quantize
+    from .repair.quantize.request import request_of
+    from .repair.to_float import to_float
+
+    refuse_the_meaningless(settings, fix=True)
     request = request_of(model, settings, scheme, symmetric)
     if request is None:
-        session = Session(model, data, settings, progress)
-        check_writable([output, report], session.input_files)
-        return session.fix(output, rewrite, narrow_io)
+        refuse_the_meaningless(settings, rewrite=rewrite)
+        analysis = open_analysis(model, data, settings, progress)
+        check_writable([output, report], analysis.input_files)
+        return to_float(analysis, output, rewrite, narrow_io)
     if rewrite or narrow_io:
         flag = "--rewrite" if rewrite else "--narrow-io"
         raise InputError(f"{flag} is for float16 and bfloat16. Add --precision float16, or leave it out.")
-    session = Session(request.original, data, request.float_settings, progress)
-    check_writable([output, data_file_of(output), report], [*session.input_files, *request.files])
+    analysis = open_analysis(request.original, data, request.float_settings, progress)
+    check_writable([output, data_file_of(output), report], [*analysis.input_files, *request.files])
     check_replaceable(output)
-    return quantize(session, request, output)
+    return quantize(analysis, request, output)
 
 
 def _path(value: str | os.PathLike[str], name: str) -> Path:

@@ -47,3 +47,14 @@ def blaming_the_data() -> Iterator[None]:
         raise InputError(
             f"The model cannot run on this data even in float64: {error}. Check the inputs' shapes and values."
         ) from error
+
+
+@contextmanager
+def having_to_load() -> Iterator[None]:
+    """A prefix that does not load can be skipped, and the whole model cannot."""
+    try:
+        yield
+    except CannotProbe as error:
+        raise InputError(
+            f"onnxruntime cannot load the model: {error}. Try it without --deployed and --provider."
+        ) from error

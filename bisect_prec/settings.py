@@ -17,6 +17,11 @@ Metrics = _Metric | Sequence[_Metric] | Mapping[str, _Metric | Sequence[_Metric]
 """As in --metric, or functions of (got, reference). A mapping is by a glob of output names."""
 
 
+_WHO_COMPUTES = (
+    "precision accumulate target calibration deployed provider provider_options opt_level custom_ops seed".split()
+)
+
+
 class Options(TypedDict, total=False):
     """The keyword arguments of the API. docs/cli.md says what each one does."""
 
@@ -124,6 +129,10 @@ class Settings:
     @property
     def has_truth_in_memory(self) -> bool:
         return not isinstance(self.truth, str | PathLike | None)
+
+    def only_who_computes(self) -> "Settings":
+        """For another model on the same backend."""
+        return Settings(**{name: value for name, value in self.changed().items() if name in _WHO_COMPUTES})
 
     def changed(self) -> dict[str, Any]:
         """The settings that differ from the defaults, and that a command line could give."""

@@ -8,20 +8,18 @@ import numpy as np
 
 from ..base.progress import News
 from ..base.search.budget import Budget
-from ..graph.model import Graph, Model, Node
+from ..graph.model import Graph, Node
 from ..judge.judgement import Outcome
-from ..programs.stepped import SteppedRun
-from ..repair.rewrite import can_rewrite
 from ..report import Culprit, Effect, Noise, Report, RowGroup
 from ..report.grouping import group_nodes
 from ..settings import Settings
-from .case import Case
-from .diagnose.causes import diagnose
+from .case import AS_SUBJECT, Case, Plan
 from .diagnose.causes.quantization import Coarse
 from .diagnose.causes.segment import Unopened
 from .diagnose.faults import Fault, Faults, GoOn, Kind, find_faults
 from .diagnose.finding import Finding
-from .diagnose.fusions import Fusion, diagnose_session
+from .diagnose.fusions import Fusion, diagnose_on_backend
+from .diagnose.options import curing_option
 from .locate.screen import Placed, Screening
 from .locate.shares import Shares, shares_of
 from .locate.trace import Trace, trace
@@ -37,6 +35,7 @@ class Investigation(NamedTuple):
     report: Report
     faults: tuple[Finding, ...] = ()
     """Those of the report, as data for a repair."""
+    cure: Plan = AS_SUBJECT
 
 
 def blame(
@@ -67,12 +66,11 @@ def blame(
         traced, opened = trace(case), (*report.opened, segment.node.name)
         report = replace(report, nodes=tuple(traced.nodes), first_crossing=traced.first_crossing, opened=opened)
         faults, shares, leader = _search(case, traced, others, fails, settings, with_shares, go_on)
-    listed = tuple(_faults(faults, case.model))
+    listed = tuple(_faults(faults, case))
     faulty = {fault.node for fault in listed}
     share = shares.by_node().get(leader.node) if shares and leader else None
     culprit = listed[0] if listed else _culprit(leader, share) if leader else None
-    # A session is cut only between the nodes of its main graph.
-    if culprit and leader and faults.boundary and faults.boundary not in (leader.node, leader.node.top):
+    if culprit and leader and faults.boundary and faults.boundary is not leader.node:
         culprit = replace(culprit, first_straw=faults.boundary.name)
     report = replace(
         report,
@@ -83,10 +81,12 @@ def blame(
         noise=_noise(faults.noise) if listed and faults.noise else None,
         probes=faults.probes,
         row_groups=_row_groups(faults, screening) if report.failing_rows else (),
-        notes=(*notes.on_probes(faults.probes), *notes.on_faults(faults), *[_UNSEARCHED] * is_unsearched),
+        notes=(*report.notes, *notes.on_probes(faults.probes), *notes.on_faults(faults)),
     )
+    if is_unsearched:
+        report = replace(report, notes=(*report.notes, _UNSEARCHED))
     report = _with_shares(report, shares, faults, settings.rank) if shares else report
-    return Investigation(report, tuple(faults.findings))
+    return Investigation(report, tuple(faults.findings), faults.plan())
 
 
 def _search(
@@ -120,7 +120,7 @@ def _noise(outcome: Outcome) -> Noise | None:
 def _up_to_the_crossing(case: Case, traced: Trace) -> Case | None:
     """Under --strict, the graph that ends at the first crossing is bisected."""
     node = case.model.by_name[traced.first_crossing.node] if traced.first_crossing else None
-    if node is None or node.parent or isinstance(case.start(), SteppedRun):
+    if node is None or node.parent or case.program.is_stepped:
         return None
     if not (tensor := traced.nodes[node.index].tensor):
         return None
@@ -131,10 +131,10 @@ def _up_to_the_crossing(case: Case, traced: Trace) -> Case | None:
 
 
 def _shares(case: Case, faults: Faults, traced: Trace, settings: Settings) -> Shares | None:
-    if faults.noise is None or "nodes" not in case.backend.can:
+    if faults.noise is None:
         return None
     budget = Budget("Measuring effects", settings.budget, case.progress)
-    return shares_of(case, faults.plan(), traced.nodes[: len(case.model.nodes)], budget, settings.rank)
+    return shares_of(case.by_nodes, faults.plan(), traced.nodes[: len(case.model.nodes)], budget, settings.rank)
 
 
 def _leader_of_the_noise(faults: Faults, shares: Shares | None) -> Finding:
@@ -142,7 +142,7 @@ def _leader_of_the_noise(faults: Faults, shares: Shares | None) -> Finding:
     assert faults.first and faults.boundary
     effects = {node: effect for node, effect in shares.effects.items() if effect} if shares else {}
     node: Node = max(effects, key=lambda node: (effects[node], -node.index), default=faults.boundary)
-    return (diagnose_session if "optimizers" in faults.first.case.backend.can else diagnose)(faults.first, node)
+    return diagnose_on_backend(faults.first, node)
 
 
 def _culprit(finding: Finding, share: float | None = None) -> Culprit:
@@ -160,14 +160,18 @@ def _culprit(finding: Finding, share: float | None = None) -> Culprit:
     )
 
 
-def _faults(faults: Faults, model: Model) -> Iterator[Culprit]:
+def _faults(faults: Faults, case: Case) -> Iterator[Culprit]:
     for number, kind in enumerate(faults.kinds):
-        harm, has_rule = max(harm.l2 for harm in kind.harm), False
+        harm, option = max(harm.l2 for harm in kind.harm), curing_option(case, faults, kind)
         for fault in kind.faults:
             cured = sorted({node for nodes in fault.cure.values() for node in nodes}, key=lambda node: node.index)
             keep = tuple(node.name for node in cured if not node.bodies)
-            has_rule = can_rewrite(fault.finding, model) if fault.is_confirmed else has_rule
-            yield replace(_culprit(fault.finding), kind=number, harm=harm, keep=keep, can_rewrite=has_rule)
+            culprit = replace(_culprit(fault.finding), kind=number, harm=harm, keep=keep)
+            if option:
+                culprit = replace(
+                    culprit, remedy=f"{culprit.remedy} {option}", provider_option=f"{option.key}={option.value}"
+                )
+            yield culprit
 
 
 def _row_groups(faults: Faults, screening: Screening) -> tuple[RowGroup, ...]:
@@ -178,7 +182,8 @@ def _row_groups(faults: Faults, screening: Screening) -> tuple[RowGroup, ...]:
         rows = [
             placed.first_row + row for placed, harm in harms for row in np.flatnonzero(harm.row_ratios(0) > 1).tolist()
         ]
-        groups += [RowGroup(kind.faults[0].finding.node.name, tuple(sorted(rows)))] * bool(rows)
+        if rows:
+            groups.append(RowGroup(kind.faults[0].finding.node.name, tuple(sorted(rows))))
     return tuple(groups) if len({group.rows for group in groups}) > 1 else ()
 
 

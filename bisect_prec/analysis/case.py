@@ -5,26 +5,26 @@ The reference, a probe, a counterfactual, a cure and a trial of `fix` are all on
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 
 from ..backends.backend import Backend
 from ..backends.emulated.engine import Variant
-from ..base.numerics.formats import Array
+from ..base.numerics.formats import Array, Format
 from ..base.progress import Progress, silent
 from ..data.dataset import Batch
-from ..errors import NodeError, blaming_the_data
+from ..errors import NodeError, blaming_the_data, having_to_load
+from ..graph.declared import as_declared
 from ..graph.evaluate import Engine, Rule, Run, Step
 from ..graph.model import Model, Node, Values
+from ..graph.program import ONCE
 from ..graph.roles import place_of
 from ..judge.judge import Expected, Judge
 from ..judge.judgement import Outcome
 from ..judge.scales import Scales, tail_of
-from ..programs.courses import Course
-from ..programs.stepped import SteppedRun
 from .oracles.oracle import Oracle
 
 
@@ -77,7 +77,8 @@ class Case:
         self.backend, self.model, self.emulation = study.backend, study.backend.model, study.backend.emulation
         self.oracle, self.reference = study.oracle, study.oracle.engine
         self.format = self.backend.facts.format
-        self.mask: Array | None = batch.feeds[study.mask] if study.mask else None
+        self.program = batch.program
+        self.mask: Array | None = batch.feeds.get(study.mask) if study.mask else None
         self.scales = Scales()
         """Of the reference's run so far."""
         self._usual_trips: dict[Node, int] = {}
@@ -95,11 +96,38 @@ class Case:
         case._usual_trips = self._usual_trips
         return case
 
+    @cached_property
+    def _by_nodes(self) -> "Case | None":
+        if self.backend.node_by_node is self.backend:
+            return None
+        return self.on(self.study.node_by_node())
+
+    @property
+    def by_nodes(self) -> "Case":
+        """The same batch on the nearest backend that shows every node's values."""
+        return self._by_nodes or self
+
+    @cached_property
+    def _in_full(self) -> "Case | None":
+        whole = self.program.in_full
+        return None if whole is self.program else Case(self.study, replace(self.batch, program=whole), self.progress)
+
+    @property
+    def in_full(self) -> "Case":
+        """With every step, where a search saw only the first."""
+        return self._in_full or self
+
+    def calls(self) -> Iterator["Case"]:
+        """Each call of the model as a case of its own, on the reference's state."""
+        if self.program is ONCE:
+            yield self
+            return
+        for feeds in self.program.in_full.calls(self.model, self.batch.feeds, lambda node: self.reference):
+            yield Case(self.study, Batch(feeds, self.batch.label), self.progress)
+
     def start(self, feeds: Values | None = None, piece: Model | None = None) -> Run:
         feeds = self.batch.feeds if feeds is None else feeds
-        if isinstance(self.batch, Course):
-            return replace(self.batch.start(piece or self.model, feeds), usual_trips=self._usual_trips)
-        return Run(piece or self.model, dict(feeds), usual_trips=self._usual_trips, feeds=feeds)
+        return replace(self.program.start(piece or self.model, feeds), usual_trips=self._usual_trips)
 
     def rule(self, plan: Plan) -> Rule:
         variants = dict(plan.variants)
@@ -111,22 +139,19 @@ class Case:
                 return self.reference
             return self.emulation.variant(variant)
 
-        return rule
+        return self.backend.rule(rule)
 
     def reference_steps(self) -> Iterator[Step]:
         run, tail = replace(self.start(), usual_trips={}), tail_of(self.model)
         scales = self.scales = Scales()
-        if isinstance(run, SteppedRun):
-            scales.floors = run.companions
+        scales.floors = run.companions
         with blaming_the_data():
             for step in run.steps(lambda node: self.reference):
                 scales.see(step, self.model, self.reference, tail)
                 if step.path:
                     self._usual_trips[step.node] = max(step.path[1], self._usual_trips.get(step.node, 0))
                 yield step
-        if isinstance(run, SteppedRun):
-            scales.floors = run.stacked(companions=True)
-        mask = self.batch.counted if isinstance(self.batch, Course) else self.mask
+        scales.floors, mask = run.kept_companions, self.program.counted(self.batch.feeds, self.study.mask)
         self._target = self._target or Expected(run.outputs, scales, mask, self.batch.real_rows)
 
     @property
@@ -184,4 +209,15 @@ class Case:
         return self.attempt(lambda: (start or self.start()).copy().finish(self.rule(plan)), baseline)
 
     def whole(self) -> Outcome:
-        return self.attempt(lambda: self.backend.outputs(self.start(), self.batch, self.judged))
+        with having_to_load():
+            return self.attempt(lambda: self.backend.outputs(self.start(), self.batch, self.judged))
+
+    def as_deployed(self, model: Model, rule: Rule, narrow_io: Mapping[str, Format] | None = None) -> Outcome:
+        """A model with this one's interface, as its user would call it: every call, and all in the declared types."""
+        case, declared = self.in_full, partial(as_declared, model=model, narrow=narrow_io)
+
+        def watch(step: Step) -> None:
+            self.progress("Running", step.node.index, len(model.nodes))
+
+        self.progress("Running", 0, None)
+        return case.attempt(lambda: case.program.as_deployed(model, case.batch.feeds, rule, declared, watch))

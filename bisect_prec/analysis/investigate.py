@@ -1,4 +1,4 @@
-"""The one pipeline: from screened data, through the steps that the subject allows, to a report."""
+"""The one pipeline: from screened data, to a report."""
 
 from dataclasses import replace
 
@@ -13,7 +13,6 @@ from ..settings import Settings
 from .blame import Investigation, blame
 from .case import Case
 from .diagnose.doubt import doubt_of_the_weights, instability
-from .diagnose.finding import Finding
 from .diagnose.foreign.examine import examine
 from .diagnose.inputs import lossy_inputs
 from .locate.measure import describe_crossing, outline
@@ -56,33 +55,34 @@ def investigate(
         ratios = screening.row_ratios if screening.outcome else outcome.row_ratios(case.batch.real_rows or rows)
         if ratios is not None:
             report = replace(report, rows=len(ratios), failing_rows=tuple(np.flatnonzero(ratios > 1).tolist()))
-    faults: tuple[Finding, ...] = ()
-    if "prefixes" in case.backend.can:
-        report, faults = blame(report, screening, traced, outcome.fails and with_blame, settings, with_shares)
-    else:
+    found = Investigation(report)
+    if case.backend.implementation:
         report, shown = _compared(report, screening, outcome, settings)
+    else:
+        found = blame(report, screening, traced, outcome.fails and with_blame, settings, with_shares)
+        report = found.report
     # These need not hold up the first fault.
     if is_questioned and not unstable:
         report = replace(report, doubt=doubt_of_the_weights(case), lossy_inputs=lossy_inputs(case))
-    unchecked = case.emulation.reference.unchecked
-    is_partial = settings.strict and screening.batches > 1 and "nodes" not in case.backend.can
+    unchecked, providers = case.emulation.reference.unchecked, case.backend.providers()
     fails = outcome.fails or bool(settings.strict and report.first_crossing)
+    is_partial = settings.strict and screening.batches > 1 and bool(case.backend.implementation) and not fails
+    if unchecked or providers:
+        nodes = (replace(n, unchecked=_unchecked(case, n.name), provider=providers.get(n.name)) for n in report.nodes)
+        report = replace(report, nodes=tuple(nodes))
     report = replace(
         report,
         verdict=_verdict(fails, undefined, bool(unchecked) or is_partial),
         notes=(
             *notes.on_batches(screening, shown, rows),
-            *["--strict saw the inner tensors of that batch alone. Give one batch at a time."]
-            * (is_partial and not fails),
+            *([notes.PARTLY_STRICT] if is_partial else []),
             *notes.on_left_out(outcome, case, settings.truth is not None),
-            *case.backend.caveats(case.start()),
+            *notes.on_single_kernels(traced),
+            *case.backend.caveats(),
             *report.notes,
         ),
-        nodes=tuple(
-            replace(node, unchecked=_unchecked(case, node.name)) if unchecked else node for node in report.nodes
-        ),
     )
-    return Investigation(report, faults)
+    return found._replace(report=report)
 
 
 def _verdict(fails: bool, undefined: str | None, has_gaps: bool) -> Verdict:
@@ -105,13 +105,11 @@ def _undefined(screening: Screening, outcome: Outcome) -> str | None:
 
 def _check_batching(screening: Screening, outcome: Outcome, rows: int | None) -> None:
     """Rows may be filled up or cut apart only if the model does not mix them."""
-    subject = screening.study.backend
-    if "tensors" in subject.can:
-        subject.implementation.finish()
-        if outcome.fails and rows is None and subject.implementation.was_cut:
+    if other := screening.study.backend.implementation:
+        other.finish()
+        if outcome.fails and rows is None and other.was_cut:
             raise InputError(
-                f"The model mixes its rows, and {subject.implementation.label} saw them in other batches. "
-                "Run both on the same batches."
+                f"The model mixes its rows, and {other.label} saw them in other batches. Run both on the same batches."
             )
     if (padded := screening.padded) and rows is None:
         shapes = ", ".join(f"{name} {list(np.shape(value))}" for name, value in padded.feeds.items())

@@ -1,38 +1,46 @@
-"""From a model and settings to a study: choose the subject and the judge."""
+"""From a model and settings to a study."""
 
 import itertools
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from onnx import TensorProto
 
 from ..backends.backend import Backend, Facts
+from ..backends.conversion import Conversion
 from ..backends.emulated.calibrated import Calibrated
 from ..backends.emulated.codes import grids_of
 from ..backends.emulated.engine import Emulated
+from ..backends.foreign.implementation import Implementation, Shape
 from ..backends.provider.deployed import Deployed
 from ..backends.provider.deployment import Deployment
 from ..backends.targets.target import Target, all_in, load_target, path_of
 from ..base.numerics.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS, Format
 from ..base.phrases import listed
+from ..base.progress import Progress
 from ..data.dataset import Dataset
 from ..errors import InputError, blaming_the_data
 from ..graph.convert import Precision
 from ..graph.load import load_model
 from ..graph.model import Model
 from ..graph.roles import is_quantized
-from ..graph.runtime.kernels import Kernels
+from ..graph.runtime.kernels import ROOM, ROOM_FOR_STEPS, Kernels
 from ..graph.runtime.precision import AsStored, Uniform
 from ..graph.runtime.sessions import check_opsets, session_options
 from ..graph.types import FLOAT_TYPES, FORMAT_OF_TYPE
 from ..judge.choose import choose_judge
+from ..judge.judge import Judge
+from ..programs.datasets import Prompts
 from ..reference.engine import Reference
 from ..reference.loading import import_user_code
 from ..reference.registry import has_trait
 from ..settings import Settings
-from .case import Study
+from .case import Case, Study
+from .locate.screen import batches_of
 from .oracles.oracle import Oracle
 from .oracles.original import beside
 from .oracles.original.exposed import with_real_values
@@ -40,6 +48,8 @@ from .oracles.original.exposed import with_real_values
 PRECISIONS = (*(name for name in FORMATS if name != "float64"), "int8")
 _ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16", "float8": "float8e4m3fn"}
 _CALIBRATION_BATCHES = 256
+
+OpenOther = Callable[[Path, Model, dict[str, Shape]], Implementation]
 
 
 def precision_named(text: str) -> str:
@@ -50,67 +60,88 @@ def precision_named(text: str) -> str:
     return name
 
 
-def reference_of(model: Model, settings: Settings, kernels: type[Kernels] = Kernels) -> Reference:
+def reference_of(model: Model, settings: Settings) -> Reference:
     _check(model, settings)
     model = with_real_values(model) if settings.reference else model
     for plugin in settings.plugins:
         import_user_code(str(plugin))
     libraries = [Path(library) for library in settings.custom_ops]
     session_options(libraries=libraries)  # a library that does not load is refused now, not at its first node
-    return Reference(kernels(model, libraries), settings.seed)
+    return Reference(Kernels(model, libraries, ROOM_FOR_STEPS if settings.is_stepped else ROOM), settings.seed)
 
 
 def prepare(model: Model, dataset: Dataset, settings: Settings, reference: Reference | None = None) -> Study:
-    """For one call of the model."""
+    """The backend, the oracle and the judge. The program comes with each batch of the data."""
     reference = reference or reference_of(model, settings)
-    model, libraries = reference.model, list(reference.kernels.libraries)
-    precision, facts = _emulated(reference, dataset, settings) if settings.precision else _as_stored(model, settings)
-    wide = FLOAT64 if facts.format in (FLOAT32, FLOAT64) and not facts.on_grids else FLOAT32
-    target = _target(settings, facts)
-    facts = replace(facts, name=f"{facts.name} with {target.name} kernels") if target else facts
-    subject = Backend(
-        model, Emulated(reference, precision, wide, target), facts, Deployment(level="none", libraries=libraries)
-    )
-    # A library's own results may have only float32's digits.
-    judged = [FLOAT32 if f is FLOAT64 and settings.truth is not None else f for f in (facts.format, facts.usual_format)]
-    judge = choose_judge(model, settings, judged[0], judged[1], facts.on_grids)
-    files = [*libraries, *(path for path in map(Path, settings.plugins) if path.suffix == ".py")]
-    oracle = Oracle(reference)
+    backend, oracle = _backend(reference, dataset, settings), Oracle(reference)
+    judge = _judge(reference.model, dataset, settings, backend.facts)
+    files = [*reference.kernels.libraries, *(path for path in map(Path, settings.plugins) if path.suffix == ".py")]
     if settings.target:
         files.append(path_of(settings.target))
     if settings.reference:
         original = load_model(settings.reference, model.limits)
         check_opsets(original)
         with blaming_the_data():
-            subject, oracle = beside(
-                subject, original, next(dataset.split(next(dataset.samples()), settings.batch_size)).feeds
-            )
-        judge = replace(
-            judge, outputs={n: rule for n, rule in judge.outputs.items() if n in subject.model.graph.outputs}
-        )
+            backend, oracle = beside(backend, original, next(dataset.calls(settings.batch_size)))
+        judge = replace(judge, outputs={n: x for n, x in judge.outputs.items() if n in backend.model.graph.outputs})
         if not judge.outputs:
             raise InputError("The reference model has none of the outputs that --judge names. Judge another one.")
         files += original.files
-    elif settings.is_deployed:
-        level = settings.opt_level or "all"
-        deployment = Deployment.choose(settings.provider, settings.provider_options, level, libraries)
-        name = f"a deployed {deployment.provider.removesuffix('ExecutionProvider')} session"
-        subject = Deployed(model, subject.emulation, replace(facts, name=name, precision=None), deployment)
-    return Study(subject, oracle, judge, settings.mask, tuple(files))
+    return Study(backend, oracle, judge, settings.mask, tuple(files))
+
+
+def against(study: Study, data: Dataset, settings: Settings, open_other: OpenOther | None, progress: Progress) -> Study:
+    """With another implementation as its backend."""
+    from ..backends.foreign import open_source
+    from ..backends.foreign.backend import Foreign
+
+    source, model, judge = str(settings.against), study.backend.model, study.judge
+    first = Case(study, next(batches_of(data, study, settings.batch_size)), progress)
+    other = open_other(Path(source), model, first.shapes()) if open_other else None
+    other = other or open_source(source, model, first.batch.feeds, first.shapes, settings.budget)
+    if other.is_recorded and data.arguments == () and model.graph.inputs:
+        raise InputError(f"{source} is a recording. Pass the inputs that it was recorded on as DATA.")
+    backend = Foreign.of(study.backend, other, list(judge.outputs))
+    return replace(
+        study, backend=backend, judge=judge if backend.model is model else judge.on(backend.model.graph.outputs)
+    )
+
+
+def _backend(reference: Reference, dataset: Dataset, settings: Settings) -> Backend:
+    model, libraries = reference.model, list(reference.kernels.libraries)
+    precision, facts = _emulated(reference, dataset, settings) if settings.precision else _as_stored(model, settings)
+    wide = FLOAT64 if facts.format in (FLOAT32, FLOAT64) and not facts.on_grids else FLOAT32
+    target = _target(settings, facts)
+    facts = replace(facts, name=f"{facts.name} with {target.name} kernels") if target else facts
+    is_converted = bool(settings.precision) or (bool(facts.precision) and not settings.is_deployed)
+    conversion = Conversion(precision, facts.format, wide, is_converted)
+    emulation = Emulated(reference, precision, wide, target)
+    backend = Backend(model, emulation, facts, Deployment(level="none", libraries=libraries), conversion)
+    if not settings.is_deployed:
+        return backend
+    if settings.precision and facts.format not in FLOAT_TYPES.values():
+        raise InputError(f"No file holds a model in {facts.name}, so no session can run it. Leave out --precision.")
+    level = settings.opt_level or "all"
+    return Deployed.of(backend, Deployment.choose(settings.provider, settings.provider_options, level, libraries))
+
+
+def _judge(model: Model, dataset: Dataset, settings: Settings, facts: Facts) -> Judge:
+    # A library's own results may have only float32's digits.
+    judged = [FLOAT32 if f is FLOAT64 and settings.truth is not None else f for f in (facts.format, facts.usual_format)]
+    return choose_judge(model, judging(dataset, settings), judged[0], judged[1], facts.on_grids)
+
+
+def judging(dataset: Dataset, settings: Settings) -> Settings:
+    """With the outputs that this data's program is judged on."""
+    if not isinstance(dataset, Prompts):
+        return settings
+    if settings.judge and list(np.atleast_1d(settings.judge)) != [dataset.decoder.logits]:
+        raise InputError(f"--decode judges {dataset.decoder.logits}. Leave out --judge.")
+    return replace(settings, judge=[dataset.decoder.logits])
 
 
 def _check(model: Model, settings: Settings) -> None:
     check_opsets(model)
-    for flag in ("precision", "accumulate", "target", "reference", "against", "rank", "strict") * settings.is_deployed:
-        if getattr(settings, flag):
-            raise InputError(f"--{flag} needs a run node by node, and --deployed runs one session. Leave one out.")
-    if settings.against and settings.reference:
-        raise InputError(
-            "--against compares with the model itself. Leave out --reference, and pass the original as MODEL."
-        )
-    for flag in ("rank", "scheduler") * bool(settings.against):
-        if getattr(settings, flag):
-            raise InputError(f"--{flag} works on our own run, not on another implementation. Leave it out.")
     if settings.mask and settings.mask not in model.graph.inputs:
         raise InputError(f"--mask names no input. The model has {listed(model.graph.inputs, 12)}.")
     if settings.batch_size is not None and settings.batch_size < 1:
@@ -159,7 +190,7 @@ def _as_stored(model: Model, settings: Settings) -> tuple[Precision, Facts]:
     )
     is_narrow = any(FORMAT_OF_TYPE.get(w.elem_type, FLOAT32).fraction_bits < 23 for w in model.weights.values())
     name = f"{grids.name if on_grids else fmt.name} as stored"
-    caveats = grids.caveats or (caveat,) * is_narrow
+    caveats = grids.caveats or ((caveat,) if is_narrow else ())
     return AsStored(model), Facts(name, fmt, _usual_format(model) or fmt, on_grids, caveats=caveats)
 
 
@@ -185,7 +216,7 @@ def _emulated(reference: Reference, dataset: Dataset, settings: Settings) -> tup
         return Uniform(fmt), Facts(name, fmt, fmt, on_grids, name, (*caveats, *stored.caveats))
     if any(map(is_quantized, model.nodes)):
         raise InputError("The model is quantised already. Leave out --precision int8 to test it as stored.")
-    batches = (batch.feeds for sample in dataset.samples() for batch in dataset.split(sample, settings.batch_size))
+    batches = dataset.calls(settings.batch_size)
     with blaming_the_data():
         grids = Calibrated(reference, settings.calibration, itertools.islice(batches, _CALIBRATION_BATCHES))
     return grids, Facts(name, FLOAT32, FLOAT32, True, name, caveats)

@@ -1,24 +1,23 @@
-"""What is under test, what is known of it, and what it can do."""
+"""Who computes, and what is known of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal, Self
+from typing import Self
 
+from ..base.child import Child
 from ..base.numerics.formats import Format
 from ..base.phrases import listed
 from ..data.dataset import Batch
-from ..graph.evaluate import Run
-from ..graph.model import Model, Node, Values
+from ..graph.evaluate import Rule, Run
+from ..graph.model import Model, Values
 from ..graph.roles import is_random
+from ..graph.runtime.precision import AsStored
+from ..reference.engine import Reference
+from .conversion import Conversion
 from .emulated.engine import Emulated
 from .foreign.implementation import Implementation
 from .provider.builds import clash
 from .provider.deployment import Deployment
-
-Ability = Literal["prefixes", "nodes", "optimizers", "tensors"]
-"""Every subject gives its outputs. One that can run `prefixes` can be bisected. One that can run single
-`nodes` can be traced, cured and ranked. One with `optimizers` can run without some. One that only shows
-`tensors` is compared with them."""
 
 
 @dataclass(frozen=True)
@@ -38,50 +37,56 @@ class Facts:
 
 @dataclass(frozen=True)
 class Backend:
-    """A model run node by node. The other kinds change what they do differently."""
+    """It emulates a precision, node by node. The other kinds change what they do differently."""
 
     model: Model
     emulation: Emulated
-    """The engine for single nodes. For the other kinds, it runs the same model for comparison."""
+    """The engine for single nodes."""
     facts: Facts
     deployment: Deployment
     """The session in which a repro must show the fault."""
-    optimizers: dict[str, None] = field(default_factory=dict, kw_only=True)
-    """Those that a session can run without. They are known once it has run."""
-
-    can: ClassVar[frozenset[Ability]] = frozenset({"prefixes", "nodes"})
+    conversion: Conversion
+    child: Child = field(default_factory=Child, kw_only=True)
 
     @property
     def node_by_node(self) -> "Backend":
-        return self if "nodes" in self.can else Backend(self.model, self.emulation, self.facts, self.deployment)
+        """The nearest backend that shows every node's values."""
+        return self
+
+    @property
+    def implementation(self) -> Implementation | None:
+        """Of a backend that ran by itself, and only shows some of its values."""
+        return None
+
+    @property
+    def shipped_to(self) -> Deployment:
+        """The session in which a written file must open and run."""
+        return replace(self.deployment, level="all")
+
+    def rule(self, by_node: Rule) -> Rule:
+        """How it runs a plan that gives each node this engine."""
+        return by_node
+
+    def outputs(self, start: Run, batch: Batch, expected: Values) -> Values:
+        """`expected` holds the reference's judged outputs, for a backend that must be told their shapes."""
+        return start.finish(self.rule(lambda node: self.emulation))
 
     def on(self, piece: Model) -> Self:
         return replace(self, model=piece)
 
-    def outputs(self, start: Run, batch: Batch, expected: Values) -> Values:
-        """`expected` holds the reference's judged outputs, for a subject that must be told their shapes."""
-        return self.run_prefix(start, len(self.model.graph.nodes)).outputs
+    def for_file(self, written: Model) -> "Backend":
+        """The same kernels, for a model that is tested as it is stored."""
+        own, precision = self.emulation, AsStored(written)
+        reference = Reference(own.reference.kernels.for_model(written), own.reference.seed)
+        conversion = Conversion(precision, self.facts.format, own.wide, is_needed=False)
+        emulation = Emulated(reference, precision, own.wide, own.target)
+        return Backend(written, emulation, self.facts, self.deployment, conversion, child=self.child)
 
-    def run_prefix(self, run: Run, stop: int) -> Run:
-        """Run the main graph's nodes from where `run` stands up to `stop`, and give the live tensors."""
-        return run.copy().advance(lambda node: self.emulation, stop)
+    def providers(self) -> dict[str, str]:
+        """Which provider ran each node, by its name."""
+        return {}
 
-    def without(self, optimizers: Sequence[str] = (), **options: str) -> Self:
-        deployment = replace(
-            self.deployment, disabled=tuple(optimizers), options={**self.deployment.options, **options}
-        )
-        return replace(self, deployment=deployment)
-
-    def fused_into(self, node: Node) -> str | None:
-        """The operator that writes this node's output in an optimised session, if it is another one."""
-        return None
-
-    @property
-    def implementation(self) -> Implementation:
-        """Of a subject that shows tensors."""
-        raise NotImplementedError
-
-    def caveats(self, start: Run) -> Iterator[str]:
+    def caveats(self) -> Iterator[str]:
         """What a reader must know to trust a result. Some of it shows only once the model has run."""
         yield from self.facts.caveats
         yield from filter(None, [clash()])

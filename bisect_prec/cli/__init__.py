@@ -1,4 +1,4 @@
-"""The command line. It reads flags, calls a session and prints; it analyses nothing itself."""
+"""The command line. It reads flags, calls the API and prints; it analyses nothing itself."""
 
 import atexit
 import gc

@@ -20,10 +20,11 @@ def cut(
     last: Annotated[str | None, typer.Option("--to", metavar="NODE", help="Default: the last node.")] = None,
 ) -> None:
     """Save the nodes from one to another as a model, with its inputs and its float64 outputs."""
-    from ..session import Session
+    from ..api import open_analysis
+    from ..repair.repro.requests import save_span
     from ..views.findings import Paragraph
     from .console import Terminal
 
     with Terminal() as terminal:
-        saved = Session(model, data, settings, terminal).save_span(output, first, last)
+        saved = save_span(open_analysis(model, data, settings, terminal), output, first, last)
         terminal.say(Paragraph("Cut", str(saved)))

@@ -7,12 +7,11 @@ import typer
 
 from .. import __version__
 from ..base.phrases import counted
-from ..errors import InputError
 from ..settings import Settings
 from .options import ALL, Data, Json, Model, with_settings
 
 if TYPE_CHECKING:
-    from ..session import Session
+    from ..analysis.analysis import Analysis
 
 
 def _print_version(wanted: bool) -> None:
@@ -58,61 +57,59 @@ def find(
       bisect-prec hunt       search random inputs for one that fails
       bisect-prec gradcheck  check a gradient output by central differences
     """
+    from ..analysis.refusals import refuse_the_meaningless
+    from ..api import open_analysis
     from ..base.files import check_new_folder, check_writable
+    from ..repair.repro.requests import save_repro
     from ..repair.saving.arrays import matching_tensors
-    from ..session import Session
+    from ..repair.saving.results import save_reference, save_tensors
     from ..views.findings import Paragraph
     from ..views.terminal import report_lines
     from .console import Terminal
     from .view import explore, require_terminal, save_html
 
-    if only and not tensors:
-        raise InputError("--only chooses what --save-tensors saves. Add --save-tensors FILE.npz.")
-    if tensors and settings.is_deployed:
-        raise InputError("A deployed session shows no intermediates. Leave out --save-tensors or --deployed.")
-    if tensors and settings.against:
-        raise InputError("--save-tensors saves our own run, not another implementation's. Leave out it or --against.")
-    if symptoms and settings.is_stepped:
-        raise InputError("A step fails only after those before it, so no rows can be saved. Leave out --save-symptoms.")
+    refuse_the_meaningless(settings, only=only, save_tensors=tensors, save_symptoms=symptoms)
     if tui:
         require_terminal()
     with Terminal() as terminal:
-        session = Session(
+        analysis = open_analysis(
             model, data, settings, terminal, in_detail=any((every_node, tui, json, html, repro, symptoms))
         )
-        check_writable([json, html, reference_file, symptoms, tensors], session.input_files)
+        check_writable([json, html, reference_file, symptoms, tensors], analysis.input_files)
         if repro:
             check_new_folder(repro, [json, html, reference_file, symptoms, tensors])
         if only:
-            matching_tensors(session.study.backend.model, only)
-        report = session.report
+            matching_tensors(analysis.study.backend.model, only)
+        report = analysis.report
         if json:
             report.save(json)
         if html:
             save_html(report, html)
         if reference_file:
-            session.save_reference(reference_file)
+            save_reference(analysis, reference_file)
         terminal.show(report_lines(report, terminal.console, every_node))
         if tensors:
             terminal.say(
-                Paragraph("Tensors", f"Wrote {session.save_tensors(tensors, only or ()):,} arrays to {tensors}.")
+                Paragraph("Tensors", f"Wrote {save_tensors(analysis, tensors, only or ()):,} arrays to {tensors}.")
             )
         if symptoms:
-            terminal.say(Paragraph("Symptoms", _save_symptoms(session, symptoms)))
+            terminal.say(Paragraph("Symptoms", _save_symptoms(analysis, symptoms)))
         if repro:
-            saved = str(session.save_repro(repro)) if report.culprit else "There is no culprit, so none was written."
+            saved = str(save_repro(analysis, repro)) if report.culprit else "There is no culprit, so none was written."
             terminal.say(Paragraph("Repro", saved))
     if tui:
-        explore(report, session, json)
+        explore(report, analysis, json)
     raise typer.Exit(report.exit_code)
 
 
-def _save_symptoms(session: "Session", path: Path) -> str:
-    report = session.report
+def _save_symptoms(analysis: "Analysis", path: Path) -> str:
+    from ..repair.saving.results import save_symptoms
+
+    report = analysis.report
     if report.verdict != "fail" or report.failing_rows == ():
         return "No row fails, so nothing was written."
-    rows = session.save_symptoms(path)
+    rows = save_symptoms(analysis, path)
     what = counted(len(report.failing_rows), "failing row") if report.failing_rows else "the failing batch"
     if rows and (others := rows - len(report.failing_rows or ())):
         what += f", and {counted(others, 'other')} without which they would pass,"
-    return f"Wrote {what} to {path}. Pass it as DATA{', and as --truth' * bool(report.truth)}."
+    return f"Wrote {what} to {path}. Pass it as DATA{', and as --truth' if report.truth else ''}."

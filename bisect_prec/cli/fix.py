@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from ..settings import Settings
-from .options import GENERATING, JUDGING, LOADING, Data, Json, Model, with_settings
+from .options import DEPLOYING, GENERATING, JUDGING, LOADING, STEPPING, Data, Json, Model, with_settings
 
 
-@with_settings(*JUDGING, "reference", "budget", "batch_size", "scheduler", *GENERATING, *LOADING)
+@with_settings(*JUDGING, *DEPLOYING, *STEPPING, "reference", "budget", "batch_size", "scheduler", *GENERATING, *LOADING)
 def fix(
     model: Model,
     data: Data = None,

@@ -46,12 +46,12 @@ def gradcheck(
     from rich.text import Text
 
     from ..analysis.case import Case
+    from ..api import open_analysis
     from ..base.files import check_writable, write_atomically
     from ..extras.gradcheck.check import Options, check_gradient
     from ..extras.gradcheck.roles import RoleFlags, find_roles
     from ..graph.model import Graph
     from ..report import FORMAT, Verdict
-    from ..session import Session
     from ..views.findings import Paragraph
     from ..views.gradcheck import gradcheck_paragraphs
     from ..views.terminal import report_lines
@@ -59,16 +59,16 @@ def gradcheck(
 
     options = Options(step, formula_rtol, directions, settings.seed)
     with Terminal() as terminal:
-        session = Session(model, data, settings, terminal)
-        check_writable([json], session.input_files)
-        batches = session.batches()
-        case = Case(session.study, next(batches), terminal)
+        analysis = open_analysis(model, data, settings, terminal)
+        check_writable([json], analysis.input_files)
+        batches = analysis.survey.batches()
+        case = Case(analysis.study, next(batches), terminal)
         flags = RoleFlags(forward or (), gradient or (), cotangent or (), is_sum)
         roles = find_roles(case.model, case.batch.feeds, case.expected, flags)
 
-        graph = session.model.graph
+        graph = analysis.model.graph
         gradients_only = Graph(graph.nodes, graph.inputs, [found.output for found in roles.gradients])
-        rounding = session.changed(settings, replace(session.model, graph=gradients_only)).report
+        rounding = analysis.changed(settings, replace(analysis.model, graph=gradients_only)).report
         checks = [check_gradient(case, roles, found, options) for found in roles.gradients]
 
         findings = {check.finding for check in checks}

@@ -14,9 +14,9 @@ from ..settings import Settings, flags_of
 from .options import DEPLOYING, GENERATING, JUDGING, LOADING, Json, Model, with_settings
 
 if TYPE_CHECKING:
+    from ..analysis.analysis import Analysis
     from ..extras.hunt.search import SeedSearch
     from ..report import Report
-    from ..session import Session
 
 
 @with_settings(*GENERATING, *JUDGING, "reference", "exhaustive", "budget", *DEPLOYING, *LOADING)
@@ -36,11 +36,11 @@ def hunt(
     """
     from rich.text import Text
 
+    from ..api import open_analysis
     from ..base.files import check_writable, write_atomically
     from ..extras.hunt.search import run_hunt
     from ..extras.hunt.trial import Trials, for_data
     from ..repair.saving.arrays import save_npz
-    from ..session import Session
     from ..views.findings import Paragraph
     from ..views.hunt import Replays, hunt_paragraphs
     from ..views.terminal import report_lines
@@ -51,9 +51,9 @@ def hunt(
     if save_pushed and not push:
         raise InputError("--push 0 leaves nothing for --save-pushed to save. Leave one out.")
     with Terminal() as terminal:
-        session = Session(model, None, settings, terminal)
-        check_writable([json, save_pushed], session.input_files)
-        trials = Trials(session.model, session.dataset, session.study, settings)
+        analysis = open_analysis(model, None, settings, terminal)
+        check_writable([json, save_pushed], analysis.input_files)
+        trials = Trials(analysis.model, analysis.dataset, analysis.study, settings)
         found, feeds = run_hunt(trials, range(settings.seed, settings.seed + seeds), push, settings.budget, terminal)
 
         worst, pushed = found.seeds.worst, found.pushed and found.pushed.worst
@@ -62,9 +62,11 @@ def hunt(
             save_npz(save_pushed, feeds.items())
             replays = replays._replace(pushed=_command([model, save_pushed], for_data(settings, pushed.seed)))
         if pushed and found.only_pushed_fails:
-            report = Session(session.model, save_pushed or feeds, for_data(settings, pushed.seed), terminal).report
+            report = open_analysis(
+                analysis.model, save_pushed or feeds, for_data(settings, pushed.seed), terminal
+            ).report
         else:
-            report = _seed_report(session, found.seeds)
+            report = _seed_report(analysis, found.seeds)
         if json:
             figures = to_json(found) | {
                 "bisected": "pushed" if found.only_pushed_fails else "seed",
@@ -81,10 +83,10 @@ def hunt(
     raise typer.Exit(report.exit_code)
 
 
-def _seed_report(session: "Session", seeds: "SeedSearch") -> "Report":
+def _seed_report(analysis: "Analysis", seeds: "SeedSearch") -> "Report":
     """The worst seed's report. It is no pass if another seed could not be judged, or if this one failed before."""
     seed = seeds.worst.seed if seeds.worst else seeds.undefined[-1]
-    report = session.changed(replace(session.settings, seed=seed)).report
+    report = analysis.changed(replace(analysis.settings, seed=seed)).report
 
     if report.verdict != "pass" or not (seeds.undefined or seeds.failing):
         return report

@@ -121,8 +121,7 @@ def with_settings(*chosen: str) -> Callable[[Callable[..., None]], Callable[...,
     """Add these flags to a command, and hand them to it as its `settings` parameter."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        # Of the commands that judge, only `fix` also runs in steps.
-        names = tuple(dict.fromkeys((*chosen, *STEPPING * (command.__name__ == "fix"))))
+        names = tuple(dict.fromkeys(chosen))
 
         @functools.wraps(command)
         def with_flags(**arguments: Any) -> None:

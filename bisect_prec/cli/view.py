@@ -10,8 +10,8 @@ import typer
 from ..errors import InputError
 
 if TYPE_CHECKING:
+    from ..analysis.analysis import Analysis
     from ..report import Report
-    from ..session import Session
 
 
 def view(
@@ -53,12 +53,12 @@ def save_html(report: "Report", path: Path) -> None:
     write_atomically(path, render_html(report).encode())
 
 
-def explore(report: "Report", session: "Session | None", path: Path | None) -> None:
+def explore(report: "Report", analysis: "Analysis | None", path: Path | None) -> None:
     """What was saved is told again afterwards, since the TUI's screen is gone by then."""
     from ..base.phrases import printable
     from ..views.tui import Explorer
 
-    explorer = Explorer(report, session, path)
+    explorer = Explorer(report, analysis, path)
     gc.freeze()  # or each full collection walks the report and the model, and the cursor stalls
     explorer.run()
     if explorer.return_code:  # Textual has printed the error, and 1 would be read as a verdict

@@ -15,6 +15,7 @@ from ..base.numerics.formats import Array
 from ..base.phrases import counted
 from ..errors import InputError
 from ..graph.model import Model, Values, declared_shape
+from ..graph.program import ONCE, Program
 from ..settings import Settings
 from .fit import fit_sample, shape_error
 from .generate import InputSpace
@@ -43,9 +44,12 @@ class Batch:
     """Set if rows were repeated to fill a fixed batch size. The ones after these do not count."""
     first_row: int = 0
     """Its place in all the data, once that has been screened."""
+    program: Program = ONCE
 
     def rows_of(self, outputs: Values) -> int | None:
         """The length of the first axis, if these outputs and at least one input agree on it."""
+        if not self.program.has_rows:
+            return None
         lengths = {as_tensor(value).shape[:1] for value in outputs.values()}
         length = lengths.pop() if len(lengths) == 1 else ()
         return length[0] if length and self.inputs_with(length[0]) else None
@@ -103,6 +107,10 @@ class Dataset:
             labelled = _numbered(part) if part.table is None else ((part.label, x) for x in self._pieces(part))
             for label, sample in labelled:
                 yield Batch(fit_sample(sample, label, self.model, self.note), label)
+
+    def calls(self, batch_size: int | None) -> Iterator[Values]:
+        """The inputs of every call of the model."""
+        return (batch.feeds for sample in self.samples() for batch in self.split(sample, batch_size))
 
     def _table(self, part: Part) -> "TableFeeds":
         from .table_feeds import TableFeeds

@@ -8,7 +8,6 @@ from typing import Any
 
 from ..analysis.case import Study
 from ..analysis.locate.screen import BatchResult, Results, in_order, run_batch
-from ..backends.provider.deployed import Deployed
 from ..base.numerics.formats import FORMATS, Format
 from ..data.dataset import Batch
 from ..errors import InputError
@@ -34,7 +33,6 @@ copyreg.pickle(Weight, lambda weight: (Weight.of, (weight.read(),)))
 copyreg.pickle(Format, lambda fmt: (_format_named, (fmt.name,)))
 copyreg.pickle(Kernels, lambda kernels: (Kernels, (kernels.model, kernels.libraries)))
 copyreg.pickle(RoundedKernels, lambda rounded: (RoundedKernels, (rounded.kernels, rounded.precision)))
-copyreg.pickle(Deployed, lambda own: (Deployed, (own.model, own.emulation, own.facts, own.deployment)))
 
 
 class _HoldsBench(distributed.WorkerPlugin):

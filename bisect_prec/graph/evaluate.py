@@ -1,6 +1,7 @@
 """The one evaluation loop. A rule says which engine runs each node, so that the reference, the subject,
 a probe and a what-if are all the same code."""
 
+from abc import ABC, abstractmethod
 from collections import ChainMap, deque
 from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
@@ -29,6 +30,21 @@ class Engine(Protocol):
 Rule = Callable[[Node], Engine]
 
 
+class Fusing(ABC):
+    """A rule that runs consecutive nodes of the main graph together, as a session does. Such a region has no steps."""
+
+    @abstractmethod
+    def __call__(self, node: Node) -> Engine:
+        """For a node that runs alone."""
+
+    @abstractmethod
+    def takes(self, node: Node) -> bool: ...
+
+    @abstractmethod
+    def run(self, model: Model, region: Graph, values: Values, iteration: Iteration) -> Values:
+        """From all the live values to the region's outputs."""
+
+
 class Step(NamedTuple):
     """One execution of one node."""
 
@@ -52,18 +68,32 @@ class Run:
     """How many nodes of the main graph have run."""
     usual_trips: Mapping[Node, int] = field(default_factory=dict)
     """The reference's trip counts. A loop that runs far longer has lost its exit to rounding."""
-    feeds: Values = field(default_factory=dict)
-    """The inputs, for a subject that cannot go on from a cut."""
+    companions: Values = field(default_factory=dict)
+    """Arrays that a watcher puts beside the outputs of a call, to be kept as those are."""
     _iterations: int = 0
 
     def copy(self) -> "Run":
-        return Run(self.model, dict(self.values), self.position, self.usual_trips, self.feeds)
+        return Run(self.model, dict(self.values), self.position, self.usual_trips)
 
     def steps(self, rule: Rule, stop: int | None = None) -> Iterator[Step]:
+        stop = len(self.model.graph.nodes) if stop is None else stop
+        while self.position < stop:
+            self.position = yield from self._next(self.position, stop, self.values, rule, ())
+
+    def _next(self, start: int, stop: int, values: Values, rule: Rule, call: Iteration) -> Generator[Step, None, int]:
+        """Run the main graph's node at `start`, or the region that begins there. Gives the position after it."""
         graph = self.model.graph
-        while self.position < (len(graph.nodes) if stop is None else stop):
-            yield from self._node(graph, self.position, self.values, rule, (), ())
-            self.position += 1
+        if not (isinstance(rule, Fusing) and rule.takes(graph.nodes[start])):
+            yield from self._node(graph, start, values, rule, call, call)
+            return start + 1
+        end = next((at for at in range(start, stop) if not rule.takes(graph.nodes[at])), stop)
+        nodes, dead = graph.nodes[start:end], {name for names in graph.dead_after[start:end] for name in names}
+        inputs = dict.fromkeys(name for node in nodes for name in node.reads if name in values)
+        if outputs := [name for node in nodes for name in node.outputs if name and name not in dead]:
+            values.update(rule.run(self.model, Graph(nodes, list(inputs), outputs), values, call))
+        for name in dead:
+            values.pop(name, None)
+        return end
 
     def advance(self, rule: Rule, stop: int | None = None) -> "Run":
         deque(self.steps(rule, stop), maxlen=0)
@@ -75,6 +105,10 @@ class Run:
     @property
     def outputs(self) -> Values:
         return {name: self._read(name, self.values) for name in self.model.graph.outputs}
+
+    @property
+    def kept_companions(self) -> Values:
+        return self.companions
 
     def _read(self, name: str, values: Mapping[str, Value]) -> Value:
         if name in values:

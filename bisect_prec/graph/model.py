@@ -17,6 +17,9 @@ Value = Any
 """A tensor, a sequence (list), a map (dict) or an empty optional (None)."""
 Values = dict[str, Value]
 
+SEGMENT = "bisect_prec.segment"
+"""The domain of a node that stands for several, which a converter put in the place of others."""
+
 
 @dataclass(frozen=True)
 class Weight:

@@ -22,11 +22,6 @@ from .soundness import LIMITS
 
 def choose_judge(model: Model, settings: Settings, narrowest: Format, usual: Format, on_grids: bool) -> Judge:
     """The default verdict follows the format of most arithmetic, and a user's own flags the narrowest."""
-    if flag := next((name for name in ("decode", "state", "steps", "prompt") if getattr(settings, name)), None):
-        raise InputError(
-            f"--{flag} works in an analysis, and in `fix` to a float format. Leave it out here. A quantised file can "
-            f"then be tested with --{flag} and --reference."
-        )
     rtols, atols = _by_output(settings.rtol, "--rtol", model), _by_output(settings.atol, "--atol", model)
     rtol = thresholds.INT8_RTOL if on_grids else narrowest.rtol
 

@@ -1,6 +1,7 @@
 """The data of a stream, of a decoder, and of a decoder that runs once with an empty cache."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -16,25 +17,26 @@ from ..errors import InputError, NodeError, blaming_the_data
 from ..graph.evaluate import Run
 from ..graph.model import Model, Value, Values
 from ..reference.engine import Reference
-from ..settings import Settings, flag_of
+from ..settings import Settings
 from .cache import MASK, TOKENS, Decoder, not_recognised, obstacle
-from .courses import Cycle, Generation, Stepped
+from .decoding import Decoding
 from .feedback import described, misfit, parse_states, shape_fits, shape_of, with_optional, without_states
+from .stepped import Stepped
+from .stream import Stream
 from .text import Tokenizer
 
-_NOT_IN_STEPS = ("mask", "unordered", "against", "scheduler", "deployed", "provider", "provider_options", "opt_level")
 
-
-def open_data(source: DataSource, reference: Reference, settings: Settings) -> Dataset:
+def open_data(source: DataSource, reference: Reference, settings: Settings, origin: Path | None) -> Dataset:
+    """`origin` is the user's model file, beside which a tokenizer may lie."""
     model = reference.model
     _check(model, settings)
     if settings.state:
-        return Stream(source, reference, settings)
+        return StreamData(source, reference, settings)
     why = obstacle(model)
     if settings.decode:
         if why:
             raise not_recognised(model, why)
-        return Prompts(source, Decoder(model, reference), settings)
+        return Prompts(source, Decoder(model, reference), settings, origin)
     decoder = Decoder(model, reference)
     if why or not settings.input_shapes.keys().isdisjoint(decoder.filled):
         return Dataset(source, model, settings)
@@ -47,21 +49,8 @@ def _check(model: Model, settings: Settings) -> None:
             raise InputError(f"{flag} must be at least 1.")
         if count is not None and count > settings.max_iterations:
             raise InputError(f"{flag} is over {settings.max_iterations:,}. Raise that limit with --max-iterations.")
-    if settings.decode and (settings.state or settings.steps):
-        raise InputError("--decode finds the cache and counts the steps itself. Leave out --state and --steps.")
-    if settings.prompt and not settings.decode:
-        raise InputError("--prompt is for generating. Add --decode N, for N tokens.")
     if settings.steps and not settings.state:
         raise without_states(model)
-    flag = "--decode" if settings.decode else "--state"
-    for other in _NOT_IN_STEPS if settings.is_stepped else ():
-        if getattr(settings, other):
-            raise InputError(f"{flag_of(other)} does not work across steps. Leave out it or {flag}.")
-    if settings.is_stepped and (settings.precision or "").lower() == "int8":
-        raise InputError(
-            f"Simulated int8 cannot be calibrated across steps. Quantise the model, and test that with {flag} "
-            "and --reference."
-        )
 
 
 class Uncached(Dataset):
@@ -89,23 +78,38 @@ class Uncached(Dataset):
 class SteppedData(Dataset):
     """Its samples are first steps."""
 
-    def courses(self) -> Iterator[Stepped]:
+    _reference: Reference
+
+    def courses(self) -> Iterator[Batch]:
         raise NotImplementedError
 
     def samples(self) -> Iterator[Batch]:
-        return (course.first_step() for course in self.courses())
+        for course in self.courses():
+            yield Batch(
+                next(course.program.calls(self.model, course.feeds, lambda node: self._reference)), course.label
+            )
+
+    def calls(self, batch_size: int | None) -> Iterator[Values]:
+        for course in self.courses():
+            program = course.program
+            assert isinstance(program, Stepped)
+            run = program.start(self.model, course.feeds)
+            for step in range(program.count):
+                yield run.values | program.inputs(course.feeds, step)
+                deque(run.call(lambda node: self._reference), maxlen=0)
+                program.follow(course.feeds, step, run.last)
 
 
 class Prompts(SteppedData):
-    def __init__(self, source: DataSource, decoder: Decoder, settings: Settings) -> None:
-        self.decoder, self._count = decoder, settings.decode or 1
+    def __init__(self, source: DataSource, decoder: Decoder, settings: Settings, origin: Path | None) -> None:
+        self.decoder, self._count, self._reference = decoder, settings.decode or 1, decoder.reference
         self.tokenizer: Tokenizer | None = None
         texts = [settings.prompt] if isinstance(settings.prompt, str) else settings.prompt
         has_data = source is not None and not (isinstance(source, list | tuple) and not source)
         if bool(texts) == has_data:
             raise InputError(f"--decode takes its prompts from either a file with {TOKENS}, or --prompt TEXT.")
         with suppress(*([] if texts else [InputError])):
-            self.tokenizer = Tokenizer(decoder.model.path)
+            self.tokenizer = Tokenizer(origin)
         if texts and self.tokenizer:
             source = [{TOKENS: np.array([self.tokenizer.encode(text)], np.int64)} for text in texts]
         super().__init__(source, with_optional(decoder.model, decoder.filled), settings)
@@ -115,9 +119,9 @@ class Prompts(SteppedData):
     def files(self) -> list[Path]:
         return [*super().files, *([self.tokenizer.path] if self.tokenizer else [])]
 
-    def courses(self) -> Iterator[Stepped]:
+    def courses(self) -> Iterator[Batch]:
         """One for each row, with room for the tokens that the reference will choose."""
-        schedule, numbers = Generation(self.decoder, self._count), itertools.count()
+        program, numbers = Decoding(decoder=self.decoder, count=self._count), itertools.count()
         for sample in Dataset.samples(self):
             rows = sample.feeds[TOKENS]
             mask = sample.feeds.get(MASK, np.ones(rows.shape))
@@ -131,16 +135,16 @@ class Prompts(SteppedData):
                 if not live.any():
                     raise InputError(f"There are no tokens in {label}. Give at least one.")
                 tokens = np.pad(row[live != 0], (0, self._count - 1))[None]
-                yield Stepped(self.decoder.empty() | {TOKENS: tokens}, label, schedule=schedule)
+                yield Batch(self.decoder.empty() | {TOKENS: tokens}, label, program=program)
 
 
-class Stream(SteppedData):
+class StreamData(SteppedData):
     def __init__(self, source: DataSource, reference: Reference, settings: Settings) -> None:
         self._reference, self._settings = reference, settings
         self._states = parse_states(settings.state, reference.model)
         super().__init__(source, with_optional(reference.model, self._states), settings)
 
-    def courses(self) -> Iterator[Stepped]:
+    def courses(self) -> Iterator[Batch]:
         yield self._course
 
     def _steps(self) -> Iterator[tuple[Values, Values]]:
@@ -154,7 +158,7 @@ class Stream(SteppedData):
                 yield state, batch.feeds
 
     @cached_property
-    def _course(self) -> Stepped:
+    def _course(self) -> Batch:
         wanted = self._settings.steps
         states, steps = zip(*itertools.islice(self._steps(), wanted), strict=True)
         if any(step.keys() != steps[0].keys() for step in steps):
@@ -166,8 +170,8 @@ class Stream(SteppedData):
         elif len(steps) == 1 and not wanted:
             self.note("The data is one step. To repeat it, add --steps N.")
         feeds = {name: _joined([step[name] for step in steps]) for name in steps[0]}
-        schedule = Cycle(self._states, wanted or len(steps))
-        return Stepped(feeds | self._first_state(states[0], steps[0]), "the stream", schedule=schedule)
+        program = Stream(fed_back=self._states, count=wanted or len(steps))
+        return Batch(feeds | self._first_state(states[0], steps[0]), "the stream", program=program)
 
     def _first_state(self, given: Values, inputs: Values) -> Values:
         model = self._reference.model

@@ -1,21 +1,11 @@
 """Every step reads the same weights, so what is made of them is worth keeping."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
 from ..base.numerics.formats import Array, is_float, widen
 from ..graph.evaluate import Engine, Iteration
 from ..graph.model import Model, Node, Value
 from ..graph.roles import is_random
-from ..graph.runtime.kernels import Kernels
 
-_WIDENED_BYTES, _MORE_SESSION_BYTES = 1100 << 20, 400 << 20
-
-
-class RoomyKernels(Kernels):
-    def __init__(self, model: Model, libraries: Sequence[Path] = ()) -> None:
-        super().__init__(model, libraries)
-        self._cached_bytes = -_MORE_SESSION_BYTES
+_WIDENED_BYTES = 1100 << 20
 
 
 class Widened:

@@ -1,8 +1,9 @@
 """A model that is called again and again, with some outputs fed back. Each call is one trip of the evaluation loop."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -10,26 +11,72 @@ from ..base.numerics.error import as_tensor
 from ..base.numerics.formats import Array
 from ..errors import InputError
 from ..graph.evaluate import Rule, Run, Step
-from ..graph.model import Value, Values
+from ..graph.model import Model, Value, Values
+from ..graph.program import Program, Rounding, Watch
 
 
-class Schedule(Protocol):
-    @property
-    def states(self) -> Mapping[str, str]:
-        """For each input that is fed back, the output that it takes."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stepped(Program):
+    kept: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
+    """For each output, its rows by step."""
+    traced: frozenset[int] | None = None
+    """The steps at which nodes are measured, if not at all of them."""
+    whole: "Stepped | None" = None
+    """If these are only the first steps, all of them."""
 
-    @property
-    def count(self) -> int: ...
-
-    @property
-    def part(self) -> Any:
-        """The index of what counts in an output."""
+    is_stepped: ClassVar[bool] = True
+    part: ClassVar[Any] = ...
+    """The index of what counts in an output."""
 
     def inputs(self, feeds: Values, step: int) -> Values:
         """Those that are not fed back."""
+        raise NotImplementedError
 
-    def first(self, count: int) -> "Schedule":
+    def follow(self, feeds: Values, step: int, outputs: Values) -> None:
+        """Hears what the reference gave in its first run, and may write the inputs of the next step."""
+
+    def first(self, count: int) -> Self:
         """With fewer steps, on the same feeds."""
+        return replace(self, count=count, traced=None, whole=self)
+
+    def keeping_all(self, outputs: Iterable[str]) -> Self:
+        rows = {step: step for step in range(self.count)}
+        return replace(self, kept=dict.fromkeys(outputs, rows))
+
+    @property
+    def has_rows(self) -> bool:
+        return False
+
+    @property
+    def in_full(self) -> Program:
+        return self.whole or self
+
+    def start(self, model: Model, feeds: Values) -> "SteppedRun":
+        return SteppedRun(model, {name: feeds[name] for name in self.states}, feeds=feeds, program=self)
+
+    def mask_at(self, feeds: Values, mask: str, steps: Iterable[int]) -> Array | None:
+        """With a row for each of these steps, if it keeps its shape."""
+        rows = [inputs[mask] for step in steps if mask in (inputs := self.inputs(feeds, step))]
+        return np.stack(rows) if len({row.shape for row in rows}) == 1 else None
+
+    def counted(self, feeds: Values, mask: str | None) -> Array | None:
+        return self.mask_at(feeds, mask, next(iter(self.kept.values()), ())) if mask else None
+
+    def is_traced(self, step: Step) -> bool:
+        return self.traced is None or step.iteration[0] in self.traced
+
+    def calls(self, model: Model, feeds: Values, rule: Rule) -> Iterator[Values]:
+        run = replace(self, kept={}).start(model, feeds)
+        for step in range(self.count):
+            if step:
+                deque(run.call(rule), maxlen=0)
+            yield run.values | self.inputs(feeds, step)
+
+    def as_deployed(self, model: Model, feeds: Values, rule: Rule, declared: Rounding, watch: Watch) -> Values:
+        run = replace(self.start(model, declared(feeds)), carry=declared)
+        for step in run.steps(rule):
+            watch(step)
+        return declared(run.outputs)
 
 
 @dataclass(kw_only=True)
@@ -40,16 +87,13 @@ class SteppedRun(Run):
     0 until the last step has run, and a node's first iteration is its step.
     """
 
-    schedule: Schedule
-    kept: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
-    """For each output, its rows by step."""
-    carry: Callable[[Values], Values] | None = None
+    program: Stepped
+    feeds: Values
+    carry: Rounding | None = None
     """What happens to the state between two calls."""
     step: int = 0
     last: Values = field(default_factory=dict)
     """The outputs of the latest step."""
-    companions: Values = field(default_factory=dict)
-    """Arrays that a watcher puts beside a step's outputs, to be stacked as those are."""
     _rows: dict[tuple[str, bool], Any] = field(default_factory=dict)
     """Linked lists, the latest row first, so that a copy shares them."""
 
@@ -59,31 +103,32 @@ class SteppedRun(Run):
     def call(self, rule: Rule) -> Iterator[Step]:
         """The nodes of one step."""
         graph, step = self.model.graph, self.step
-        values = self.values | self.schedule.inputs(self.feeds, step)
+        values = self.values | self.program.inputs(self.feeds, step)
         self._iterations = 0
         self.companions.clear()
-        for position in range(len(graph.nodes)):
-            yield from self._node(graph, position, values, rule, (step,), (step,))
+        position = 0
+        while position < len(graph.nodes):
+            position = yield from self._next(position, len(graph.nodes), values, rule, (step,))
         self.last = {name: self._read(name, values) for name in graph.outputs}
         fed = self.carry(self.last) if self.carry else self.last
-        self.values = {name: fed[output] for name, output in self.schedule.states.items()}
-        for name in (name for name, rows in self.kept.items() if step in rows):
+        self.values = {name: fed[output] for name, output in self.program.states.items()}
+        for name in (name for name, rows in self.program.kept.items() if step in rows):
             self._keep(name, False, self.last[name])
             if name in self.companions:
                 self._keep(name, True, self.companions[name])
         self.step += 1
-        self.position = len(graph.nodes) if self.step == self.schedule.count else 0
+        self.position = len(graph.nodes) if self.step == self.program.count else 0
 
     def row_of(self, output: Value) -> Array:
         whole = as_tensor(output)
-        return whole if self.schedule.part is ... else np.array(whole[self.schedule.part])
+        return whole if self.program.part is ... else np.array(whole[self.program.part])
 
     def _keep(self, name: str, is_companion: bool, value: Value) -> None:
         key = name, is_companion
-        self._rows[key] = self.kept[name][self.step], self.row_of(value), self._rows.get(key)
+        self._rows[key] = self.program.kept[name][self.step], self.row_of(value), self._rows.get(key)
 
     def steps(self, rule: Rule, stop: int | None = None) -> Iterator[Step]:
-        while self.step < self.schedule.count:
+        while self.step < self.program.count:
             yield from self.call(rule)
 
     def advance(self, rule: Rule, stop: int | None = None) -> Run:
@@ -91,9 +136,13 @@ class SteppedRun(Run):
 
     @property
     def outputs(self) -> Values:
-        return self.stacked(companions=False)
+        return self._stacked(companions=False)
 
-    def stacked(self, companions: bool) -> Values:
+    @property
+    def kept_companions(self) -> Values:
+        return self._stacked(companions=True)
+
+    def _stacked(self, companions: bool) -> Values:
         found = {}
         for name, link in ((name, link) for (name, kind), link in self._rows.items() if kind == companions):
             rows = {}
@@ -102,5 +151,5 @@ class SteppedRun(Run):
             if len({row.shape for row in rows.values()}) > 1:
                 raise InputError(f"{name} changes its shape between steps. Leave it out with --judge.")
             blank = np.zeros_like(rows[place])
-            found[name] = np.stack([rows.get(place, blank) for place in range(len(self.kept[name]))])
+            found[name] = np.stack([rows.get(place, blank) for place in range(len(self.program.kept[name]))])
         return found

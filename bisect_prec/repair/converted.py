@@ -3,67 +3,68 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from onnx import helper
 
 from ..analysis.case import Case
-from ..backends.backend import Facts
-from ..backends.emulated.engine import Emulated
-from ..backends.provider.proving import failure_of
-from ..base.numerics.formats import BFLOAT16, Format, is_float
+from ..backends.backend import Backend, Facts
+from ..backends.provider.deployment import CPU
+from ..backends.provider.host import Hosted, refusal_of_the_checker
+from ..base.child import Raised
+from ..base.numerics.formats import BFLOAT16, Format
 from ..base.phrases import listed
-from ..errors import InputError
-from ..graph.convert import convert
+from ..errors import CannotProbe, InputError, having_to_load
 from ..graph.cut import at_opset
-from ..graph.evaluate import Run
+from ..graph.declared import as_fed
 from ..graph.export import export
+from ..graph.forms import has_floats, lacks
 from ..graph.load import load_model
-from ..graph.model import Model, Node
-from ..graph.runtime.kernels import Kernels
-from ..graph.runtime.precision import AsStored, Mixed, Uniform
+from ..graph.model import Model
+from ..graph.runtime.sessions import reason_of
 from ..graph.schemas import NEWEST
 from ..graph.types import FLOAT_TYPES
 from ..judge.judgement import Outcome
-from ..reference.engine import Reference
 from .rewrite.opset import HIGHEST_OPSET
-from .widen import Widening, as_declared, has_floats, lacks
+from .widen import Widening
 
 
-@dataclass
+@dataclass(frozen=True)
 class Written:
-    path: Path
-    model: Model
-    source: Case
+    """A file, opened again as the main command would open it."""
 
-    @cached_property
-    def _engine(self) -> Emulated:
-        original = self.source.emulation.reference
-        reference = Reference(Kernels(self.model, original.kernels.libraries), original.seed)
-        return Emulated(reference, AsStored(self.model), target=self.source.emulation.target)
+    path: Path
+    backend: Backend
+
+    @classmethod
+    def opened(cls, path: Path, like: Backend) -> "Written":
+        return cls(path, like.for_file(load_model(path, like.model.limits)))
+
+    @property
+    def model(self) -> Model:
+        return self.backend.model
 
     def trial(self, case: Case) -> Outcome:
-        """The file as stored, with real rounding at each node, against the case's reference."""
+        """The file as stored, against the case's reference."""
+        backend = self.backend
+        with having_to_load():
+            return case.as_deployed(backend.model, backend.rule(lambda node: backend.emulation))
 
-        def rule(node: Node) -> Emulated:
-            case.progress("Verifying", node.index, len(self.model.nodes))
-            return self._engine
-
-        return case.attempt(lambda: Run(self.model, as_declared(case.batch.feeds, self.model)).finish(rule))
-
-    def failure(self, checker: bool) -> str | None:
-        """Why it does not load or run. The CPU provider has hardly a kernel for bfloat16, which is only checked."""
-        case, types = self.source, self.model.types
+    def failure(self, case: Case, checker: bool) -> str | None:
+        """Why it does not load, or run this case's first call."""
+        backend = self.backend
         case.progress("Opening it in onnxruntime", 0, None)
-        feeds = {
-            name: x.astype(helper.tensor_dtype_to_np_dtype(types[name])) if is_float(x) else x
-            for name, x in as_declared(case.batch.feeds, self.model).items()
-            if name in self.model.graph.inputs or name in self.model.overridable
-        }
-        libraries = case.backend.deployment.libraries
-        return failure_of(self.path, None if case.format is BFLOAT16 else feeds, libraries, checker)
+        if checker and (reason := refusal_of_the_checker(backend.child, self.path)):
+            return reason
+        if case.format is BFLOAT16 and backend.shipped_to.provider == CPU:  # which has hardly a kernel for it
+            return None
+        try:
+            Hosted(backend.child, backend.shipped_to, lambda: self.path).run(
+                as_fed(next(case.calls()).batch.feeds, self.model)
+            )
+        except (CannotProbe, Raised) as error:
+            return reason_of(error)
+        return None
 
     @property
     def bytes(self) -> int:
@@ -72,14 +73,10 @@ class Written:
 
 @np.errstate(all="ignore")
 def write(widening: Widening, keep: Collection[str], path: Path) -> Written:
-    case, narrow = widening.case, widening.case.emulation
+    case = widening.case
     case.progress("Writing", 0, None)
-    stored = case.oracle.as_stored(case.model, frozenset(keep))
-    precision = Mixed(
-        narrow.precision if stored.types is case.model.types else AsStored(stored), Uniform(narrow.wide), keep
-    )
-    export(convert(stored, precision, True, widening.narrow_io, widening.precautions.saturated)).save(path)
-    return Written(path, load_model(path, case.model.limits), case)
+    export(case.backend.conversion.of(case.model, keep, widening.narrow_io, widening.precautions.saturated)).save(path)
+    return Written.opened(path, case.backend)
 
 
 def raised_for(model: Model, facts: Facts) -> tuple[Model, list[str]]:

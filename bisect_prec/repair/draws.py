@@ -1,4 +1,4 @@
-"""The data that a search for wide nodes sees, and other data to verify its result on.
+"""The data that a search of `fix` sees, and other data to verify its result on.
 
 A search on one input fits that input's rounding luck. So part of the data is held out or, where there is
 too little, copies of it are nudged until every rounding falls anew.
@@ -15,6 +15,7 @@ import numpy as np
 from ..analysis.case import Case
 from ..analysis.locate.undefined import has_unexplained_nan
 from ..base.numerics.formats import Array, is_float
+from ..data.dataset import Batch, Dataset
 from ..errors import InputError
 from ..graph.model import Model, Value, Values
 from ..judge.judgement import Outcome, pooled
@@ -57,16 +58,66 @@ class Unseen(NamedTuple):
     draws: list[Draw]
 
 
-def held_out(given: Draw) -> tuple[Draw, Unseen | None]:
-    """What the search may see, and the rest. A metric of all rows together needs them all."""
-    metrics = (metric for metrics in given.head[0].judge.outputs.values() for metric in metrics)
-    if len(given.head) < PARTS or any(metric.is_pooled for metric in metrics):
-        return given, None
+class Division:
+    """All the given data, what a search has seen, and what is still held out."""
 
-    def part(is_held: bool) -> Iterator[Case]:
-        return (case for count, case in enumerate(given.cases(), 1) if (count % PARTS == 0) == is_held)
+    def __init__(self, given: Draw) -> None:
+        self.given, self.seen = given, [given]
+        self.held_out: Unseen | None = None
+        self._seeds = itertools.count()
 
-    return Draw(partial(part, False)), Unseen("held out", [Draw(partial(part, True))])
+    def hold_out(self, dataset: Dataset, seed: int, case_of: Callable[[Batch], Case] | None = None) -> None:
+        """One of every four batches or, of fewer batches, of every four rows. A fixed one could meet a pattern."""
+        head = self.given.head
+
+        def part(is_held: bool) -> Iterator[Case]:
+            return (case for case, held in zip(self.given.cases(), _held(seed), strict=False) if held == is_held)
+
+        if len(head) >= PARTS:
+            self.seen, self.held_out = [Draw(partial(part, False))], Unseen("held out", [Draw(partial(part, True))])
+            return
+        counts, flags = [free_rows(case.batch, dataset) for case in head], _held(seed)
+        if not all(counts) or sum(counts) < PARTS:
+            return
+        study, sides = replace(head[0].study, judge=head[0].judge), (list[Case](), list[Case]())
+        for case, count in zip(head, counts, strict=True):
+            held = np.fromiter(flags, bool, count)
+            for side, rows in zip(sides, (~held, held), strict=True):
+                if rows.any():
+                    batch = some_rows(case.batch, rows, dataset)
+                    try:
+                        side.append(case_of(batch) if case_of else Case(study, batch, case.progress))
+                        side[-1].target  # noqa: B018
+                    except InputError:  # the first axis is no batch
+                        return
+        self.seen, self.held_out = [Draw(sides[0].__iter__)], Unseen("held out", [Draw(sides[1].__iter__)])
+
+    def nudged(self, copies: int) -> Unseen:
+        """New copies every time."""
+        return nudged(self.given, list(itertools.islice(self._seeds, copies)))
+
+    def see(self, draws: list[Draw]) -> None:
+        """The latest come first, since they are the likeliest to fail."""
+        self.seen, self.held_out = [*(draw for draw in draws if draw not in self.seen), *self.seen], None
+
+
+def _held(seed: int) -> Iterator[bool]:
+    rng = np.random.default_rng(seed)
+    while True:
+        for chosen in rng.integers(PARTS, size=1024).tolist():
+            yield from (place == chosen for place in range(PARTS))
+
+
+def free_rows(batch: Batch, dataset: Dataset) -> int:
+    """The length of a first axis that the model leaves open, or 0."""
+    arrays = {name: x for name, x in batch.feeds.items() if isinstance(x, np.ndarray) and x.ndim}
+    lengths = (len(x) for name, x in arrays.items() if dataset.fixed_rows(name) is None)
+    return max(lengths, default=0) if batch.program.has_rows else 0
+
+
+def some_rows(batch: Batch, chosen: Array, dataset: Dataset) -> Batch:
+    names = [name for name in batch.inputs_with(len(chosen)) if dataset.fixed_rows(name) is None]
+    return replace(batch, feeds=batch.feeds | {name: batch.feeds[name][chosen] for name in names})
 
 
 def nudged(given: Draw, seeds: Iterable[int]) -> Unseen:
@@ -82,6 +133,14 @@ def nudged(given: Draw, seeds: Iterable[int]) -> Unseen:
                 yield other
 
     return Unseen("nudged", [draw for seed in seeds if (draw := Draw(partial(copy, seed))).head])
+
+
+def calls_of(cases: Iterable[Case], most: int) -> Iterator[Case]:
+    """Each batch that runs once, and up to this many calls of one that runs in steps, spread evenly with the last."""
+    for case in cases:
+        count = case.program.in_full.count
+        wanted = set(np.linspace(count - 1, 0, min(most, count)).round().astype(int).tolist())
+        yield from (call for step, call in enumerate(case.calls()) if step in wanted)
 
 
 def _is_defined(case: Case) -> bool:

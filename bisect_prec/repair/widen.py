@@ -4,22 +4,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-
-import numpy as np
+from typing import NamedTuple
 
 from ..analysis.case import AS_SUBJECT, Case, Plan
-from ..analysis.oracles.original.match import SEGMENT
+from ..analysis.locate.outputs import describe_outputs
 from ..backends.emulated.engine import Emulated, Variant
-from ..base.numerics.formats import FLOAT64, Format, is_float
+from ..base.numerics.formats import FLOAT64, Format
 from ..errors import InputError
-from ..graph.convert import handles_containers
-from ..graph.evaluate import Engine
-from ..graph.model import Model, Node, Values
-from ..graph.roles import is_size_input
+from ..graph.forms import float_nodes, formless_nodes, lacks
 from ..graph.runtime.precision import Uniform
-from ..graph.schemas import signature_of
-from ..graph.types import FLOAT_TYPES, TYPE_OF_FORMAT
-from ..judge.judgement import Outcome
+from ..report import OutputResult
 from .beyond.precautions import Precautions
 from .draws import Trial
 
@@ -32,17 +26,16 @@ class Widening:
     unloadable: list[str] = field(default_factory=list)
     """Nodes whose narrow form onnxruntime was seen to refuse."""
 
-    @cached_property
-    def _floats(self) -> list[Node]:
-        model = self.case.model
-        return [n for n in model.nodes if not n.bodies and has_floats(n, model) and n.op not in ("Shape", "Size")]
+    def __post_init__(self) -> None:
+        # Both ends of a state take the narrow type, or a session could not feed it back.
+        self.narrow_io = narrow = dict(self.narrow_io)
+        for ends in self.case.program.states.items():
+            if fmt := next(filter(None, map(narrow.get, ends)), None):
+                narrow.update(dict.fromkeys(ends, fmt))
 
     @cached_property
     def formless(self) -> list[str]:
-        """The nodes that compute sizes, or have no narrow form."""
-        model, fmt = self.case.model, self.case.format
-        nodes = self._floats if fmt.fraction_bits < 23 else []
-        return [node.name for node in nodes if node.is_size or handles_containers(node) or lacks(node, model, fmt)]
+        return [node.name for node in formless_nodes(self.case.model, self.case.format)]
 
     @cached_property
     def never_wide(self) -> list[str]:
@@ -52,7 +45,7 @@ class Widening:
             return []
         wide = Emulated(narrow.reference, Uniform(FLOAT64))
         case.attempt(lambda: case.start().finish(lambda node: narrow if case.oracle.inside(node) else wide))
-        nodes = (node for node in self._floats if not node.is_size)
+        nodes = (node for node in float_nodes(self.case.model) if not node.is_size)
         return [node.name for node in nodes if node.name in wide.without_kernel or lacks(node, case.model, FLOAT64)]
 
     @property
@@ -61,7 +54,7 @@ class Widening:
 
     @cached_property
     def precautions(self) -> Precautions:
-        return Precautions(self.case.model, self.case.format, self.case.batch.feeds)
+        return Precautions(self.case.model, self.case.format, next(self.case.calls()).batch.feeds)
 
     @cached_property
     def broken_on_targets(self) -> dict[str, list[str]]:
@@ -70,7 +63,10 @@ class Widening:
 
     @cached_property
     def candidates(self) -> frozenset[str]:
-        return frozenset(node.name for node in self._floats if not node.is_size) - {*self.formless, *self.never_wide}
+        return frozenset(node.name for node in float_nodes(self.case.model) if not node.is_size) - {
+            *self.formless,
+            *self.never_wide,
+        }
 
     def plan(self, keep: Collection[str]) -> Plan:
         by_name = self.case.model.by_name
@@ -81,35 +77,20 @@ class Widening:
     def trial(self, keep: Collection[str]) -> Trial:
         """Runs any case's data as a converted model would, and judges it by that case's reference."""
         model, rule = self.case.model, self.case.rule(self.plan(keep))
-
-        def engine(node: Node) -> Engine:
-            self.case.progress("Running", node.index, len(model.nodes))
-            return rule(node)
-
-        def judged(case: Case) -> Outcome:
-            start = case.start(as_declared(case.batch.feeds, model, self.narrow_io), model)
-            return case.attempt(lambda: as_declared(start.finish(engine), model, self.narrow_io))
-
-        return judged
+        return lambda case: case.as_deployed(model, rule, self.narrow_io)
 
 
-@np.errstate(all="ignore")
-def as_declared(values: Values, model: Model, narrow: Mapping[str, Format] | None = None) -> Values:
-    """Rounded to the types of the model's interface."""
-    formats = {name: (narrow or {}).get(name, FLOAT_TYPES.get(model.types[name])) for name in values}
-    return {name: fmt.round(x) if is_float(x) and (fmt := formats[name]) else x for name, x in values.items()}
+class WhatIf(NamedTuple):
+    ratio: float
+    """The worst error over its tolerance. Above 1 is a failure."""
+    outputs: tuple[OutputResult, ...]
+    raised: str | None
+    wide: str
+    """The format that the chosen nodes ran in."""
 
 
-def has_floats(node: Node, model: Model) -> bool:
-    return any(model.types[name] in FLOAT_TYPES for name in (*node.inputs, *node.outputs) if name)
-
-
-def lacks(node: Node, model: Model, fmt: Format, opset: int | None = None) -> bool:
-    """Whether the operator's schema has no such type for a float input, or for its first output."""
-    signature = signature_of(node, opset)
-    floats = [slot for slot, name in enumerate(node.inputs) if name and model.types[name] in FLOAT_TYPES]
-    if node.bodies or signature is None:
-        return not node.bodies and node.domain != SEGMENT
-    slots = [signature.input(slot) for slot in floats if not is_size_input(node, slot)]
-    slots += [signature.output(0)] if node.outputs[0] and model.types[node.outputs[0]] in FLOAT_TYPES else []
-    return any(TYPE_OF_FORMAT[fmt] not in slot.types for slot in slots)
+def what_if(case: Case, wide: Collection[str]) -> WhatIf:
+    """The outputs when these nodes run in the next wider format."""
+    outcome = Widening(case).trial(wide)(case)
+    raised = str(outcome.raised) if outcome.raised else None
+    return WhatIf(outcome.ratio, describe_outputs(outcome, case), raised, case.emulation.wide.name)

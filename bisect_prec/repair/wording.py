@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from ..base.phrases import counted, listed, number, percent
 from ..graph.export import bytes_of
 from ..graph.model import Model, Node
 from ..graph.types import FLOAT_TYPES
+from .draws import Division
 from .quantize.layers import OPERATORS
 from .quantize.recipe import FLOAT, Recipe
 from .widen import Widening
@@ -29,22 +32,29 @@ def on_unloadable(nodes: Sequence[Node], reason: str) -> str:
 
 
 def on_never_loading(reason: str, by_checker: bool) -> str:
-    judge = "onnx's full checker" if by_checker else "onnxruntime's CPU provider"
+    judge = "onnx's full checker" if by_checker else "onnxruntime"
     return f"{judge} refuses it even with every node wide, so the narrow format is not the cause: {reason}"
 
 
 def on_rejection(ratio: float, other: float) -> str:
     if ratio > 1:
-        return "The set that passes in emulation fails as a written file. Loosen the tolerance a little."
+        return "What passes in the search fails as a written file. Loosen the tolerance a little."
+    if other == float("inf"):
+        return (
+            "Whatever passes on this data fails on other data, where an output has another shape or is not finite, "
+            "so its pass is luck. Give more data."
+        )
     return (
-        f"Each set that passes on this data leaves no margin on other data ({number(other, 2)}x the tolerance), "
+        f"Whatever passes on this data leaves no margin on other data ({number(other, 2)}x the tolerance), "
         "so its pass is luck. Loosen the tolerance, or give more data."
     )
 
 
-def on_failing_elsewhere(ratio: float) -> str:
-    how = ", where an output has another shape or is not finite" * (ratio == float("inf"))
-    return f"It passes on this data by luck, and fails on other data{how}. Run fix with more data before you ship it."
+def on_little_data(data: Division) -> Iterator[str]:
+    first, *others = data.given.head
+    sizes = [len(x) for x in first.batch.feeds.values() if isinstance(x, np.ndarray) and x.ndim > 1]
+    if not others and first.program.has_rows and max(sizes, default=1) == 1:
+        yield "The data is one sample, so none was held out. Give a few dozen before you ship the model."
 
 
 def on_no_cheap_cure(wide: str, finished: bool) -> str:
@@ -89,10 +99,11 @@ def on_trial(recipe: Recipe) -> str:
 
 
 def on_few_layers(recipe: Recipe, share: float) -> str:
+    where = ", outside If, Loop and Scan" if recipe.scheme == "static" else ""
     return (
         f"{f'Only {percent(share)}' if share else 'None'} of the model's weights can be quantised in this scheme. It "
         f"takes the float32 weights of {', '.join(OPERATORS[recipe.scheme])}"
-        f"{', outside If, Loop and Scan' * (recipe.scheme == 'static')}. Try another scheme, or --precision float16."
+        f"{where}. Try another scheme, or --precision float16."
     )
 
 
@@ -126,7 +137,7 @@ def on_float_failing(ratio: float) -> str:
 def on_no_quantized_model(recipe: Recipe, least_share: float, finished: bool) -> str:
     if not finished:
         return "The search was stopped before any file passed. Raise --budget, or the tolerance."
-    other = "--scheme dynamic or " * (recipe.scheme == "static")
+    other = "--scheme dynamic or " if recipe.scheme == "static" else ""
     return (
         f"No file passes with at least {percent(least_share)} of its layers' weights quantised, and less would gain "
         f"next to nothing. Loosen the tolerance, judge by a metric of the task, or try {other}--precision float16."

@@ -155,6 +155,8 @@ class NodeResult:
     quantization: tuple[Quantization, ...] = ()
     unchecked: str | None = None
     """Why the node has no float64 reference."""
+    provider: str | None = None
+    """In a session, the one that ran it. None for a node that was folded or fused away."""
 
     @property
     def crosses(self) -> bool:
@@ -192,6 +194,8 @@ class Culprit:
     """The row that stretches a scale which all rows of its batch share."""
     can_rewrite: bool = False
     """Whether `fix --rewrite` has a rule for it."""
+    provider_option: str | None = None
+    """KEY=VALUE, if that was seen to cure it."""
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
-"""From a saved report back to a session, if its model and data are still there, unchanged."""
+"""From a saved report back to an analysis, if its model and data are still there, unchanged."""
 
 import os
 from dataclasses import fields, replace
 from pathlib import Path
 
+from ..analysis.analysis import Analysis
+from ..api import open_analysis
 from ..base.files import digest_of
 from ..base.progress import Progress, silent
 from ..errors import InputError
 from ..report import Report, Source
-from ..session import Session
 from ..settings import Settings, flag_of
 
 # A report may come from anyone, so nothing in it can make this program run code or open a connection.
@@ -16,7 +17,7 @@ _RUNS_CODE = ("plugins", "custom_ops", "against", "provider_options")
 _NOT_KEPT = ("scheduler", "max_elements", "max_iterations", "max_depth")
 
 
-def reopen(report: Report, report_path: Path | None = None, progress: Progress = silent) -> Session:
+def reopen(report: Report, report_path: Path | None = None, progress: Progress = silent) -> Analysis:
     """Paths are tried from where the analysis ran, from the report's folder, and from here."""
     setup = report.setup
     if setup.model is None or setup.data is None:
@@ -43,12 +44,12 @@ def reopen(report: Report, report_path: Path | None = None, progress: Progress =
     settings = Settings(**{name: value for name, value in setup.options.items() if name in known})
     settings = replace(settings, reference=settings.reference and str(folder / settings.reference))
     settings = replace(settings, truth=str(folder / str(settings.truth)) if settings.truth else None)
-    session = Session(folder / setup.model, list(map(moved, setup.data)), settings, progress)
-    session.report = report
-    model = session.case.model if report.opened else session.study.backend.model
+    analysis = open_analysis(folder / setup.model, list(map(moved, setup.data)), settings, progress)
+    analysis.report = report
+    model = analysis.case.model if report.opened else analysis.study.backend.model
     if not model.by_name.keys() >= report.by_name.keys():
         raise InputError(f"{setup.model} has other nodes than the report. Run the analysis again.")
-    return session
+    return analysis
 
 
 def _problem(source: Source, folder: Path) -> str | None:

@@ -8,7 +8,8 @@ import onnx
 import pytest
 
 from bisect_prec import analyze, fix, save_repro
-from bisect_prec.session import Session
+from bisect_prec.api import open_analysis
+from bisect_prec.repair.repro.requests import save_nodes
 from bisect_prec.settings import Settings
 from tests.faults import FAULTS, HALF
 from tests.graph.test_control_flow import late_overflow
@@ -120,8 +121,8 @@ def test_a_repro_and_a_selection_hold_the_real_nodes_and_fail(tmp_path):
     saved = save_repro(model, data, tmp_path / "repro", reference=original, **LIMITS)
     assert "down" in saved.nodes
     assert subprocess.run([sys.executable, saved.folder / "repro.py"], capture_output=True).returncode == 1
-    session = Session(model, data, Settings(reference=original, **LIMITS))
-    chosen = session.save_repro(tmp_path / "chosen", ["square", "down", "up"])
+    session = open_analysis(model, data, Settings(reference=original, **LIMITS))
+    chosen = save_nodes(session, tmp_path / "chosen", ["square", "down", "up"])
     assert subprocess.run([sys.executable, chosen.folder / "repro.py"], capture_output=True).returncode == 1
 
 

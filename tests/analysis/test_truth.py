@@ -196,7 +196,7 @@ def test_a_truth_that_cannot_be_used(truth, message):
 def test_what_does_not_go_with_truth(tmp_path):
     with pytest.raises(InputError, match="does not work with --strict"):
         analyze(classifier(), customers(), truth=library(), strict=True)
-    with pytest.raises(InputError, match="Leave out truth"):
+    with pytest.raises(InputError, match="--truth does not work with `fix`"):
         fix(classifier(), customers(), tmp_path / "m.onnx", truth=library())
 
 

@@ -6,8 +6,9 @@ import pytest
 from onnxruntime import quantization
 
 from bisect_prec import InputError, analyze, fix, save_repro
+from bisect_prec.api import open_analysis
 from bisect_prec.reference import run_reference
-from bisect_prec.session import Session
+from bisect_prec.repair.saving.results import tensors_of
 from bisect_prec.settings import Settings
 from tests.faults import FAULTS, HALF
 from tests.models import normal, parse, rms_norm, save
@@ -55,7 +56,7 @@ def test_the_subject_is_bit_for_bit_an_unoptimised_session():
     options = ort.SessionOptions()
     options.graph_optimization_level, options.intra_op_num_threads = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, 1
     (expected,) = ort.InferenceSession(model.SerializeToString(), options).run(None, {"x": x})
-    np.testing.assert_array_equal(Session(model, x, Settings()).tensors("y")[0], expected)
+    np.testing.assert_array_equal(tensors_of(open_analysis(model, x, Settings()), "y")[0], expected)
 
 
 def test_a_fault_that_only_a_fusion_has_is_found_named_and_reproduced(cli, tmp_path):
@@ -68,7 +69,7 @@ def test_a_fault_that_only_a_fusion_has_is_found_named_and_reproduced(cli, tmp_p
     report = analyze(model, feeds, deployed=True, **LIMITS)
     culprit = report.culprit
     assert (culprit.node, culprit.cause, culprit.fused_into) == ("p", "kernel", "com.microsoft.MatMulNBits")
-    assert report.first_crossing is None and all(node.total is None for node in report.nodes)
+    assert report.first_crossing is None and "That run passes, unlike the session" in report.notes[0]
     cured = ort.InferenceSession(model.SerializeToString(), disabled_optimizers={culprit.cured_by_disabling})
     np.testing.assert_allclose(cured.run(None, feeds)[0], -9.3, rtol=1e-5)
     assert analyze(model, feeds, opt_level="none", **LIMITS).verdict == "pass"

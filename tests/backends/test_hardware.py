@@ -2,18 +2,15 @@
 
 import tomllib
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime as ort
 import pytest
 
 from bisect_prec import InputError, analyze
-from bisect_prec.backends.provider import builds, deployed, deployment, rehearsal
+from bisect_prec.backends.provider import builds
 from bisect_prec.backends.provider.deployment import CUDA, TENSORRT, Deployment
 from bisect_prec.base.phrases import quoted_for_cmd
-from bisect_prec.session import Session
-from bisect_prec.settings import Settings
 from tests.backends.targets.nodes import X, single
 from tests.models import normal, parse, rms_norm
 
@@ -53,31 +50,12 @@ def test_two_builds_of_onnxruntime_are_named_with_their_repair(monkeypatch):
 
 def test_tensorrt_falls_back_to_cuda_and_cuda_has_tf32_unless_it_is_turned_off(monkeypatch):
     monkeypatch.setattr(ort, "get_available_providers", lambda: [TENSORRT, CUDA])
-    asked = []
-    session = SimpleNamespace(get_providers=lambda: [TENSORRT])
-    monkeypatch.setattr(deployment, "create_session", lambda *given, **_: asked.extend(given[3]) or session)
-    Deployment(TENSORRT).open(deployment.Path("model.onnx"))
-    assert [name for name, _ in asked] == [TENSORRT, CUDA]
+    assert [name for name, _ in Deployment(TENSORRT).providers()] == [TENSORRT, CUDA]
     assert Deployment(CUDA).uses_tf32 and not Deployment(CUDA, {"use_tf32": "0"}).uses_tf32
 
 
-def test_an_ignored_option_is_reported_and_the_optimisers_come_from_onnxruntime():
-    session = Session(*rms_norm(), Settings(provider_options={"nonesuch": "1"}))
-    assert "nonesuch" in session.report.notes[0]
-    assert set(session.study.backend.optimizers) > set(deployment.OPTIMIZERS)
-
-
-def test_a_native_crash_is_reported_with_the_optimiser_at_fault(monkeypatch, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import os\nos.abort()\n")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert rehearsal.rehearse(Deployment(), tmp_path / "model.onnx", {}).crash
-
-    def crashes_in_one(chosen, *_):
-        return rehearsal.Rehearsal(None if "GemmSumFusion" in chosen.disabled else -11, ())
-
-    monkeypatch.setattr(deployed, "rehearse", crashes_in_one)
-    with pytest.raises(InputError, match=r"crashes .* disabled_optimizers=\['GemmSumFusion'\]"):
-        analyze(*rms_norm(), deployed=True)
+def test_an_ignored_option_is_reported():
+    assert "nonesuch" in analyze(*rms_norm(), provider_options={"nonesuch": "1"}).notes[0]
 
 
 def test_the_recipe_beside_another_build_installs_all_but_onnxruntime():

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 from scipy.stats import spearmanr
 
-from bisect_prec.session import Session
+from bisect_prec.api import open_analysis
 from bisect_prec.settings import Settings
 from tests.benchmarks.measure import product, show
 
@@ -32,7 +32,7 @@ if __name__ == "__main__":
     model, data, precision = sys.argv[1:]
     cost = product(model, data, "--precision", precision, "--rank", code=0)
     show("--rank", cost, "30 s, 1.5 GB", cost.seconds < 30 and cost.megabytes < 1500)
-    session = Session(model, data, Settings(precision=precision, rank=True))
+    session = open_analysis(model, data, Settings(precision=precision, rank=True))
     report, case = session.report, session.case
     show("explained", f"{report.explained:.3f}", "0.8 to 1.2", 0.8 <= report.explained <= 1.2)
     estimates = {each.node: each.effect for each in report.ranking if each.effect and not each.measured}

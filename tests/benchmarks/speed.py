@@ -29,10 +29,10 @@ def trace_over_pass(model, data, in_detail):
     """As a user meets it: the first trace, against the median of five later passes."""
     from bisect_prec.analysis.case import Case
     from bisect_prec.analysis.locate.trace import trace
-    from bisect_prec.session import Session
+    from bisect_prec.api import open_analysis
     from bisect_prec.settings import Settings
 
-    session = Session(model, data, Settings(), in_detail=in_detail == "True")
+    session = open_analysis(model, data, Settings(), in_detail=in_detail == "True")
     first, *others = (Case(session.study, session.case.batch) for _ in range(6))
     print(seconds_of(trace, first), statistics.median(seconds_of(lambda c: c.expected, case) for case in others))
 

@@ -69,7 +69,7 @@ def test_missing_and_swapped_arguments(cli, tmp_path):
         ("--mask nothing", "names no input"),
         ("--mask x", "no output begins with it"),
         ("--batch-size 0", "at least 1"),
-        ("--deployed --precision float16", "Leave one out"),
+        ("--deployed --target webgpu", "Leave one out"),
         ("--opt-level 9", "no optimisation level"),
         ("--precision int8 --calibration best", "no calibration best"),
         ("--calibration entropy", "Add --precision int8"),

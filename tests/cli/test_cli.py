@@ -20,6 +20,7 @@ from bisect_prec import InputError, Report, analyze
 from bisect_prec import report as report_module
 from bisect_prec.cli import console
 from bisect_prec.cli.options import ALL
+from bisect_prec.repair.widen import what_if
 from bisect_prec.report import fix as fix_module
 from bisect_prec.settings import Options, Settings, flags_of
 from bisect_prec.testing import assert_precise
@@ -140,7 +141,7 @@ def test_a_saved_report_finds_its_unchanged_model_and_runs_no_code(cli, tmp_path
     shutil.move("a", "b")
     report = Report.load("b/r.json")
     session = reopen(report, Path("b/r.json"))
-    assert session.what_if(["square"]).ratio > 1 > session.what_if(["square", "mean"]).ratio
+    assert what_if(session.case, ["square"]).ratio > 1 > what_if(session.case, ["square", "mean"]).ratio
     with pytest.raises(InputError, match="--plugin"):
         reopen(replace(report, setup=replace(report.setup, options={"plugins": ["x.py"]})), Path("b/r.json"))
     np.savez("b/model.npz", x=normal(4, 16))

@@ -9,9 +9,8 @@ import onnx
 import pytest
 
 from bisect_prec import InputError, analyze
-from bisect_prec.backends.provider.deployed import Deployed
+from bisect_prec.backends.provider import deployed
 from bisect_prec.errors import CannotProbe
-from bisect_prec.graph.limits import Limits
 from bisect_prec.graph.load import load_model
 from bisect_prec.graph.sizes import expected_elements
 from tests.cli.test_bad_input import command
@@ -167,22 +166,13 @@ def test_300_weights_with_256_files_skip_no_probe(tmp_path):
     assert report["culprit"]["node"] == "high" and all(probe["verdict"] != "skipped" for probe in report["probes"])
 
 
-def test_a_result_that_rests_on_skipped_probes_says_so(cli, tmp_path, monkeypatch):
-    files, run_prefix = save(tmp_path, parse(CANCELS, far=1e9), {"x": normal(64)}), Deployed.run_prefix
+def test_a_result_that_rests_on_prefixes_that_do_not_load_says_so(cli, tmp_path, monkeypatch):
+    files = save(tmp_path, parse(CANCELS, far=1e9), {"x": normal(64)})
 
-    def only_whole(subject, run, stop):
-        if stop < 3:
-            raise CannotProbe("too many open files")
-        return run_prefix(subject, run, stop)
+    def refused(*_):
+        raise CannotProbe("too many open files")
 
-    assert "ncertain" not in cli(*files, "--deployed").words
-    monkeypatch.setattr(Deployed, "run_prefix", only_whole)
+    assert "load alone" not in cli(*files, "--deployed").words
+    monkeypatch.setattr(deployed, "exported", refused)
     done = cli(*files, "--deployed")
-    assert done.code == 1 and "Uncertain" in done.out and "could not be used (too many open files)" in done.words
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_value_beyond_its_declared_type_gives_no_warning():
-    model = parse("g (float16[2] x, int64[1] n) => (float16[N] y) { y = Expand(x, n) }")
-    model = load_model(model, Limits())
-    assert expected_elements(model.nodes[0], [np.array([1e9, 1.0]), np.array([2])], model) == 2
+    assert done.code == 1 and "does not load alone (too many open files)" in done.words

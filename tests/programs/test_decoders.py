@@ -68,7 +68,7 @@ def test_both_branches_of_a_merged_decoder_are_measured():
 
 def test_a_merged_decoder_has_faults_in_both_branches_and_a_repro_of_one_step(cli, tmp_path, monkeypatch):
     # The first two steps alone show only one of the faults.
-    monkeypatch.setattr("bisect_prec.analysis.steps.screening._LONG_STREAM", 0)
+    monkeypatch.setattr("bisect_prec.analysis.steps.survey._LONG_STREAM", 0)
     files = save(tmp_path, merged(decoder(decoder_weights(outlier=300))), DATA)
     done = cli(*files, "--decode", 6, "--precision", "float16", "--repro", tmp_path / "repro")
     assert done.code == 1 and "cached/square (Mul), step 1" in done.words and "first/square (Mul), step 0" in done.words
@@ -160,7 +160,7 @@ def test_prompts_are_read_and_shown_as_text(cli, tmp_path):
         ("", "DATA --decode 2 --prompt a", ["either"]),
         ("", "--decode 2", ["either"]),
         ("", "--prompt a", ["Add --decode"]),
-        ("", "DATA --decode 2 --steps 2", ["Leave out --state and --steps"]),
+        ("", "DATA --decode 2 --steps 2", ["--decode does not work with --steps"]),
         ("", "DATA --decode 40", ["At step 30 of prompt 0", "float64"]),
     ],
 )

@@ -17,7 +17,7 @@ DATA = {"level": LEVEL, "mean": START}
 
 @pytest.fixture(autouse=True)
 def every_stream_is_long(monkeypatch):
-    monkeypatch.setattr("bisect_prec.analysis.steps.screening._LONG_STREAM", 0)
+    monkeypatch.setattr("bisect_prec.analysis.steps.survey._LONG_STREAM", 0)
 
 
 def test_a_state_that_stalls_fails_at_the_step_where_a_plain_loop_does():
@@ -110,7 +110,7 @@ def test_the_repro_holds_the_steps(tmp_path):
         ("--state next=mean --state y=mean", ["from both"]),
         ("--steps 3", ["needs a state", "--state next=mean"]),
         ("--state next=mean --steps 0", ["at least 1"]),
-        ("--state next=mean --deployed", ["--deployed does not work across steps"]),
+        ("--state next=mean --scheduler here", ["--state does not work with --scheduler"]),
         ("--decode 3", ["no input input_ids", "level, mean", "next=mean"]),
     ],
 )

@@ -7,11 +7,11 @@ import onnx
 import onnxruntime
 
 import bisect_prec
+from bisect_prec.api import open_analysis
 from bisect_prec.graph.export import export
 from bisect_prec.graph.model import Model
 from bisect_prec.repair.rewrite import can_rewrite, rewritten
 from bisect_prec.report.fix import Rewrite
-from bisect_prec.session import Session
 from bisect_prec.settings import Settings
 from tests.models import normal, parse
 
@@ -49,7 +49,7 @@ def graph(body, feeds, opset=17, outputs="y", **weights):
 
 
 def rewrite(model, feeds, options=HALF):
-    session = Session(model, feeds, Settings(**options))
+    session = open_analysis(model, feeds, Settings(**options))
     faults = session.investigation.faults
     after, rewrites, declined = rewritten(session.case, faults, session.cases)
     return Result(

@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 
 from bisect_prec import fix
+from bisect_prec.api import open_analysis
 from bisect_prec.base.numerics.formats import FLOAT16, FLOAT32
 from bisect_prec.graph.convert import convert
 from bisect_prec.graph.evaluate import Run
@@ -18,7 +19,6 @@ from bisect_prec.graph.runtime.precision import AsStored, Mixed, Uniform
 from bisect_prec.graph.runtime.rounded import RoundedKernels
 from bisect_prec.repair.beyond.precautions import Precautions
 from bisect_prec.repair.beyond.reach import unreached
-from bisect_prec.session import Session
 from bisect_prec.settings import Settings
 from tests.models import normal, parse, save
 from tests.repair.rewriting import HALF, LOWEST, graph, padded, rewrite, untouched
@@ -148,7 +148,7 @@ def branching(other, **weights):
 def test_a_branch_that_the_data_never_takes_keeps_its_constants(other, keep):
     model, feeds = branching(other, large=1e6)
     assert narrowed(model, feeds, feeds | {"go": np.array(False)}) == keep
-    session = Session(model, feeds, Settings(**HALF))
+    session = open_analysis(model, feeds, Settings(**HALF))
     assert [(each.kind, each.node, each.name) for each in unreached(session.cases())] == [
         ("branch", "y", "else_branch")
     ]

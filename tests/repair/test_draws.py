@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from bisect_prec.api import open_analysis
 from bisect_prec.repair.draws import Draw, nudged
-from bisect_prec.session import Session
 from bisect_prec.settings import Settings
 from tests.models import normal, parse
 
@@ -19,7 +19,7 @@ def test_only_tokens_change_places_and_only_under_their_mask():
     )
     ids = np.array([[9, 3, 7, 1, 12, 5, 18, 2], [4, 11, 6, 15, 8, 0, 0, 0]])
     feeds = {"ids": ids, "mask": np.sign(ids), "positions": np.tile(np.arange(8), (2, 1)), "counts": ids * 3}
-    (draw,) = nudged(Draw(Session(model, feeds, Settings()).cases), [0]).draws
+    (draw,) = nudged(Draw(open_analysis(model, feeds, Settings()).cases), [0]).draws
     moved = draw.head[0].batch.feeds
     assert [name for name in feeds if not np.array_equal(moved[name], feeds[name])] == ["ids"]
     assert np.array_equal(np.sort(moved["ids"]), np.sort(ids)) and np.array_equal(np.sign(moved["ids"]), feeds["mask"])

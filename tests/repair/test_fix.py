@@ -5,11 +5,12 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from bisect_prec.backends.provider.host import refusal_of_the_checker
+from bisect_prec.base.child import Child
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 from bisect_prec import InputError, analyze, fix
-from bisect_prec.backends.provider.proving import failure_of
 from bisect_prec.graph.export import export
 from bisect_prec.graph.load import load_model
 from bisect_prec.reference import run_reference
@@ -209,7 +210,7 @@ def test_an_operator_whose_narrow_kernel_does_not_work_is_found_by_trying(step, 
 def test_a_crash_of_the_child_is_a_reason(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import os\nos._exit(139)\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert "crashes" in failure_of(save(tmp_path, *rms_norm())[0], None, (), checker=True)
+    assert "crashes" in refusal_of_the_checker(Child(), save(tmp_path, *rms_norm())[0])
 
 
 @pytest.mark.parametrize(("narrow_io", "dtype"), [((), np.float32), ("gain", np.float16)])

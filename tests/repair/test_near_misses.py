@@ -7,11 +7,11 @@ import onnx
 import onnxruntime
 import pytest
 
+from bisect_prec.api import open_analysis
 from bisect_prec.repair.rewrite.check import Check
 from bisect_prec.repair.rewrite.choose import _apply_rules
 from bisect_prec.repair.rewrite.faults import Fault
 from bisect_prec.repair.rewrite.rules import RULES
-from bisect_prec.session import Session
 from bisect_prec.settings import Settings
 from tests.models import normal, parse
 from tests.repair.rewriting import HALF, proto_of
@@ -105,7 +105,7 @@ def outputs_of(proto, feeds):
 
 def with_every_rule(model, feeds):
     """As if every node had overflowed and underflowed."""
-    session = Session(onnx.shape_inference.infer_shapes(model), feeds, Settings(**HALF))
+    session = open_analysis(onnx.shape_inference.infer_shapes(model), feeds, Settings(**HALF))
     check = Check(session.case, session.cases)
     faults = [Fault(node.name, cause) for node in session.model.nodes for cause in ("overflow", "underflow")]
     return _apply_rules(check, faults, check.difference)[0]

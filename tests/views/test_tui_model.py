@@ -8,9 +8,9 @@ import onnx
 import onnxruntime as ort
 import pytest
 
+from bisect_prec.api import open_analysis
 from bisect_prec.errors import InputError
 from bisect_prec.report import NodeResult, Report
-from bisect_prec.session import Session
 from bisect_prec.settings import Settings
 from bisect_prec.views.tui.heatmap import HeatMap
 
@@ -24,7 +24,7 @@ NODE = NodeResult("node", "Add", format="float16")
 def session(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, data = drawn.rms_norm_files(tmp_path)
-    return Session(model.name, [data.name], Settings(precision="float16"))
+    return open_analysis(model.name, [data.name], Settings(precision="float16"))
 
 
 @asynchronous
@@ -128,7 +128,7 @@ async def test_work_runs_in_the_background_and_can_be_cancelled(session, tmp_pat
         released.set()
         await user.wait()
         assert "Cancelled." in user.words
-        assert (user.main.trials, user.main.jobs.session) == ([], session)
+        assert (user.main.trials, user.main.jobs.analysis) == ([], session)
         assert sorted(path.name for path in tmp_path.iterdir()) == ["model.npz", "model.onnx"]
         await user.press("c", "2")
         await user.wait()
@@ -165,7 +165,7 @@ async def test_a_saved_report_finds_its_model_or_says_what_is_missing(session, t
 async def test_names_stay_text_in_the_results_of_jobs(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     model, data = drawn.rms_norm_files(tmp_path, name)
-    session = Session(model, [str(data)], Settings(precision="float16"))
+    session = open_analysis(model, [str(data)], Settings(precision="float16"))
     async with opened(session.report, session) as user:
         await user.press("r", "enter")
         await user.wait()

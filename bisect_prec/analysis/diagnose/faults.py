@@ -12,12 +12,11 @@ from ...report import NodeResult, Probe
 from ..case import AS_SUBJECT, Case, Plan
 from ..locate.bisect import Prober
 from ..locate.trace import Trace
-from .causes import diagnose
 from .causes.discontinuity import Flipped
 from .causes.segment import Unopened
 from .cure import Cure
 from .finding import Finding
-from .fusions import diagnose_session
+from .fusions import diagnose_on_backend
 from .inquiry import judged_plainly
 
 # The search may run about this many nodes for each probe of all its rounds, and at least a few rounds.
@@ -123,7 +122,7 @@ class _Search:
             if finding is None:
                 break
             is_new = self._add(case, finding)
-            if "nodes" not in case.backend.can or isinstance(finding.evidence, Unopened):
+            if isinstance(finding.evidence, Unopened):
                 return None
             if is_new and not self._go_on(finding):
                 return None
@@ -142,10 +141,8 @@ class _Search:
             node, here, earlier = case.model.nodes[place], prober.outcome(place), prober.outcome(before)
             assert here and earlier
             finding = None
-            if node not in seen and "optimizers" in case.backend.can:
-                finding = diagnose_session(prober, node)
-            elif node not in seen and here.size >= thresholds.MORE_THAN_NOISE * earlier.size:
-                finding = diagnose(prober, node)
+            if node not in seen and here.size >= thresholds.MORE_THAN_NOISE * earlier.size:
+                finding = diagnose_on_backend(prober, node)
             if finding and (flip := self._only_at_a_cut(finding)):
                 prober.skip(node, flip, f"{flip.name} would flip at this cut, and does not in the whole run")
                 continue

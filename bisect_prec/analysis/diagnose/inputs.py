@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...base.numerics.formats import is_float
-from ...graph.types import FLOAT_TYPES
+from ...graph.declared import as_declared
 from ..case import IN_FLOAT64, Case
 
 # With more, they are tried only all together.
@@ -13,8 +13,7 @@ _MOST_TRIED = 32
 @np.errstate(all="ignore")
 def lossy_inputs(case: Case) -> tuple[str, ...]:
     feeds = case.batch.feeds
-    formats = {name: FLOAT_TYPES.get(case.model.types[name]) for name, x in feeds.items() if is_float(x)}
-    rounded = {name: fmt.round(feeds[name]) for name, fmt in formats.items() if fmt}
+    rounded = as_declared({name: x for name, x in feeds.items() if is_float(x)}, case.model)
     changed = [name for name, x in rounded.items() if not np.array_equal(x, feeds[name], equal_nan=True)]
 
     def fail(*names: str) -> bool:

@@ -29,7 +29,7 @@ class Backward:
     """Runs forward when it is made. Only what depends on the `sources` gets a cotangent."""
 
     def __init__(self, case: Case, start: Run, rule: Rule, sources: Collection[Node]) -> None:
-        fed_back = start.schedule.states if isinstance(start, SteppedRun) else ()
+        fed_back = start.program.states if isinstance(start, SteppedRun) else ()
         self._case, self._rule, self._active = case, rule, _downstream(case.model.graph, sources, fed_back)
         self._checkpoints, self._run, self._steps = [start.copy()], start.copy(), list[Step]()
         self._results: dict[int, Values] = {}
@@ -104,9 +104,9 @@ class Backward:
         run, results = self._run, self._results.pop(call)
         assert isinstance(run, SteppedRun)
         for direction, cotangents in enumerate(stacked):
-            for name in (name for name in cotangents if call in run.kept[name]):
+            for name in (name for name in cotangents if call in run.program.kept[name]):
                 whole = np.zeros(np.shape(results[name]), self.dtype)
-                whole[run.schedule.part] = cotangents[name][run.kept[name][call]]
+                whole[run.program.part] = cotangents[name][run.program.kept[name][call]]
                 self.seed(direction, results[name], whole)
 
     def _go_back_from(self, start: Run) -> None:

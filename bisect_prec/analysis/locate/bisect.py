@@ -3,11 +3,12 @@
 import bisect
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 
 from ...base.search.boundary import find_boundary, find_first
 from ...errors import CannotProbe
 from ...graph.evaluate import Run
-from ...graph.model import Node
+from ...graph.model import Node, Values
 from ...judge.judgement import Outcome
 from ...report import Probe
 from ..case import AS_SUBJECT, Case, Plan
@@ -25,21 +26,32 @@ class Prober:
 
     def outcome(self, place: int) -> Outcome | None:
         """None if the probe was skipped."""
-        while "nodes" not in self.case.backend.can and place >= 0 and self._nodes[place].parent:
-            place -= 1  # a session cannot be cut inside a subgraph, so that counts as one node
         if place < 0:
             return Outcome({})
         if place not in self._outcomes:
             self.case.progress("Bisecting", len(self._outcomes), None)
-            rule = self.case.rule(self.plan.up_to(self._nodes[place].index))
             try:
-                self._outcomes[place] = replace(
-                    self.case.attempt(lambda: self.run_to(place).finish(rule)), outputs=None
-                )
+                self._outcomes[place] = replace(self.case.attempt(lambda: self._probe(place)), outputs=None)
             except CannotProbe as reason:
                 self._outcomes[place] = str(reason)
         known = self._outcomes[place]
         return None if isinstance(known, str) else known
+
+    def _probe(self, place: int) -> Values:
+        # A session that began at an earlier cut would be optimised differently.
+        start = self.run_to(place) if self.case.by_nodes is self.case else self.case.start()
+        return start.finish(self.case.rule(self.plan.up_to(self._nodes[place].index)))
+
+    @cached_property
+    def _by_nodes(self) -> "Prober":
+        prober = Prober(self.case.by_nodes, self.whole, self.plan)
+        prober._outcomes.clear()
+        return prober
+
+    @property
+    def by_nodes(self) -> "Prober":
+        """The same probes on single kernels, which can be looked into."""
+        return self if self.case.by_nodes is self.case else self._by_nodes
 
     def place_of(self, node: Node) -> int:
         return self._nodes.index(node)
@@ -55,10 +67,7 @@ class Prober:
         base = max((run for run in self._checkpoints if run.position <= stop), key=lambda run: run.position)
         if base.position == stop:
             return base.copy()
-        if self.plan.variants:
-            reached = base.copy().advance(self.case.rule(self.plan), stop)
-        else:
-            reached = self.case.backend.run_prefix(base, stop)
+        reached = base.copy().advance(self.case.rule(self.plan), stop)
         self._checkpoints = [self._checkpoints[0], base, reached]
         return reached.copy()
 

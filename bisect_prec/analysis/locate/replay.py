@@ -54,6 +54,7 @@ class Measured(NamedTuple):
 
 class Replay:
     def __init__(self, case: Case) -> None:
+        assert case.backend.implementation
         self.case, self.other = case, case.backend.implementation
         self._shown, self._names = self.other.shown(case.batch, case.judged), set(self.other.tensors_of(case.model))
         has_inner = not self._names <= set(case.emulation.model.graph.outputs)

@@ -15,7 +15,7 @@ from ...base.numerics.error import as_tensor
 from ...base.numerics.formats import Array
 from ...base.progress import Progress
 from ...data.dataset import Batch, Dataset
-from ...errors import InputError, NodeError
+from ...errors import InputError, NodeError, having_to_load
 from ...graph.model import Values
 from ...judge.judge import Expected
 from ...judge.judgement import Outcome, pooled
@@ -86,14 +86,15 @@ def run_batch(study: Study, batch: Batch) -> BatchResult:
     except InputError as error:
         raise InputError(f"{batch.label}: {error}") from error
     try:
-        outputs: Values | NodeError = without_maps(case.backend.outputs(case.start(), batch, case.judged))
+        with having_to_load():
+            outputs: Values | NodeError = without_maps(case.backend.outputs(case.start(), batch, case.judged))
     except NodeError as error:
         outputs = error
     return BatchResult(target, outputs, dict(case.emulation.reference.unchecked))
 
 
 def run_here(study: Study, batches: Iterable[Batch]) -> Results:
-    if "tensors" in study.backend.can:  # a recording is read in turn, and a function may not be thread-safe
+    if study.backend.implementation:  # a recording is read in turn, and a function may not be thread-safe
         yield from ((batch, run_batch(study, batch)) for batch in batches)
         return
     workers = min(os.cpu_count() or 1, 4)
@@ -164,14 +165,14 @@ def screen(
         rows = rows and (batch.real_rows or rows)
         ratios.append(None if rows is None else outcome.row_ratios(rows))
         # A recording knows the batches that it has served by their identity.
-        placed = batch if "tensors" in study.backend.can else replace(batch, first_row=starts[-1])
+        placed = batch if study.backend.implementation else replace(batch, first_row=starts[-1])
         _remember(screening, Placed(placed, starts[-1], outcome.ratio), case)
         starts.append(starts[-1] + (1 if rows is None else rows))
     screening.outcome = whole = pooled(outcomes)
     if len(by_batch := [part for part in ratios if part is not None]) == len(ratios):
         # A batch that raised has no judgement, so the joined outcome lacks its rows.
         screening.row_ratios = np.concatenate(by_batch) if whole.raised else whole.row_ratios(starts[-1])
-    if strict and not whole.fails and "nodes" in study.backend.can:
+    if strict and not whole.fails and not study.backend.implementation:
         # A crossing that heals leaves no sign at the outputs, so every batch must be traced.
         crossing = (
             p for p in map(Placed, all_batches(), starts) if trace(Case(study, p.batch, progress)).first_crossing

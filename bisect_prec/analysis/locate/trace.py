@@ -11,7 +11,6 @@ from ...errors import NodeError
 from ...graph.evaluate import Run, Step, in_step
 from ...graph.model import Node
 from ...judge.judgement import Outcome
-from ...programs.courses import Course
 from ...report import Crossing, NodeResult
 from ..case import Case
 from .measure import Meter, describe_crossing, outline
@@ -24,15 +23,22 @@ class Trace:
     first_crossing: Crossing | None = None
     suspect: Node | None = None
     """A guess at the culprit, to try first."""
+    by_nodes: Outcome | None = None
+    """Of the run that the nodes' figures are from, if that is another one."""
 
 
 def trace(case: Case) -> Trace:
+    """The nodes' figures are from single kernels, and the outcome is the backend's own."""
+    if case.by_nodes is case:
+        return _by_nodes(case)
+    outcome, traced = case.whole(), _by_nodes(case.by_nodes)
+    return replace(traced, outcome=outcome, by_nodes=traced.outcome)
+
+
+def _by_nodes(case: Case) -> Trace:
     model, meter = case.model, Meter(case)
-    if "nodes" not in case.backend.can:
-        return Trace([outline(node, model) for node in model.nodes], case.whole())
     results: dict[Node, NodeResult] = {}
     crossing: Crossing | None = None
-    traced = case.batch.traced if isinstance(case.batch, Course) else None
     subject, raised = case.start(), list[NodeError]()
 
     def record(node: Node, result: NodeResult, detail: str | None = None) -> None:
@@ -48,7 +54,7 @@ def trace(case: Case) -> Trace:
             and not (node in results and results[node].ratio == np.inf)
         ):
             record(node, replace(outline(node, model), total=np.inf, ratio=np.inf), f"raises: {raised[0].reason}")
-        if exact and rounded and (traced is None or exact.iteration[0] in traced or exact.path != rounded.path):
+        if exact and rounded and (case.program.is_traced(exact) or exact.path != rounded.path):
             case.progress("Tracing", exact.node.index, len(model.nodes))
             result = meter.measure(exact, rounded)
             if exact.path != rounded.path:

@@ -10,17 +10,17 @@ import numpy as np
 
 from ...base.numerics.error import are_real, distances, finite_magnitudes, relative_norm
 from ...base.numerics.formats import Array, is_float, widen
-from ...base.phrases import shape_text
 from ...base.progress import Progress
-from ...errors import InputError, NodeError, blaming_the_data
+from ...data.dataset import Batch
+from ...errors import InputError, NodeError, blaming_the_data, having_to_load
 from ...graph.evaluate import Engine
 from ...graph.model import Value, Values
 from ...judge.judge import Expected
 from ...judge.judgement import Outcome, pooled
 from ...judge.scales import Scales, tail_of
-from ...programs.cache import TOKENS
-from ...programs.courses import Generation, Stepped
+from ...programs.decoding import Decoding
 from ...programs.engines import Widened
+from ...programs.stepped import Stepped
 from ...report import StepResult
 from ..case import Study
 from .tokens import with_tokens
@@ -37,11 +37,12 @@ class _Pair(NamedTuple):
     floors: Values
     terms: dict[str, float]
     got: Values | NodeError
+    mask: Array | None
 
     @property
     def shapes(self) -> tuple[object, ...]:
         got = {} if isinstance(self.got, NodeError) else self.got
-        return tuple(x.shape for x in (*self.reference.values(), *got.values()))
+        return tuple(x.shape for x in (*self.reference.values(), *got.values(), self.mask) if x is not None)
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Walk:
     """Its judge has the scale of the steps."""
     outcome: Outcome = field(default_factory=lambda: Outcome({}))
     steps: list[StepResult] = field(default_factory=list)
-    courses: list[Stepped] = field(default_factory=list)
+    courses: list[Batch] = field(default_factory=list)
     """With the tokens that the reference chose."""
     outcomes: list[Outcome] = field(default_factory=list)
     """Of each course."""
@@ -62,7 +63,7 @@ class Walk:
     """Of each state's elements that the reference moved in a stream's last step, the part that stood still."""
 
 
-def walk(study: Study, courses: Iterable[Stepped], progress: Progress) -> Walk:
+def walk(study: Study, courses: Iterable[Batch], progress: Progress) -> Walk:
     found = Walk(study, courses=list(courses))
     emulation = study.backend.emulation
     # An original's weights take the place of the model's own, so those are not worth widening.
@@ -96,12 +97,19 @@ def walk(study: Study, courses: Iterable[Stepped], progress: Progress) -> Walk:
     return found
 
 
-def _pairs(found: Walk, course: Stepped, sample: int, reference: Engine, progress: Progress) -> Iterator[_Pair]:
-    subject, names, schedule = found.study.backend, list(found.study.judge.outputs), course.schedule
-    model, tail, is_running = subject.model, tail_of(subject.model), True
-    exact, rounded = course.start(model, course.feeds), course.start(model, course.feeds)
-    for step in range(schedule.count):
-        progress("Running the steps", sample * schedule.count + step, len(found.courses) * schedule.count)
+def _pairs(found: Walk, course: Batch, sample: int, reference: Engine, progress: Progress) -> Iterator[_Pair]:
+    backend, names, program, mask = (
+        found.study.backend,
+        list(found.study.judge.outputs),
+        course.program,
+        found.study.mask,
+    )
+    assert isinstance(program, Stepped)
+    model, tail, is_running = backend.model, tail_of(backend.model), True
+    exact, rounded = program.start(model, course.feeds), program.start(model, course.feeds)
+    rule = backend.rule(lambda node: backend.emulation)
+    for step in range(program.count):
+        progress("Running the steps", sample * program.count + step, len(found.courses) * program.count)
         scales, result, before = Scales(), StepResult(step, sample), (exact.values, rounded.values)
         try:
             with blaming_the_data():
@@ -109,24 +117,26 @@ def _pairs(found: Walk, course: Stepped, sample: int, reference: Engine, progres
                     scales.see(each, model, reference, tail)
         except InputError as error:
             raise InputError(f"At step {step:,} of {course.label}: {error}") from error
-        if isinstance(schedule, Generation):
-            _choose(schedule, course.feeds, step, exact.last[names[0]])
+        program.follow(course.feeds, step, exact.last)
         if not is_running:
             continue
         wanted = {name: widen(exact.row_of(exact.last[name])) for name in names}
         floors = {name: exact.row_of(scales.floors[name]) for name in names if name in scales.floors}
         try:
-            deque(rounded.call(lambda node: subject.emulation), maxlen=0)
+            with having_to_load():
+                deque(rounded.call(rule), maxlen=0)
             got: Values | NodeError = {name: rounded.row_of(rounded.last[name]) for name in names}
         except NodeError as error:
             got, is_running = error, False
-        if isinstance(schedule, Generation):
+        if isinstance(program, Decoding):
             logits = None if isinstance(got, NodeError) else got[names[0]]
-            result = with_tokens(result, logits, wanted[names[0]], subject.facts.usual_format)
-        elif step and step + 1 == schedule.count and is_running:
+            result = with_tokens(result, logits, wanted[names[0]], backend.facts.usual_format)
+        elif step and step + 1 == program.count and is_running:
             sides = before[0], exact.values, before[1], rounded.values
-            found.stalled = {name: _stalled(*(side[name] for side in sides)) for name in schedule.states}
-        yield _Pair(result, wanted, floors, scales.terms, got)
+            found.stalled = {name: _stalled(*(side[name] for side in sides)) for name in program.states}
+        yield _Pair(
+            result, wanted, floors, scales.terms, got, program.mask_at(course.feeds, mask, [step]) if mask else None
+        )
     found.last_rows.append({name: exact.row_of(exact.last[name]) for name in names})
 
 
@@ -136,17 +146,6 @@ def _stalled(old: Value, new: Value, subject_old: Value, subject_new: Value) -> 
     moves = np.isfinite(new) & (new != old)
     stays = moves & np.isfinite(subject_new) & (subject_new == subject_old)
     return float(stays.sum() / max(moves.sum(), 1))
-
-
-def _choose(schedule: Generation, feeds: Values, step: int, logits: Array) -> None:
-    """The reference's best token becomes both sides' next input."""
-    if np.ndim(logits) != 3 or logits.shape[2] < 2:
-        raise InputError(
-            f"--decode needs logits as [batch, tokens, vocabulary], and {schedule.decoder.logits} is "
-            f"{shape_text(np.shape(logits))}. Export the model with its language head."
-        )
-    if step + 1 < schedule.count:
-        feeds[TOKENS][0, schedule.prompt_length(feeds) + step] = logits[0, -1].argmax()
 
 
 def _chunks(pairs: Iterator[_Pair]) -> Iterator[list[_Pair]]:
@@ -163,7 +162,8 @@ def _expected(chunk: list[_Pair]) -> Expected:
     for name in {name for pair in chunk for name in pair.floors}:
         blank = np.zeros(values[name].shape[1:])
         scales.floors[name] = np.stack([pair.floors.get(name, blank) for pair in chunk])
-    return Expected(values, scales)
+    masks = [pair.mask for pair in chunk if pair.mask is not None]
+    return Expected(values, scales, np.concatenate(masks) if masks else None)
 
 
 def _measured(chunk: list[_Pair], outcome: Outcome, expected: Expected) -> Iterator[StepResult]:
@@ -171,18 +171,20 @@ def _measured(chunk: list[_Pair], outcome: Outcome, expected: Expected) -> Itera
     if outcome.outputs is None:
         yield replace(chunk[0].result, l2=np.inf, ratio=np.inf)
         return
-    errors = {name: _row_errors(widen(got), expected.values[name]) for name, got in outcome.outputs.items()}
+    errors = {name: _row_errors(widen(got), expected, name) for name, got in outcome.outputs.items()}
     for row, pair in enumerate(chunk):
         l2, name = max((column[row], name) for name, column in errors.items())
         yield replace(pair.result, l2=l2, output=name)
 
 
 @np.errstate(all="ignore")
-def _row_errors(got: Array, reference: Array) -> list[float]:
+def _row_errors(got: Array, expected: Expected, name: str) -> list[float]:
+    reference = expected.values[name]
     if got.shape != reference.shape:
         return [np.inf] * len(reference)
     if are_real(got, reference):
         sides = distances(got, reference) ** 2, finite_magnitudes(reference) ** 2
     else:
         sides = np.asarray(got != reference), np.ones(got.shape)
-    return [float(relative_norm(noise.sum(), signal.sum())) for noise, signal in zip(*sides, strict=True)]
+    rows = zip(*sides, expected.counted(reference.shape), strict=True)
+    return [float(relative_norm(noise[live].sum(), signal[live].sum())) for noise, signal, live in rows]

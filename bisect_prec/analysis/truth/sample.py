@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ...base.numerics.error import as_tensor
-from ...base.numerics.formats import FLOAT64, Array, Format, is_float
+from ...base.numerics.formats import Array
 from ...base.search.budget import Budget
 from ...data.dataset import Batch, Dataset
 from ...errors import NodeError
+from ...graph.declared import rounding_formats
 from ...graph.model import Model, Values, declared_shape
-from ...graph.types import FORMAT_OF_TYPE
 from ..case import IN_FLOAT64, Case
 from ..locate.screen import Batches
 from .screening import Compared
@@ -59,7 +59,7 @@ class Sample:
 
     def columns(self) -> Iterator[tuple[str, int | None]]:
         """Of the inputs that are rounded. None stands for all of an input."""
-        for name in rounded_inputs(self._pieces[0].case.batch.feeds, self.model):
+        for name in rounding_formats(self._pieces[0].case.batch.feeds, self.model):
             shapes = {piece.case.batch.feeds[name].shape[1:] for piece in self._pieces}
             shape = shapes.pop()
             is_table = not shapes and len(shape) == 1 and 1 < shape[0] <= _MOST_COLUMNS
@@ -90,7 +90,7 @@ class Sample:
         return np.concatenate(parts)
 
     def _widen_ranges(self, feeds: Values) -> None:
-        for name in rounded_inputs(feeds, self.model):
+        for name in rounding_formats(feeds, self.model):
             values, is_finite = feeds[name], np.isfinite(feeds[name])
             axis = 0 if values.ndim == 2 and values.shape[1] <= _MOST_COLUMNS else None
             low = np.min(values, axis, where=is_finite, initial=np.inf)
@@ -99,18 +99,6 @@ class Sample:
             if np.shape(was_low) != np.shape(low):
                 low, high, was_low, was_high = np.min(low), np.max(high), was_low.min(), was_high.max()
             self.ranges[name] = np.asarray(np.minimum(low, was_low)), np.asarray(np.maximum(high, was_high))
-
-
-def rounded_inputs(feeds: Values, model: Model) -> dict[str, Format]:
-    """The float inputs that are narrower than double, with their formats."""
-    formats = {name: FORMAT_OF_TYPE.get(model.types.get(name, 0), FLOAT64) for name, x in feeds.items() if is_float(x)}
-    return {name: fmt for name, fmt in formats.items() if fmt is not FLOAT64}
-
-
-@np.errstate(over="ignore")
-def as_received(feeds: Values, model: Model) -> Values:
-    """Each input rounded to its own type, as whoever calls the model must."""
-    return feeds | {name: fmt.round(feeds[name]) for name, fmt in rounded_inputs(feeds, model).items()}
 
 
 def _chosen(compared: Compared, first: Batch, can_join: bool) -> Array:

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from ...base.phrases import counted, listed, percent
-from ...graph.model import Node
+from ...base.phrases import counted, listed, percent, relative
+from ...graph.model import Model, Node
 from ...judge.judgement import Outcome
-from ...programs.courses import Course
 from ...report import Probe
 from ..case import Case
 from ..diagnose.faults import Faults
 from ..locate.screen import Placed, Screening
 from ..locate.shares import Shares
+from ..locate.trace import Trace
+
+PARTLY_STRICT = "--strict saw the inner tensors of that batch alone. Give one batch at a time."
 
 
 def on_batches(screening: Screening, shown: Placed, rows: int | None) -> Iterator[str]:
@@ -32,7 +34,7 @@ def on_batches(screening: Screening, shown: Placed, rows: int | None) -> Iterato
 def on_left_out(outcome: Outcome, case: Case, has_truth: bool = False) -> Iterator[str]:
     """All that the verdict does not cover."""
     ignored = [name for name in case.model.graph.outputs if name not in case.judge.outputs]
-    if ignored and not isinstance(case.batch, Course):
+    if ignored and not case.program.states:
         yield f"Not judged: {listed(ignored)}."
     totals = {name: math.prod(j.shapes[1]) for name, j in outcome.judgements.items()}
     counts = {name: j.counted for name, j in outcome.judgements.items()}
@@ -45,6 +47,23 @@ def on_left_out(outcome: Outcome, case: Case, has_truth: bool = False) -> Iterat
             yield f"{share} of {name} is missing or infinite in the truth, and only the same value passes there."
         elif 0 < judgement.compared < counts[name]:
             yield f"{share} of {name} is NaN or infinite in float64 too, so its digits were not compared."
+
+
+def on_single_kernels(traced: Trace) -> Iterator[str]:
+    alone, whole = traced.by_nodes, traced.outcome
+    if alone and alone.fails != whole.fails:
+        verb = "fails" if alone.fails else "passes"
+        yield f"The nodes' figures are from the same kernels run one by one. That run {verb}, unlike the session."
+
+
+def on_one_pass(once: Outcome, stepped: Outcome, model: Model) -> str:
+    text = (
+        f"With the cache, the logits are off by {relative(stepped.l2)}. The same tokens in one pass are off by "
+        f"{relative(once.l2)}, so a test of one says little of the other."
+    )
+    if any(node.op.startswith("DynamicQuantize") for node in model.nodes):
+        text += " The tokens of one call share a dynamic scale, which the largest of them sets."
+    return text
 
 
 def on_probes(probes: Sequence[Probe]) -> Iterator[str]:
@@ -75,16 +94,20 @@ def on_shares(shares: Shares, thorough: bool) -> Iterator[str]:
     is_partial = len(shares.measured) < shares.rounding
     if shares.is_linear:
         explained = f"Derivatives explain {percent(shares.explained)} of the noise. " if shares.explained else ""
-        rest = " The others' effects are estimates, good to about 25%." * is_partial
-        yield from [f"{explained}The ranking measured {runs} in runs of their own.{rest}"] * thorough
+        rest = " The others' effects are estimates, good to about 25%." if is_partial else ""
+        if thorough:
+            yield f"{explained}The ranking measured {runs} in runs of their own.{rest}"
         return
     why = "The error is not linear"
     if shares.lacking:
         why = f"There is no derivative of {listed(shares.lacking)}"
     elif shares.explained:
         why = f"Derivatives explain {percent(shares.explained)} of the error"
-    rest = " The others' shares are unknown, and one may be larger." + " --rank measures more." * (not thorough)
-    yield f"{why}, so the shares come from runs of {runs}.{rest * is_partial}"
+    text = f"{why}, so the shares come from runs of {runs}."
+    if is_partial:
+        text += " The others' shares are unknown, and one may be larger."
+        text += "" if thorough else " --rank measures more."
+    yield text
 
 
 def on_own_run(theirs: set[int] | None, ours: set[int], own_fails: bool, is_alike: bool) -> str:

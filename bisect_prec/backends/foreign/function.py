@@ -1,5 +1,6 @@
 """A Python function as the subject."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -12,9 +13,10 @@ from ...base.numerics.formats import Array
 from ...base.phrases import counted, listed
 from ...data.dataset import Batch
 from ...errors import InputError
+from ...graph.declared import as_fed
 from ...graph.model import Model, Values
 from ...reference.loading import import_user_code
-from .implementation import Implementation, Shape, Shown, as_declared
+from .implementation import Implementation, Shape, Shown
 
 
 class Function(Implementation):
@@ -51,7 +53,7 @@ class Function(Implementation):
         return self._last[1]
 
     def _call(self, feeds: Values) -> dict[str, Array]:
-        feeds = as_declared(feeds, self._model)
+        feeds = copy.deepcopy(as_fed(feeds, self._model))  # it may write to them
         by_name = feeds.keys() <= set(self._parameters)
         as_dict = self._parameters[:1] == ["feeds"] or (len(self._parameters) == 1 < len(feeds))
         try:

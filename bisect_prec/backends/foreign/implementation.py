@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import onnx
 
 from ...base.numerics.error import as_tensor
 from ...base.numerics.formats import Array, is_float
@@ -69,16 +68,6 @@ class Implementation:
 
 def _squeezed(shape: Shape) -> Shape:
     return tuple(length for length in shape if length != 1)
-
-
-def as_declared(feeds: Values, model: Model) -> Values:
-    """Copies of the inputs, in the model's own float types."""
-
-    def convert(name: str, value: Array) -> Array:
-        with np.errstate(over="ignore"):
-            return np.array(value, onnx.helper.tensor_dtype_to_np_dtype(model.types[name]) if is_float(value) else None)
-
-    return {name: convert(name, x) if isinstance(x, np.ndarray) else x for name, x in feeds.items()}
 
 
 def read_like(shown: Shown, name: str, reference: Value) -> Array:

@@ -3,22 +3,19 @@
 A library does not declare T or its lengths, so they are measured before its numbers are trusted.
 """
 
-import multiprocessing
 import signal
-import subprocess
-import sys
-import weakref
 from pathlib import Path
 
 import numpy as np
 
+from ...base.child import Child, Crashed, Raised
 from ...base.numerics.formats import Array
 from ...base.phrases import counted, listed
 from ...data.dataset import Batch
 from ...errors import InputError
 from ...graph.model import Model, Values, declared_shape
 from ...graph.types import FLOAT_TYPES
-from . import library_worker
+from . import served
 from .implementation import Implementation, Shape, Shown
 
 C_TYPES: dict[str, np.dtype] = {"float": np.dtype(np.float32), "double": np.dtype(np.float64)}
@@ -31,46 +28,32 @@ _NAN_BYTE = 0xFF
 
 class _Process:
     def __init__(self, path: Path, symbol: str, patience: float) -> None:
-        self._label, self._patience = f"{path}:{symbol}", patience
-        self._connection, theirs = multiprocessing.Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", library_worker.__file__, str(theirs.fileno()), path.resolve(), symbol],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-            )
-
-    def wait_until_loaded(self) -> None:
-        if refusal := self._exchange([], "while loading").decode():
-            raise InputError(f'Cannot load {self._label}: {refusal}. Build it with -shared -fPIC and extern "C".')
+        self._label, self._function, self._patience = f"{path}:{symbol}", (str(path.resolve()), symbol), patience
+        self.child = Child()
+        self.child.call(served.is_ready)  # its start does not count against the library's time
+        self.call(np.empty((0, 0), np.uint8), 0, 0, "while loading")
 
     def call(self, inputs: Array, output_bytes: int, fill: int, when: str) -> Array:
         """Both have a row of bytes for each call."""
-        request = library_worker.REQUEST.pack(*inputs.shape, output_bytes, fill)
-        reply = self._exchange([request, inputs.tobytes()], when)
-        return np.frombuffer(reply, np.uint8).reshape(len(inputs), output_bytes)
-
-    def _exchange(self, messages: list[bytes], when: str) -> bytes:
+        arguments = *self._function, inputs.tobytes(), len(inputs), output_bytes, fill
         try:
-            for message in messages:
-                self._connection.send_bytes(message)
-            if self._connection.poll(self._patience):
-                return self._connection.recv_bytes()
-        except (EOFError, OSError) as error:
-            code = self._process.wait()
+            reply = self.child.call(served.call_rows, *arguments, seconds=self._patience)
+        except TimeoutError:
+            raise InputError(
+                f"{self._label} gave no answer in {self._patience:g} s {when}. If it is slow, raise --budget."
+            ) from None
+        except Crashed as crash:
+            code = crash.status
             how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
             raise InputError(
                 f"{self._label} {how} {when}. Check that it takes an output pointer, then an input pointer, "
                 "for one row of this model."
+            ) from crash
+        except Raised as error:
+            raise InputError(
+                f'Cannot load {self._label}: {error}. Build it with -shared -fPIC and extern "C".'
             ) from error
-        raise InputError(f"{self._label} gave no answer in {self._patience:g} s {when}. If it is slow, raise --budget.")
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._connection.close()
+        return np.frombuffer(reply, np.uint8).reshape(len(inputs), output_bytes)
 
 
 class Library(Implementation):
@@ -107,8 +90,6 @@ class Library(Implementation):
         table = self._table(batch.feeds)
         if self._process is None:
             self._process = _Process(self._path, self._symbol, self._patience)
-            self._close = weakref.finalize(self, self._process.close)
-            self._process.wait_until_loaded()
             self._input_width = table.shape[1]
             self._c_type = self._measure(self._process, table[:_TRIAL_ROWS])
             self.notes[f"The library was called one row at a time, with {self._c_type} elements."] = None
@@ -168,7 +149,8 @@ class Library(Implementation):
         return c_type
 
     def finish(self) -> None:
-        self._close()
+        if self._process:
+            self._process.child.stop()
 
 
 def _bytes_of(table: Array, dtype: np.dtype) -> Array:

@@ -1,221 +1,191 @@
-"""The model in one optimised onnxruntime session, and its prefixes in sessions of their own."""
+"""The model in an optimised onnxruntime session. Under a plan, each region that stays there has its own."""
 
-import json
-import tempfile
-import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Self
 
-import numpy as np
-import onnx
-from onnx import TensorProto, helper
-
-from ...base.numerics.formats import FLOAT32, is_float
+from ...base.child import Raised
+from ...base.numerics.formats import FLOAT32
 from ...base.phrases import counted, listed
-from ...base.search.subset import minimize
-from ...errors import CannotProbe, InputError, NodeError
-from ...graph.evaluate import Run
-from ...graph.export import Exported, export
+from ...errors import CannotProbe, InputError
+from ...graph.declared import as_fed
+from ...graph.evaluate import Engine, Fusing, Iteration, Rule, Run
 from ...graph.load import is_text
-from ...graph.model import Graph, Node, Value, Values
+from ...graph.model import Graph, Model, Node, Values
 from ...graph.roles import is_random
-from ...graph.runtime.sessions import reason_of
-from ..backend import Ability, Backend
-from .deployment import CPU, OPTIMIZERS
-from .rehearsal import rehearse
+from ..backend import Backend
+from ..emulated.engine import Variant
+from .deployment import CPU, OPTIMIZERS, Deployment, short_name
+from .host import Hosted, Placed, blaming_a_node
+from .kernels import OnProvider
+from .regions import exported, ranks_of
 
-# DirectML allows one run of a session at a time, and a second thread gains nothing on one device.
-_ONE_AT_A_TIME = threading.Lock()
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Deployed(Backend):
-    """Each prefix's only outputs are the tensors live at its cut, so that fusions inside it survive."""
+    file: Path | None
+    """The user's own, which a session of the whole model opens."""
+    sessions: dict[Hashable, tuple[Graph, Hosted]] = field(default_factory=dict)
+    unopened: dict[str, str] = field(default_factory=dict)
+    """The last node of each region that onnxruntime did not load, with its reason."""
 
-    can: ClassVar[frozenset[Ability]] = frozenset({"prefixes", "optimizers"})
+    @classmethod
+    def of(cls, own: Backend, deployment: Deployment) -> "Deployed":
+        """`own` emulates the same precision."""
+        child, model, emulation = own.child, own.model, own.emulation
+        # The emulation runs on the CPU provider's own kernels already.
+        if deployment.provider != CPU:
+            emulation = OnProvider(emulation.reference, own.conversion, deployment, child)
+        name = f"a deployed {deployment.name} session"
+        if own.conversion.is_needed:
+            facts = replace(own.facts, name=f"{own.facts.name} on {deployment.name}")
+        else:
+            facts = replace(own.facts, name=name, precision=None)
+        return cls(model, emulation, facts, deployment, own.conversion, child=child, file=_file_of(model))
 
-    @cached_property
-    def _random(self) -> list[Node]:
-        return [node for node in self.model.graph.nodes if is_random(node)]
+    @property
+    def node_by_node(self) -> Backend:
+        return Backend(self.model, self.emulation, self.facts, self.deployment, self.conversion, child=self.child)
 
-    def run_prefix(self, run: Run, stop: int) -> Run:
-        """Always from the inputs: a session that began at an earlier cut would be optimised differently."""
-        feeds = run.feeds
-        graph = self.prefix(stop, feeds)
-        values = {name: feeds[name] for name in self._live(stop) if name in feeds}
-        if graph.outputs:
-            feeds = feeds | self._draws(run, stop)
-            is_whole = stop == len(self.model.graph.nodes) and not feeds.keys() & self.model.overridable
-            self._rehearse(run)
-            session = self._whole if is_whole else self.deployment.open(self.exported(graph))
-            try:
-                with nullcontext() if self.deployment.provider == CPU else _ONE_AT_A_TIME:
-                    results = session.run(self._fetches(graph), self._session_feeds(session, feeds))
-            except Exception as error:
-                last = self.model.graph.nodes[stop - 1]
-                raise NodeError(last.name, last.op, reason_of(error)) from error
-            values.update(zip(graph.outputs, results, strict=True))
-        return Run(
-            self.model,
-            values | {name: feeds[name] for name in self._live(stop) if name in feeds},
-            stop,
-            run.usual_trips,
-            run.feeds,
-        )
+    @property
+    def shipped_to(self) -> Deployment:
+        return self.deployment
 
-    def _rehearse(self, run: Run) -> None:
-        """Once, and only for the model as the user deploys it."""
-        if self.optimizers or self.deployment.disabled:
-            return
-        self.optimizers.update(dict.fromkeys(OPTIMIZERS))
-        with tempfile.TemporaryDirectory() as folder:
-            source, path = self._whole_source(), Path(folder, "model.onnx")
-            if isinstance(source, Exported):
-                source.save(path)
-            path = source if isinstance(source, Path) else path
-            given = run.feeds | self._draws(run, len(self.model.graph.nodes))
-            feeds = {self._outer_name(name): self._as_fed(name, value) for name, value in given.items()}
-            first = rehearse(self.deployment, path, feeds)
-            self.optimizers.update(dict.fromkeys(first.optimizers))
+    def rule(self, by_node: Rule) -> Rule:
+        return _InSessions(self, by_node)
 
-            def survives(disabled: Sequence[str]) -> bool:
-                return not rehearse(replace(self.deployment, disabled=tuple(disabled)), path, feeds).crash
+    def on(self, piece: Model) -> Self:
+        return replace(self, model=piece, file=None, sessions={})
 
-            if first.crash:
-                names = list(self.optimizers)
-                self.optimizers.clear()
-                cure = minimize(names, survives) if survives(names) else None
-                advice = f"It does not with disabled_optimizers={cure}." if cure else "Try a lower --opt-level."
-                raise InputError(f"onnxruntime crashes on this model (exit status {first.crash}). {advice}")
+    def for_file(self, written: Model) -> Backend:
+        return Deployed.of(self.node_by_node.for_file(written), self.deployment)
 
-    def _live(self, stop: int) -> list[str]:
-        graph = self.model.graph
-        return list(dict.fromkeys((*(name for node in graph.nodes[stop:] for name in node.reads), *graph.outputs)))
+    def without(self, optimizers: Sequence[str] = (), /, **options: str) -> Self:
+        options = {**self.deployment.options, **options}
+        return replace(self, deployment=replace(self.deployment, disabled=optimizers, options=options), sessions={})
 
-    def prefix(self, stop: int, feeds: Values | None = None) -> Graph:
-        """Random nodes are left out: their outputs are fed, so that every run shares one draw."""
-        nodes = [node for node in self.model.graph.nodes[:stop] if node not in self._random]
-        made = {name for node in nodes for name in node.outputs}
-        drawn = [name for node in self._random if self.model.position[node] < stop for name in node.outputs if name]
-        given = [name for name in self.model.overridable if name in (feeds or ())]
-        return Graph(
-            nodes, [*self.model.graph.inputs, *given, *drawn], [name for name in self._live(stop) if name in made]
-        )
+    def session(self, model: Model, region: Graph, inputs: Values, wide: frozenset[str]) -> Hosted:
+        ranks = ranks_of(region, inputs)
+        key = model, region.nodes[0], region.nodes[-1], tuple(region.inputs), ranks, wide
+        if key not in self.sessions:
+            conversion = self.conversion
+            is_as_stored = model is self.model and _is_whole(region, model) and not (wide or conversion.is_needed)
+            file = self.file if is_as_stored else None
+            hosted = Hosted(
+                self.child, self.deployment, lambda: file or exported(model, region, ranks, conversion, wide)
+            )
+            self.sessions[key] = region, hosted
+        return self.sessions[key][1]
 
-    def _draws(self, run: Run, stop: int) -> Values:
-        ends = [self.model.position[node] + 1 for node in self._random if self.model.position[node] < stop]
-        steps = Run(self.model, dict(run.feeds)).steps(lambda node: self.emulation.reference, max(ends, default=0))
-        drawn = (step for step in steps if step.node in self._random)
-        return {
-            name: value for step in drawn for name, value in zip(step.node.outputs, step.outputs, strict=True) if name
-        }
+    def _ending_at(self, node: Node) -> Hosted | None:
+        return next((hosted for region, hosted in self.sessions.values() if region.nodes[-1] is node), None)
 
-    def exported(self, graph: Graph) -> Exported:
-        types = {name: helper.make_tensor_type_proto(self.model.types[name], None) for name in graph.inputs}
-        exported = export(self.model, graph, types | self.model.declared)
-        # numpy cannot hand bfloat16 to a session, or take it back.
-        proto = exported.proto.graph
-        for value in (*proto.input, *proto.output):
-            if self.model.types[value.name] == TensorProto.BFLOAT16:
-                inner, value.name = value.name, _carrier(value.name)
-                value.type.tensor_type.elem_type = TensorProto.FLOAT
-                ends, to = (
-                    ((value.name, inner), TensorProto.BFLOAT16)
-                    if inner in graph.inputs
-                    else ((inner, value.name), TensorProto.FLOAT)
-                )
-                proto.node.append(helper.make_node("Cast", ends[:1], ends[1:], to=to))
-        return exported
+    def optimizers(self, node: Node) -> list[str]:
+        """Those that may act on a prefix that has run and ends at this node."""
+        session = self._ending_at(node)
+        return list(dict.fromkeys((*OPTIMIZERS, *(session.optimized()[0] if session else ()))))
 
-    def _fetches(self, graph: Graph) -> list[str]:
-        return [self._outer_name(name) for name in graph.outputs]
+    def fused_into(self, node: Node) -> str | None:
+        """The operator that writes the last node's output in such a prefix, if it is another one."""
+        session = self._ending_at(node)
+        optimized = session.optimized()[1].node if session else ()
+        producers = {name: candidate for candidate in optimized for name in candidate.output}
+        writer = producers.get(node.outputs[0])
+        while writer and writer.op_type != node.op and writer.op_type in _LAYOUT_OPERATORS:
+            writer = producers.get(writer.input[0])
+        if writer is None or (writer.op_type == node.op and writer.domain in (node.domain, _CHANNELS_LAST)):
+            return None
+        return f"{writer.domain}.{writer.op_type}".lstrip(".")
 
-    def _outer_name(self, name: str) -> str:
-        return _carrier(name) if self.model.types[name] == TensorProto.BFLOAT16 else name
+    def _placed(self) -> dict[str, Placed]:
+        """The model's own nodes, in the first session that held each."""
+        placed: dict[str, Placed] = {}
+        for _, hosted in self.sessions.values():
+            placed = {each.node: each for each in hosted.placed if each.node in self.model.by_name} | placed
+        return placed
 
-    def _session_feeds(self, session: Any, feeds: Values) -> Values:
-        wanted = {value.name for value in session.get_inputs()}
-        converted = {self._outer_name(name): self._as_fed(name, value) for name, value in feeds.items()}
-        return {name: value for name, value in converted.items() if name in wanted}
+    def providers(self) -> dict[str, str]:
+        return {name: short_name(placed.provider) for name, placed in self._placed().items()}
 
-    @np.errstate(over="ignore")
-    def _as_fed(self, name: str, value: Value) -> Value:
-        if not is_float(value):
-            return value
-        dtype = helper.tensor_dtype_to_np_dtype(self.model.types[name])
-        return value.astype(np.float32 if self._outer_name(name) != name else dtype, copy=False)
-
-    @cached_property
-    def _whole(self) -> Any:
-        try:
-            return self.deployment.open(self._whole_source())
-        except CannotProbe as error:
-            raise InputError(f"onnxruntime cannot load the model: {error}. Try it without --deployed.") from error
-
-    def _whole_source(self) -> Exported | Path:
-        """The user's own file, unless it must be changed or its data lies behind links."""
-        model = self.model
-        is_plain = all(self._outer_name(name) == name for name in (*model.graph.inputs, *model.graph.outputs))
-        path = model.path if is_plain and not self._random else None
-        if path and not is_text(path) and not (path.is_symlink() and len(model.files) > 1):
-            return path
-        return self.exported(self.prefix(len(model.graph.nodes)))
-
-    def caveats(self, start: Run) -> Iterator[str]:
-        yield from super().caveats(start)
+    def caveats(self) -> Iterator[str]:
+        yield from super().caveats()
         provider, fmt = self.deployment.provider, self.facts.format
-        if self.deployment.options and (ignored := self.deployment.ignored_options(self._whole)):
+        if ignored := next((hosted.ignored_options for _, hosted in self.sessions.values()), None):
             yield f"{provider} does not list {listed(ignored)} among its options, so it seems to ignore that."
+        for name, reason in list(self.unopened.items())[:1]:
+            yield (
+                f"The part of the model up to {name} does not load alone ({reason}), so it ran node by node. "
+                "A fault of a fusion there may be blamed on a later node."
+            )
         if self.deployment.uses_tf32 and fmt is FLOAT32:
             yield (
                 "On recent GPUs, CUDA multiplies float32 in TF32, whose noise alone can fail a sound model by "
                 "float32's limits. To rule that out, add --provider-option use_tf32=0."
             )
-        if provider == CPU:
-            if fmt.fraction_bits < 23:
-                yield (
-                    f"The CPU provider computes most {fmt.name} nodes in float32, which hides an overflow that other "
-                    "hardware would show. Run it without --deployed to round at every node."
-                )
-            return
-        on_cpu, total = self._nodes_on_cpu(start)
-        if on_cpu and len(on_cpu) == total:
-            raise InputError(f"{provider} took none of the model's nodes: all fell back to the CPU. Check its options.")
-        if kinds := [f"{count} {op}" for op, count in Counter(on_cpu).most_common()]:
-            yield f"{provider} left {len(on_cpu):,} of {counted(total, 'node')} to the CPU: {listed(kinds)}."
+        if provider != CPU:
+            yield from self._on_placement()
+        elif fmt.fraction_bits < 23:
+            yield (
+                f"The CPU provider computes most {fmt.name} nodes in float32, which hides an overflow that other "
+                "hardware would show. Run it without --deployed to round at every node."
+            )
 
-    def _nodes_on_cpu(self, run: Run) -> tuple[list[str], int]:
-        """The operators that a provider left to the CPU, and how many nodes the session has in all."""
-        with tempfile.TemporaryDirectory() as folder:
-            session = self.deployment.open(self._whole_source(), profile=Path(folder, "profile"))
-            session.run(None, self._session_feeds(session, run.feeds | self._draws(run, len(self.model.graph.nodes))))
-            events = json.loads(Path(session.end_profiling()).read_bytes())
-        placed = {event["name"]: event["args"] for event in events if "provider" in event.get("args", {})}
-        return [args["op_name"] for args in placed.values() if args["provider"] == CPU], len(placed)
-
-    def fused_into(self, node: Node) -> str | None:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "optimized.onnx")
-            try:
-                self.deployment.open(self.exported(self.prefix(self.model.position[node] + 1)), optimized=path)
-            except CannotProbe:  # a provider that compiles its nodes cannot save them
-                return None
-            optimized = onnx.load(path, load_external_data=False).graph.node
-        producers = {name: candidate for candidate in optimized for name in candidate.output}
-        writer = producers.get(node.outputs[0])
-        while (
-            writer and writer.op_type != node.op and writer.op_type in ("Cast", "Reshape", "ReorderOutput", "Transpose")
-        ):
-            writer = producers.get(writer.input[0])
-        if writer is None or (writer.op_type, writer.domain) == (node.op, node.domain):
-            return None
-        return f"{writer.domain}.{writer.op_type}".lstrip(".")
+    def _on_placement(self) -> Iterator[str]:
+        ours, placed = self.deployment.provider, self._placed().values()
+        used = {each.provider for _, hosted in self.sessions.values() for each in hosted.placed}
+        if used == {CPU}:
+            raise InputError(f"{ours} took none of the model's nodes: all fell back to the CPU. Check its options.")
+        for other in sorted({each.provider for each in placed} - {ours}):
+            ops = Counter(each.op for each in placed if each.provider == other)
+            kinds = listed([f"{count} {op}" for op, count in ops.most_common()])
+            share = f"{ops.total():,} of {counted(len(placed), 'node')}" if ours in used else "every node"
+            yield f"{self.deployment.name} left {share} to {'the CPU' if other == CPU else short_name(other)}: {kinds}."
 
 
-def _carrier(name: str) -> str:
-    return f"{name}/float32"
+_LAYOUT_OPERATORS = ("Cast", "Reshape", "ReorderOutput", "Transpose")
+_CHANNELS_LAST = "com.ms.internal.nhwc"
+
+
+@dataclass(frozen=True)
+class _InSessions(Fusing):
+    """Takes the nodes that a plan leaves as they are, or only makes wide."""
+
+    backend: Deployed
+    by_node: Rule
+
+    def __call__(self, node: Node) -> Engine:
+        return self.by_node(node)
+
+    def _is_wide(self, node: Node) -> bool:
+        return self.by_node(node) is self.backend.emulation.variant(Variant.WIDE)
+
+    def takes(self, node: Node) -> bool:
+        if is_random(node):  # every run shares the reference's draw
+            return False
+        return all(self.by_node(each) is self.backend.emulation or self._is_wide(each) for each in node.walk())
+
+    def run(self, model: Model, region: Graph, values: Values, iteration: Iteration) -> Values:
+        wide = frozenset(each.name for node in region.nodes for each in node.walk() if self._is_wide(each))
+        given = dict(values) if _is_whole(region, model) else {name: values[name] for name in region.inputs}
+        try:
+            results = self.backend.session(model, region, values, wide).run(as_fed(given, model))
+        except Raised as error:
+            raise blaming_a_node(error, region) from error
+        except CannotProbe as reason:
+            if _is_whole(region, model) and not wide:
+                raise
+            self.backend.unopened[region.nodes[-1].name] = str(reason)
+            results = Run(replace(model, graph=region), given).finish(self.by_node)
+        return {name: results[name] for name in region.outputs}
+
+
+def _is_whole(region: Graph, model: Model) -> bool:
+    return len(region.nodes) == len(model.graph.nodes)
+
+
+def _file_of(model: Model) -> Path | None:
+    """Unless onnxruntime cannot read it, or its data lies behind links."""
+    path = model.path
+    return path if path and not is_text(path) and not (path.is_symlink() and len(model.files) > 1) else None

@@ -21,28 +21,34 @@ _PREPACKING = frozenset(
     "MatMul Gemm FusedMatMul FusedGemm ConvTranspose LSTM GRU Attention MatMulNBits QLinearConv".split()
 )
 # Sessions that hold weights are kept until they add up to this. A pass needs each once, so none is kept the first time.
-_CACHED_WEIGHT_BYTES = 256 << 20
+ROOM = 256 << 20
+# Every step of a stream or a decoder reads the same weights again.
+ROOM_FOR_STEPS = 656 << 20
 _SESSION_BYTES = 32 << 10
 
 _SIXTEEN_BIT = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 class Kernels:
-    def __init__(self, model: Model, libraries: Sequence[Path] = ()) -> None:
+    def __init__(self, model: Model, libraries: Sequence[Path] = (), room: int = ROOM) -> None:
         self.model = model
         self.libraries = libraries
+        self.room = room
         self._sessions: dict[Hashable, Any] = {}
         self._kinds: dict[Node, Hashable] = {}
         self._kept: set[Hashable] = set()
         self._seen: set[Hashable] = set()
         self._cached_bytes = 0
 
+    def for_model(self, model: Model) -> "Kernels":
+        return Kernels(model, self.libraries, self.room)
+
     def keeps(self, node: Node, reader: object, size: int) -> bool:
         """Whether a session that holds so many bytes of this node's weights will serve again."""
         return (node, reader) in self._kept or self._has_room((node, reader), size + _SESSION_BYTES)
 
     def _has_room(self, use: Hashable, size: int) -> bool:
-        return use in self._seen and self._cached_bytes + size <= _CACHED_WEIGHT_BYTES
+        return use in self._seen and self._cached_bytes + size <= self.room
 
     def run(
         self, node: Node, inputs: list[Value], read: Callable[[int], Value], reader: object, double: bool

@@ -40,7 +40,7 @@ def session_options(level: str = "none", libraries: Sequence[Path] = (), threads
 
 
 def create_session(
-    model: onnx.ModelProto | Path,
+    model: onnx.ModelProto | bytes | Path,
     options: Any,
     held: Mapping[str, Array] | None = None,
     providers: Sequence[Any] = ("CPUExecutionProvider",),
@@ -48,14 +48,14 @@ def create_session(
 ) -> Any:
     """`held` gives the values of the initializers that are placeholders in the proto."""
     arrays = [np.ascontiguousarray(array) for array in (held or {}).values()]
-    values = list(map(_ort_value, arrays))
+    values = list(map(ort_value, arrays))
     if held:
         options.add_external_initializers(list(held), values)
-    content = str(model) if isinstance(model, Path) else model.SerializeToString()
+    content = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return ort.InferenceSession(content, options, providers=list(providers), enable_fallback=0, **more)
 
 
-def _ort_value(array: Array) -> Any:
+def ort_value(array: Array) -> Any:
     if array.dtype.kind != "V":
         return ort.OrtValue.ortvalue_from_numpy(array)
     elem_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)

@@ -3,20 +3,20 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
-from onnx import helper
 
 from ...analysis.case import Case, Study
 from ...analysis.locate.undefined import has_unexplained_nan, nothing_compared
-from ...base.numerics.formats import is_float
 from ...base.progress import Progress
 from ...data.dataset import Batch, Dataset
 from ...errors import InputError
-from ...graph.model import Model, Node, Values
-from ..draws import PARTS
+from ...graph.declared import as_fed
+from ...graph.model import Node, Values
+from ..draws import PARTS, Division, Draw, calls_of, free_rows, some_rows
 
 # The search holds this much of the data, with its reference. The written file is judged on all of it.
 _MOST_BATCHES, _MOST_BYTES = 256, 512 << 20
@@ -26,7 +26,7 @@ _SAMPLE_BATCHES, _SAMPLE_ELEMENTS = 8, 40_000_000
 
 class Parts:
     def __init__(
-        self, study: Study, dataset: Dataset, batches: Callable[[], Iterator[Batch]], progress: Progress
+        self, study: Study, dataset: Dataset, batches: Callable[[], Iterator[Batch]], progress: Progress, seed: int
     ) -> None:
         self._dataset, self._batches, self._progress = dataset, batches, progress
         self._ran: dict[Batch, set[Node]] = {}
@@ -45,7 +45,11 @@ class Parts:
             raise _unverifiable("the model gives NaN even in float64.")
         if all(reasons := [nothing_compared(case.assess(case.expected), case) for case in self.head]):
             raise _unverifiable(str(reasons[0]))
-        self.seen, self.held_out = self._divided()
+        self.data = Division(Draw(self.head.__iter__))
+        self.data.hold_out(dataset, seed, partial(self._case, self._study))
+        self.data.given = Draw(self.given)
+        self.seen = list(self.data.seen[0].cases())
+        """What is calibrated on. A later round of the search may see more."""
 
     def _case(self, study: Study, batch: Batch) -> Case:
         case = Case(study, batch, self._progress)
@@ -56,32 +60,6 @@ class Parts:
             self._elements[batch] += sum(x.size for x in step.outputs if isinstance(x, np.ndarray))
         return case
 
-    def _divided(self) -> tuple[list[Case], list[Case]]:
-        """Every fourth batch is held out or, of fewer batches, every fourth row."""
-        if len(self.head) >= PARTS:
-            return [c for count, c in enumerate(self.head, 1) if count % PARTS], self.head[PARTS - 1 :: PARTS]
-        counts = [self._free_rows(case.batch) for case in self.head]
-        ends = np.cumsum(counts)
-        held = [np.arange(end - count + 1, end + 1) % PARTS == 0 for count, end in zip(counts, ends, strict=True)]
-        try:
-            if all(counts) and ends[-1] >= PARTS:
-                pairs = list(zip(self.head, held, strict=True))
-                seen = [self._rows(case, ~rows) for case, rows in pairs if not rows.all()]
-                return seen, [self._rows(case, rows) for case, rows in pairs if rows.any()]
-        except InputError:
-            pass  # the first axis is no batch
-        return self.head, []
-
-    def _free_rows(self, batch: Batch) -> int:
-        arrays = {name: x for name, x in batch.feeds.items() if isinstance(x, np.ndarray) and x.ndim}
-        return max((len(x) for name, x in arrays.items() if self._dataset.fixed_rows(name) is None), default=0)
-
-    def _rows(self, case: Case, chosen: np.ndarray) -> Case:
-        batch = case.batch
-        names = [name for name in batch.inputs_with(len(chosen)) if self._dataset.fixed_rows(name) is None]
-        part = replace(batch, feeds=batch.feeds | {name: batch.feeds[name][chosen] for name in names})
-        return self._case(self._study, part)
-
     def given(self) -> Iterator[Case]:
         """All the data, in its own batches."""
         rest = itertools.islice(self._batches(), len(self.head), None)
@@ -91,14 +69,23 @@ class Parts:
         """A little of the search's data, for work that is too slow for all of it."""
         cases, elements = [], 0
         for case in self.seen[:_SAMPLE_BATCHES]:
-            rows, size = self._free_rows(case.batch), self._elements[case.batch]
+            rows, size = free_rows(case.batch, self._dataset), self._elements[case.batch]
             wanted = max(rows * _SAMPLE_ELEMENTS // max(size, 1), 1)
             with contextlib.suppress(InputError):
-                case = self._rows(case, np.arange(rows) < wanted) if wanted < rows else case
+                case = (
+                    self._case(self._study, some_rows(case.batch, np.arange(rows) < wanted, self._dataset))
+                    if wanted < rows
+                    else case
+                )
             cases.append(case)
             if (elements := elements + size) > _SAMPLE_ELEMENTS:
                 break
         return cases
+
+    @cached_property
+    def calibration(self) -> list[Values]:
+        calls = calls_of(self.seen, max(_MOST_BATCHES // len(self.seen), 2))
+        return [as_fed(case.batch.feeds, case.model) for case in calls]
 
     @property
     def taken(self) -> set[Node]:
@@ -108,7 +95,7 @@ class Parts:
     def distinct_rows(self, enough: int) -> int:
         """Of the input that has most, counted until there are enough."""
         found: dict[str, set[bytes]] = {}
-        for name, x in (item for case in self.head for item in case.batch.feeds.items()):
+        for name, x in (item for case in calls_of(self.head, _MOST_BATCHES) for item in case.batch.feeds.items()):
             rows = found.setdefault(name, set())
             for row in np.atleast_1d(x) if isinstance(x, np.ndarray) else ():
                 rows.add(np.asarray(row).tobytes())
@@ -119,16 +106,3 @@ class Parts:
 
 def _unverifiable(why: str) -> InputError:
     return InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
-
-
-def feeds_of(cases: Sequence[Case]) -> list[Values]:
-    return [as_fed(case.batch.feeds, case.model) for case in cases]
-
-
-def as_fed(feeds: Values, model: Model) -> Values:
-    """In the types that a session takes."""
-    return {
-        name: np.asarray(x, helper.tensor_dtype_to_np_dtype(model.types[name])) if is_float(x) else x
-        for name, x in feeds.items()
-        if name in model.graph.inputs or name in model.overridable
-    }

@@ -25,7 +25,8 @@ class Request:
 
     @property
     def float_settings(self) -> Settings:
-        return replace(self.settings, precision=None, reference=None, calibration=Settings.calibration)
+        """Of the original in the session that the files are judged in."""
+        return replace(self.settings, precision=None, reference=None, calibration=Settings.calibration, deployed=True)
 
     @property
     def files(self) -> list[Path]:
@@ -68,8 +69,6 @@ def _check(recipe: Recipe, settings: Settings) -> None:
         raise InputError("--calibration is for static int8. The other schemes calibrate nothing.")
     if recipe.calibration.startswith("entropy:"):
         raise InputError("onnxruntime's quantiser takes no number of bins. Use --calibration entropy, or percentile.")
-    if settings.is_deployed or settings.against:
-        raise InputError("fix judges a quantised file in a default CPU session. Leave out --deployed and --against.")
 
 
 def check_original(original: Model, given: Model | None) -> None:

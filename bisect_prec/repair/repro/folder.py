@@ -7,7 +7,7 @@ import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 from string import Template
 
@@ -27,9 +27,9 @@ from ...data.arrays import member_name
 from ...errors import InputError
 from ...graph.build import UniqueNames
 from ...graph.convert import convert, rounding_opset
-from ...graph.cut import at_opset, subgraph, with_interface
+from ...graph.cut import at_opset, with_interface
 from ...graph.export import export
-from ...graph.model import Graph, Model, Node
+from ...graph.model import Graph, Model
 from ...graph.runtime.sessions import OPTIMIZATION_LEVELS
 from ...graph.types import FLOAT_TYPES
 from ...judge.judge import Judge
@@ -65,7 +65,7 @@ class Saved:
         )
 
 
-def save_repro(case: Case, report: Report, folder: Path, seconds: float) -> Saved:
+def save_shrunk(case: Case, report: Report, folder: Path, seconds: float) -> Saved:
     if report.culprit is None:
         raise InputError("There is no culprit, so there is nothing to reproduce.")
     check_new_folder(folder)
@@ -80,13 +80,9 @@ def save_repro(case: Case, report: Report, folder: Path, seconds: float) -> Save
 def save_cut(case: Case, graph: Graph, folder: Path) -> Saved:
     """These nodes as they are, on the reference's values."""
     check_new_folder(folder)
-    values = record(case, graph.inputs, IN_FLOAT64)
+    values = record(case.by_nodes, graph.inputs, IN_FLOAT64)
     piece = Piece(graph, {name: value for name, value in values.items() if name in (*graph.inputs, *graph.captures)})
     return _write(piece, case, case.study.judge, folder)
-
-
-def save_selection(case: Case, nodes: Sequence[Node], folder: Path) -> Saved:
-    return save_cut(case, subgraph(case.model, nodes), folder)
 
 
 def _write(piece: Piece, case: Case, judge: Judge, folder: Path, culprit: Culprit | None = None) -> Saved:
@@ -112,7 +108,7 @@ def _write(piece: Piece, case: Case, judge: Judge, folder: Path, culprit: Culpri
         if limits:
             write_npz(scratch / "limits.npz", limits.items())
         (scratch / "repro.py").write_text(_script(model, plain, checks, rules, deployment), encoding="ascii")
-        fails, output = _run_script(scratch)
+        fails, output = _run_script(scratch, may_crash=bool(alone.whole().raised))
         if _RAISES in output and not alone.whole().raised:
             raise InputError(
                 f"onnxruntime cannot run these nodes alone, so nothing was written: {output[:400].strip()}"
@@ -133,9 +129,10 @@ def _standalone(piece: Piece, case: Case) -> Model:
     if sequences := [name for name, value in piece.feeds.items() if not isinstance(value, np.ndarray)]:
         raise InputError(f"{sequences[0]} is a sequence or a map, which inputs.npz cannot hold. Cut at other nodes.")
     outputs = case_of(piece, case, case.study.judge).expected
-    model = with_interface(case.oracle.as_stored(piece.model(case.model)), piece.feeds | outputs)
-    if "optimizers" in case.backend.can:
-        return model
+    model = with_interface(piece.model(case.model), piece.feeds | outputs)
+    if case.by_nodes is not case:  # a session computes in the types themselves
+        return case.backend.conversion.of(model)
+    model = case.oracle.as_stored(model)
     precision = case.emulation.precision
     if kernels := case.emulation.kernels:
         model = at_opset(model, OPSET) if model.opsets.get("", 13) < OPSET else model
@@ -174,6 +171,7 @@ def _script(model: Model, plain: Mapping[str, str], checks: str, rules: str, dep
     """Every value goes in as an ASCII literal, so no name from the model can become code."""
     values = {
         "provider": deployment.provider,
+        "plugin": deployment.plugin,
         "provider_options": dict(deployment.options),
         "input_types": {
             plain.get(name, name): onnx.helper.tensor_dtype_to_np_dtype(model.types[name]).name
@@ -186,8 +184,10 @@ def _script(model: Model, plain: Mapping[str, str], checks: str, rules: str, dep
     return template.substitute(literals, checks=checks, rules=rules, level=OPTIMIZATION_LEVELS[deployment.level].name)
 
 
-def _run_script(folder: Path) -> tuple[bool, str]:
+def _run_script(folder: Path, may_crash: bool) -> tuple[bool, str]:
     done = subprocess.run([sys.executable, folder / "repro.py"], capture_output=True, text=True, errors="replace")
+    if may_crash and done.returncode not in (0, 1):
+        return True, f"The process crashes (exit status {done.returncode})."
     if done.returncode not in (0, 1) or "Traceback" in done.stderr:
         reason = done.stderr.strip().splitlines()[-1:] or [f"exit code {done.returncode}"]
         raise InputError(f"onnxruntime cannot run these nodes on their own, so nothing was written: {reason[0][:300]}")
@@ -231,7 +231,9 @@ def _readme(
         parts.append(block(*(f"{old} is {new}" for old, new in list(plain.items())[:20])))
     if case.reference is not case.emulation.reference:
         parts.append("That result is the original model's, from before the conversion.")
-    if len(model.nodes) > len(names):
+    if case.by_nodes is not case:
+        parts.append(_on_the_session(case.backend.deployment))
+    elif len(model.nodes) > len(names):
         parts.append(
             "The other nodes in `model.onnx` only round, since onnxruntime's CPU provider would compute in float32."
         )
@@ -240,3 +242,11 @@ def _readme(
         f"Python {platform.python_version()}, {platform.system()} {platform.machine()}, bisect-prec {__version__}"
     )
     return "\n\n".join(parts) + "\n"
+
+
+def _on_the_session(deployment: Deployment) -> str:
+    text = f"It runs on {deployment.provider}, with the optimisation level {deployment.level}."
+    if not deployment.plugin:
+        return text
+    package = metadata.packages_distributions()[deployment.plugin][0]
+    return f"{text} That provider is from `pip install {package}=={metadata.version(package)}`."

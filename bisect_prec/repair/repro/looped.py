@@ -1,6 +1,6 @@
 """What a repro can hold of a run in steps: a stream as one model with a Loop around it, or else one step."""
 
-from collections import deque
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -12,21 +12,23 @@ from ...data.dataset import Batch, Dataset
 from ...errors import InputError
 from ...graph.build import UniqueNames
 from ...graph.cut import at_opset
+from ...graph.declared import as_declared
 from ...graph.export import export
 from ...graph.load import load_exported
 from ...graph.model import Values
-from ...programs.courses import Cycle, Stepped
+from ...programs.stream import Stream
 from ...settings import Settings
-from ..widen import as_declared
 
 
-def _one_step(case: Case, course: Stepped) -> Case:
-    """The culprit's, on the reference's state."""
-    run = course.start(case.model, course.feeds)
-    while run.step < course.blamed:
-        deque(run.call(lambda node: case.reference), maxlen=0)
-    state = as_declared(run.values, case.model)
-    alone = Case(case.study, Batch(state | course.schedule.inputs(course.feeds, run.step)), case.progress)
+def call_at(case: Case, step: int) -> Case:
+    """On the reference's state, as the model would be given it."""
+    feeds = next(itertools.islice(case.calls(), step, None)).batch.feeds
+    state = as_declared({name: feeds[name] for name in case.program.states}, case.model)
+    return Case(case.study, Batch(feeds | state), case.progress)
+
+
+def _one_step(case: Case, step: int) -> Case:
+    alone = call_at(case, step)
     if not alone.whole().fails:
         raise InputError(
             "This failure needs its steps, and a repro can hold them only for --state, without --reference, on "
@@ -35,14 +37,14 @@ def _one_step(case: Case, course: Stepped) -> Case:
     return alone
 
 
-def as_one_loop(case: Case, settings: Settings) -> Case:
-    course, model = case.batch, case.model
-    assert isinstance(course, Stepped)
-    count, states = course.schedule.count, course.schedule.states
+def as_one_call(case: Case, settings: Settings, blamed: int) -> Case:
+    """`blamed` is the culprit's step."""
+    course, program, model = case.batch, case.program, case.model
+    count, states = program.count, program.states
     is_plain = all(isinstance(x, np.ndarray) for x in course.feeds.values()) and not settings.reference
-    if not (isinstance(course.schedule, Cycle) and is_plain) or course.feeds.keys() - set(model.graph.inputs):
-        return _one_step(case, course)
-    judged = [name for name, rows in course.kept.items() if len(rows) == count]
+    if not (isinstance(program, Stream) and is_plain) or course.feeds.keys() - set(model.graph.inputs):
+        return _one_step(case, blamed)
+    judged = [name for name, rows in program.kept.items() if len(rows) == count]
     if not judged:
         raise InputError("The outputs of so many steps are too large for a repro. Give fewer --steps.")
     exported = export(at_opset(model, 11) if model.opsets.get("", 13) < 11 else model)
@@ -84,17 +86,12 @@ def as_one_loop(case: Case, settings: Settings) -> Case:
     graph.output.extend(value(new, model.types[name], case.expected[name].ndim) for name, new in stacked.items())
 
     looped, judge = load_exported(exported, model.limits), case.judge
-    plain = Settings(
-        precision=settings.precision,
-        accumulate=settings.accumulate,
-        target=settings.target,
-        custom_ops=settings.custom_ops,
-    )
+    plain = settings.only_who_computes()
     judge = replace(
         judge,
         outputs={new: judge.outputs[name] for name, new in stacked.items()},
         per_output={new: judge.tolerance_for(name) for name, new in stacked.items()},
         bases={new: judge.bases[name] for name, new in stacked.items()},
     )
-    study = prepare(looped, Dataset(outer, looped, plain), replace(plain, seed=settings.seed))
+    study = prepare(looped, Dataset(outer, looped, plain), plain)
     return Case(replace(study, judge=judge), Batch(outer), case.progress)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...analysis.case import AS_SUBJECT, IN_FLOAT64, Case
-from ...analysis.diagnose.causes import diagnose
+from ...analysis.case import AS_SUBJECT, Case
+from ...analysis.diagnose.fusions import diagnose_on_backend
 from ...analysis.diagnose.inquiry import judged_plainly
 from ...analysis.locate.bisect import Prober
 from ...backends.emulated.engine import Variant
@@ -44,7 +44,7 @@ def shrink(case: Case, report: Report, budget: Budget) -> Shrunk:
     model, judge = case.model, case.judge
     node = model.by_name[culprit.node]
     others = (model.by_name[name] for fault in report.faults if fault.node != culprit.node for name in fault.keep)
-    earlier = AS_SUBJECT.but(others, Variant.EXACT).up_to(node.index - 1) if "nodes" in case.backend.can else IN_FLOAT64
+    earlier = AS_SUBJECT.but(others, Variant.EXACT).up_to(node.index - 1)
 
     def reproduces(piece: Piece, enforce_budget: bool = True) -> bool:
         budget.spend(enforce_budget)
@@ -60,7 +60,7 @@ def shrink(case: Case, report: Report, budget: Budget) -> Shrunk:
 
     for region in _regions(model, node, report):
         tensors = (name for inner in (node.top, *region) for name in inner.reads)
-        values = record(case, tensors, earlier)
+        values = record(case.by_nodes, tensors, earlier)
         if reproduces(best := cut(region), enforce_budget=False):
             break
     else:
@@ -93,18 +93,12 @@ def _fails_for(case: Case, report: Report) -> bool:
         return False
     prober, node = Prober(case, whole), case.model.by_name[culprit.node]
     if culprit.kind is None:  # noise is no one node's doing, and must only stay noise
-        return not judged_plainly(case, whole).fails or diagnose(prober, node).cause == culprit.cause
-    is_session = "optimizers" in case.backend.can
-    place = prober.place_of(node.top if is_session else node)
+        return not judged_plainly(case, whole).fails or diagnose_on_backend(prober, node).cause == culprit.cause
+    place = prober.place_of(node)
     here, before = prober.outcome(place), prober.outcome(place - 1)
     if not (here and here.fails) or (before and before.fails and before.size >= here.size / 2):
         return False
-    if is_session:
-        plain = case.on(case.study.node_by_node())
-        prober = Prober(plain, plain.whole())
-        if (by_nodes := prober.outcome(place)) and by_nodes.size < here.size / 2:
-            return culprit.cause == "kernel"
-    return diagnose(prober, node).cause == culprit.cause
+    return diagnose_on_backend(prober, node).cause == culprit.cause
 
 
 def _regions(model: Model, culprit: Node, report: Report) -> Iterator[list[Node]]:

@@ -11,7 +11,7 @@ from ...report import Report
 from .workbench import Workbench
 
 if TYPE_CHECKING:
-    from ...session import Session
+    from ...analysis.analysis import Analysis
 
 # Black, red, green, yellow, blue, magenta, cyan and white: Textual's own are too loud for large areas.
 COLOURS = TerminalTheme(
@@ -31,7 +31,7 @@ COLOURS = TerminalTheme(
 
 
 class Explorer(App[None]):
-    """Without a session, the model is looked for when an action first needs it."""
+    """Without an analysis, the model is looked for when an action first needs it."""
 
     TITLE = "bisect-prec"
     CSS_PATH = "explorer.tcss"
@@ -41,10 +41,10 @@ class Explorer(App[None]):
 
     main: Workbench
 
-    def __init__(self, report: Report, session: "Session | None" = None, report_path: Path | None = None) -> None:
+    def __init__(self, report: Report, analysis: "Analysis | None" = None, report_path: Path | None = None) -> None:
         super().__init__()
         self.ansi_theme_dark = COLOURS
-        self._opened = report, session, report_path
+        self._opened = report, analysis, report_path
 
     def get_default_screen(self) -> Workbench:
         self.main = Workbench(*self._opened)

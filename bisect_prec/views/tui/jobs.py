@@ -1,4 +1,4 @@
-"""Work that needs the model. It runs in a thread, one job at a time, because a session is not thread-safe."""
+"""Work that needs the model. It runs in a thread, one job at a time, because an analysis is not thread-safe."""
 
 import asyncio
 import threading
@@ -13,14 +13,14 @@ from ...errors import Cancelled, InputError
 from ...report import Report
 
 if TYPE_CHECKING:
-    from ...session import Session
+    from ...analysis.analysis import Analysis
 
 CANCELLED = "Cancelled."
 
 
 class Job(NamedTuple):
     title: str
-    work: Callable[["Session"], Any]
+    work: Callable[["Analysis"], Any]
     """Runs in the thread."""
     done: Callable[[Any], None]
     failed: Callable[[str], None]
@@ -31,9 +31,9 @@ class Job(NamedTuple):
 
 
 class Jobs:
-    def __init__(self, owner: DOMNode, report: Report, session: "Session | None", report_path: Path | None) -> None:
+    def __init__(self, owner: DOMNode, report: Report, analysis: "Analysis | None", report_path: Path | None) -> None:
         self._owner, self._report, self._report_path = owner, report, report_path
-        self.session = session
+        self.analysis = analysis
         self.running: Job | None = None
         self._waiting: Job | None = None
         self._cancelled = threading.Event()
@@ -85,13 +85,13 @@ class Jobs:
 
     def _attempt(self, job: Job) -> tuple[Any, str | None]:
         try:
-            if self.session is None:
+            if self.analysis is None:
                 self._progress("Finding the model", 0, None)
                 from ..reopen import reopen  # this loads onnxruntime
 
-                self.session = reopen(self._report, self._report_path, self._progress)
-            self.session.progress = self._progress
-            return job.work(self.session), None
+                self.analysis = reopen(self._report, self._report_path, self._progress)
+            self.analysis.progress = self._progress
+            return job.work(self.analysis), None
         except Cancelled:
             return None, CANCELLED
         except InputError as error:

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
@@ -24,15 +25,15 @@ from .keys import PANES
 from .panes import Trial
 
 if TYPE_CHECKING:
-    from ...session import Session
+    from ...analysis.analysis import Analysis
 
 _TICK_SECONDS = 0.2
 
 
 class Workbench(Browser):
-    def __init__(self, report: Report, session: "Session | None", report_path: Path | None) -> None:
+    def __init__(self, report: Report, analysis: "Analysis | None", report_path: Path | None) -> None:
         super().__init__(report)
-        self.jobs = Jobs(self, report, session, report_path)
+        self.jobs = Jobs(self, report, analysis, report_path)
         self.trials: list[Trial] = []
         self.written: list[str] = []
         """What was saved, in words."""
@@ -118,7 +119,7 @@ class Workbench(Browser):
             self.footer.redraw()
 
         self._heat_node, self._heat = index, None
-        self.jobs.start(Job("Heat map", lambda session: _heat_map(session, node), show, show, gives_way=True))
+        self.jobs.start(Job("Heat map", lambda analysis: _heat_map(analysis, node), show, show, gives_way=True))
 
     def action_axis(self, side: int) -> None:
         if self.pane == "Heat map" and self.node == self._heat_node and isinstance(self._heat, HeatMap):
@@ -147,8 +148,10 @@ class Workbench(Browser):
             return self.complain("Mark a node or a module with m first.")
         nodes, names = frozenset(self.wide), self._marked_names()
 
-        def work(session: "Session") -> Trial:
-            result = session.what_if(names)
+        def work(analysis: "Analysis") -> Trial:
+            from ...repair.widen import what_if
+
+            result = what_if(analysis.case, names)
             return Trial(nodes, result.wide, result.ratio, result.outputs, result.raised)
 
         def done(trial: Trial) -> None:
@@ -173,14 +176,14 @@ class Workbench(Browser):
         def job_for(answer: str) -> Job:
             rtol, atol = _tolerance(answer)
 
-            def work(session: "Session") -> tuple["Session", Report]:
-                changed = session.with_tolerance(rtol, atol)
+            def work(analysis: "Analysis") -> tuple["Analysis", Report]:
+                changed = analysis.changed(replace(analysis.settings, rtol=rtol, atol=atol))
                 return changed, changed.report
 
             return Job("New tolerance", work, done, self._failed)
 
-        def done(result: tuple["Session", Report]) -> None:
-            self.jobs.session, report = result
+        def done(result: tuple["Analysis", Report]) -> None:
+            self.jobs.analysis, report = result
             self.trials.clear()
             self.load(report)
             culprit = f" The culprit is {report.culprit.node}; c goes there." if report.culprit else ""
@@ -198,7 +201,7 @@ class Workbench(Browser):
 
         def job_for(answer: str) -> Job:
             folder = _path(answer)
-            return Job("Repro", lambda s: str(s.save_repro(folder, names)), self._wrote, self._failed, writes=True)
+            return Job("Repro", lambda s: _save_folder(s, folder, names), self._wrote, self._failed, writes=True)
 
         self._ask(f"Save {what} in this new folder:", _unused("repro", ""), job_for)
 
@@ -217,13 +220,23 @@ class Workbench(Browser):
         self._tell(text)
 
 
-def _heat_map(session: "Session", node: NodeResult) -> HeatMap:
-    got, reference = session.tensors(node.name)
-    return HeatMap(node, got, reference, session.case.mask)
+def _heat_map(analysis: "Analysis", node: NodeResult) -> HeatMap:
+    from ...repair.saving.results import tensors_of
+
+    got, reference = tensors_of(analysis, node.name)
+    return HeatMap(node, got, reference, analysis.case.mask)
 
 
-def _export(session: "Session", path: Path, keep: list[str]) -> str:
-    fix = session.save_converted(path, keep)
+def _save_folder(analysis: "Analysis", folder: Path, names: list[str]) -> str:
+    from ...repair.repro.requests import save_nodes, save_repro
+
+    return str(save_nodes(analysis, folder, names) if names else save_repro(analysis, folder))
+
+
+def _export(analysis: "Analysis", path: Path, keep: list[str]) -> str:
+    from ...repair.to_float import save_converted
+
+    fix = save_converted(analysis, path, keep)
     verdict = "fails" if (fix.ratio_after or 0) > 1 else "passes"
     required = f", {len(fix.required):,} of them because they must be" if fix.required else ""
     written = f"Wrote {path} in {fix.precision}, with {counted(len(fix.keep), 'node')} kept in {fix.wide}{required}."

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from bisect_prec import Report, analyze
-from bisect_prec.session import Session
+from bisect_prec.api import open_analysis
+from bisect_prec.repair.widen import what_if
 from bisect_prec.settings import Settings
 from tests.faults import FAULTS, HALF, unary
 from tests.models import normal, parse, rms_norm, save
@@ -87,10 +88,10 @@ def test_a_deployed_session_s_fault_inside_a_branch_is_found():
     assert (culprit.node, culprit.cause, culprit.fused_into) == ("lift", "cancellation", None)
 
 
-@pytest.mark.parametrize("first", ["case", "screening", "report"])
+@pytest.mark.parametrize("first", ["case", "investigation", "report"])
 def test_a_session_gives_the_same_answers_whatever_is_read_first(first):
     settings = Settings(batch_size=1, **HALF)
-    session, plain = Session(*rms_norm(), settings), Session(*rms_norm(), settings)
+    session, plain = open_analysis(*rms_norm(), settings), open_analysis(*rms_norm(), settings)
     getattr(session, first)
-    assert session.what_if(["square"]) == plain.what_if(["square"]) and session.report == plain.report
+    assert what_if(session.case, ["square"]) == what_if(plain.case, ["square"]) and session.report == plain.report
     assert session.case.batch.feeds["x"].max() == 300

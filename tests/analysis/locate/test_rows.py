@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from bisect_prec import InputError, analyze
-from bisect_prec.session import Session
+from bisect_prec.api import open_analysis
 from bisect_prec.settings import Settings
 from tests.faults import HALF
 from tests.models import normal, parse, save
@@ -107,13 +107,13 @@ def test_rows_with_different_culprits_are_told_apart(batch_size):
 def test_a_dask_cluster_gives_the_local_report_also_when_a_worker_is_lost():
     distributed = pytest.importorskip("distributed")
     x, settings = with_a_tail(1500), Settings(batch_size=25, **LIMITS)
-    local = Session(log_odds(), x, settings).report
+    local = open_analysis(log_odds(), x, settings).report
     with (
         distributed.LocalCluster(2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
         remote = replace(settings, scheduler=cluster.scheduler_address)
-        assert replace(Session(log_odds(), x, remote).report, setup=local.setup) == local
+        assert replace(open_analysis(log_odds(), x, remote).report, setup=local.setup) == local
 
         victim, lost = min(client.run(os.getpid).values()), threading.Event()
 
@@ -122,5 +122,5 @@ def test_a_dask_cluster_gives_the_local_report_also_when_a_worker_is_lost():
                 os.kill(victim, signal.SIGKILL)
                 lost.set()
 
-        assert replace(Session(log_odds(), x, remote, kill_one_midway).report, setup=local.setup) == local
+        assert replace(open_analysis(log_odds(), x, remote, kill_one_midway).report, setup=local.setup) == local
         assert lost.is_set()

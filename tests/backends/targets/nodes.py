@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from bisect_prec.session import Session
+from bisect_prec.api import open_analysis
+from bisect_prec.repair.saving.results import tensors_of
 from bisect_prec.settings import Settings
 from tests.models import normal, parse
 
@@ -17,7 +18,7 @@ def single(step, x, opset=23, **weights):
 
 
 def emulated(model, x, precision="float16", **settings):
-    return Session(model, x, Settings(precision=precision, **settings)).tensors("y")[0]
+    return tensors_of(open_analysis(model, x, Settings(precision=precision, **settings)), "y")[0]
 
 
 def counting():

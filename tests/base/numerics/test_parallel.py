@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
+from bisect_prec.api import open_analysis
 from bisect_prec.base.numerics.error import deviation, finite_range
 from bisect_prec.base.numerics.formats import FLOAT16, widen
 from bisect_prec.base.numerics.parallel import by_parts, leading_parts, on_all_cores
@@ -12,7 +13,6 @@ from bisect_prec.graph.runtime import kernels
 from bisect_prec.graph.runtime.sessions import create_session, session_options
 from bisect_prec.reference.ops.activations import softmax
 from bisect_prec.reference.ops.linalg import matmul
-from bisect_prec.session import Session
 from bisect_prec.settings import Settings
 from tests.models import normal, parse
 
@@ -95,4 +95,4 @@ def test_a_weight_in_tiles_gives_the_bits_of_a_whole_session(rows, monkeypatch):
     model = parse("g (float[N, 700] x) => (float[N, 769] y) { y = MatMul(x, w) }", w=normal(700, 769))
     feeds = {"x": normal(rows, 700, seed=1)}
     (wanted,) = create_session(model, session_options()).run(None, feeds)
-    assert np.array_equal(Session(model, feeds, Settings()).case.whole().outputs["y"], wanted)
+    assert np.array_equal(open_analysis(model, feeds, Settings()).case.whole().outputs["y"], wanted)

@@ -17,8 +17,8 @@ from .match import match
 from .oracle import Original
 
 
-def beside(subject: Backend, original: Model, feeds: Values) -> tuple[Backend, Original]:
-    ours = subject.emulation.reference
+def beside(backend: Backend, original: Model, feeds: Values) -> tuple[Backend, Original]:
+    ours = backend.emulation.reference
     theirs = Reference(Kernels(original, ours.kernels.libraries), ours.seed)
     theirs.unchecked = ours.unchecked
     pairing = match(ours, theirs, feeds)
@@ -26,8 +26,12 @@ def beside(subject: Backend, original: Model, feeds: Values) -> tuple[Backend, O
     caveats = [f"{pairing.matched:,} of the reference model's {total:,} tensors matched."]
     if pairing.segments:
         caveats[0] += " Where the converter replaced nodes, one node here stands for all up to the next match."
-    if missing := [name for name in subject.model.graph.outputs if name not in pairing.model.graph.outputs]:
+    if missing := [name for name in backend.model.graph.outputs if name not in pairing.model.graph.outputs]:
         caveats.append(f"Not compared, as the reference model has no such output: {listed(missing)}.")
-    emulation = Paired(subject.emulation, theirs, pairing)
-    backend = Backend(pairing.model, emulation, replace(subject.facts, caveats=tuple(caveats)), subject.deployment)
-    return backend, Original(engine=emulation.truth, weights=pairing.weights, pairing=pairing)
+    emulation = Paired(backend.emulation, theirs, pairing)
+    oracle = Original(engine=emulation.truth, weights=pairing.weights, pairing=pairing)
+    facts, conversion = (
+        replace(backend.facts, caveats=tuple(caveats)),
+        replace(backend.conversion, as_stored=oracle.as_stored),
+    )
+    return replace(backend, model=pairing.model, emulation=emulation, facts=facts, conversion=conversion), oracle

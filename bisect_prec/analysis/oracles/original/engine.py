@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from ....backends.emulated.engine import Emulated, Gridded, Rounding, Variant
 from ....base.numerics.formats import Array, Format
 from ....graph.evaluate import Engine, Iteration, Run, Step
-from ....graph.model import Model, Node, Value, Weight
+from ....graph.model import SEGMENT, Model, Node, Value, Weight
 from ....graph.roles import is_quantized, quantizes_inside
 from ....reference.engine import Reference
-from .match import SEGMENT, Pairing
+from .match import Pairing
 
 
 def start_of(segment: Model, inputs: list[Value]) -> Run:

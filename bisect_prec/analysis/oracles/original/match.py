@@ -18,13 +18,11 @@ from ....errors import InputError
 from ....graph.build import UniqueNames
 from ....graph.cut import with_nodes
 from ....graph.evaluate import Run
-from ....graph.model import Graph, Model, Node, Values, Weight
+from ....graph.model import SEGMENT, Graph, Model, Node, Values, Weight
 from ....graph.types import FLOAT_TYPES, TYPE_ATTRIBUTES
 from ....reference.engine import Reference
 from ....reference.registry import has_trait, operator_of
 
-SEGMENT = "bisect_prec.segment"
-"""The domain of a segment's node. No operator has it, so it has no traits."""
 _SAMPLE = 64
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from ....errors import InputError
 from ....graph.build import UniqueNames
 from ....graph.cut import with_nodes
-from ....graph.model import Model, Node
+from ....graph.model import SEGMENT, Model, Node
 from ....reference.registry import find_operator, operator_of
 from ..oracle import Oracle
 from .engine import Side
-from .match import SEGMENT, Pairing
+from .match import Pairing
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,22 +10,21 @@ import numpy as np
 
 from ...base.numerics.formats import Array
 from ...base.phrases import number
-from ...base.progress import Progress
 from ...base.search.budget import Budget, OutOfBudget
-from ...data.dataset import Batch, Dataset
-from ...errors import InputError
+from ...data.dataset import Batch
+from ...graph.declared import as_declared
 from ...graph.model import Values
 from ...judge.judgement import Outcome
 from ...report import ColumnHarm, Gap, Truth
-from ...settings import Settings
 from ..blame import Investigation
-from ..case import Case, Study
+from ..case import Case
 from ..investigate import investigate
-from ..locate.screen import Batches, Placed, Runner, Screening
+from ..locate.screen import Placed, Screening
+from ..survey import Survey
 from .columns import Column
-from .forms import check_path, path_of
-from .sample import Sample, as_received
-from .screening import Compared, compare
+from .forms import path_of
+from .sample import Sample
+from .screening import compare
 
 # A column that explains less of the failing rows is not named.
 _LEAST_SHARE = 0.05
@@ -40,25 +39,23 @@ class _Blame(NamedTuple):
     export: Array
 
 
-def check_settings(settings: Settings) -> None:
-    for flag in "against", "state", "decode", "strict":
-        if getattr(settings, flag):
-            raise InputError(f"--truth judges the outputs of one call, and does not work with --{flag}. Leave one out.")
-    check_path(settings.truth)
-
-
-class TruthAnalysis:
-    def __init__(
-        self, study: Study, dataset: Dataset, batches: Batches, settings: Settings, runner: Runner, progress: Progress
-    ) -> None:
-        self._dataset, self._batches, self._settings, self._progress = dataset, batches, settings, progress
-        self._compared: Compared = compare(study, dataset, batches, settings.truth, runner, progress)
-        self._budget = Budget("Testing columns", settings.budget, progress)
+class TruthSurvey(Survey):
+    def __init__(self, inner: Survey) -> None:
+        """The inner survey only hands out the batches."""
+        super().__init__(inner.study, inner.dataset, inner.settings, inner.runner, inner.progress)
+        self._inner = inner
+        self._compared = compare(
+            self.study, self.dataset, self.batches, self.settings.truth, self.runner, self.progress
+        )
+        self._budget = Budget("Testing columns", self.settings.budget, self.progress)
         self._blame = self._blamed() if self._compared.verdict.fails else None
 
+    def batches(self) -> Iterator[Batch]:
+        return self._inner.whole_batches()
+
     def _blamed(self) -> _Blame:
-        sample = Sample(self._compared, self._dataset, self._batches, Budget("Testing rows", progress=self._progress))
-        wrong_as_received = sample.fails(sample.run(lambda feeds: as_received(feeds, sample.model)))
+        sample = Sample(self._compared, self.dataset, self.batches, Budget("Testing rows", progress=self.progress))
+        wrong_as_received = sample.fails(sample.run(lambda feeds: as_declared(feeds, sample.model)))
         wrong_as_given = sample.fails(sample.exact)
         sample.budget = self._budget
         return _Blame(
@@ -76,12 +73,12 @@ class TruthAnalysis:
         rows = blame.sample.rows[blame.arithmetic] if blame and self._is_arithmetic else np.arange(compared.starts[-1])
         position = int(np.searchsorted(compared.starts, rows[compared.ratios[rows].argmax()], "right")) - 1
         start = compared.starts[position]
-        batch = replace(next(itertools.islice(self._batches(), position, None)), first_row=start)
+        batch = replace(next(itertools.islice(self.batches(), position, None)), first_row=start)
         batch = self._for_arithmetic(batch, position) if self._is_arithmetic else batch
         return Screening(
             compared.study,
-            self._batches,
-            self._progress,
+            self.batches,
+            self.progress,
             [Placed(batch, start)],
             compared.verdict,
             padded=compared.padded,
@@ -94,10 +91,10 @@ class TruthAnalysis:
         takes its place, which leaves the others their numbers.
         """
         compared = self._compared
-        batch = replace(batch, feeds=as_received(batch.feeds, compared.study.backend.model))
+        batch = replace(batch, feeds=as_declared(batch.feeds, compared.study.backend.model))
         if not compared.has_rows:
             return batch
-        case, (start, stop) = Case(compared.study, batch, self._progress), compared.starts[position : position + 2]
+        case, (start, stop) = Case(compared.study, batch, self.progress), compared.starts[position : position + 2]
         differs = case.whole().row_ratios(stop - start) > 1
         is_right = differs & (compared.ratios[start:stop] <= 1)
         if not is_right.any():
@@ -108,9 +105,10 @@ class TruthAnalysis:
             batch, feeds=batch.feeds | {name: batch.feeds[name][rows] for name in batch.inputs_with(len(rows))}
         )
 
-    def investigation(self) -> Investigation:
+    def investigation(self, with_shares: bool) -> Investigation:
         compared = self._compared
-        report, faults = investigate(self.screening, self._settings, with_blame=self._is_arithmetic)
+        found = investigate(self.screening, self.settings, with_shares, with_blame=self._is_arithmetic)
+        report = found.report
         truth, is_complete = self._truth()
         report = replace(
             report,
@@ -123,10 +121,10 @@ class TruthAnalysis:
             truth=truth,
             notes=(*self._notes(is_complete), *report.notes),
         )
-        return Investigation(report, faults)
+        return found._replace(report=report)
 
     def _truth(self) -> tuple[Truth, bool]:
-        compared, blame, path = self._compared, self._blame, path_of(self._settings.truth)
+        compared, blame, path = self._compared, self._blame, path_of(self.settings.truth)
         truth = Truth(str(path) if path else None, self._gap(compared.export), self._gap(compared.run))
         if blame is None:
             return truth, True
@@ -153,7 +151,7 @@ class TruthAnalysis:
         return tuple(sorted(columns, key=lambda column: -column.rounded - column.within_steps)), explained
 
     def _name(self, name: str, place: int | None) -> str:
-        columns = self._dataset.columns.get(name, [])
+        columns = self.dataset.columns.get(name, [])
         if len(columns) == 1 and place is None:
             return columns[0]
         return name if place is None else columns[place] if place < len(columns) > 1 else f"{name}[:, {place}]"
@@ -178,11 +176,10 @@ class TruthAnalysis:
             yield "The model mixes its rows or has none, so no rows are named, and the batching affects the result."
         start = self.screening.worst[0].first_row
         place = f"from row {start:,}" if compared.has_rows else f"number {start:,}"
-        batch = f", on the batch {place}" * bool(compared.truths[1:])
+        batch = f", on the batch {place}" if compared.truths[1:] else ""
         yield f"The library shows no inner tensors, so the nodes' figures are against float64{batch}."
 
     def truth_of(self, rows: Array | None) -> Values:
-        """Of these rows, or else of the batch that was traced."""
         compared = self._compared
         if rows is None:
             values = compared.truths[self.screening.worst[0].first_row]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 from ...base.numerics.error import as_tensor, deviation
 from ...base.numerics.formats import FLOAT32, is_float
@@ -12,15 +11,13 @@ from ...data.dataset import Batch
 from ...errors import InputError
 from ...graph.evaluate import Run
 from ...graph.model import Graph, Model, Values
-from ..backend import Ability, Backend
+from ..backend import Backend
 from .implementation import Implementation, read_like
 
 
 @dataclass(frozen=True)
 class Foreign(Backend):
     other: Implementation
-
-    can: ClassVar[frozenset[Ability]] = frozenset({"tensors"})
 
     @classmethod
     def of(cls, own: Backend, other: Implementation, wanted: list[str]) -> "Foreign":
@@ -38,7 +35,14 @@ class Foreign(Backend):
                 f"It does not show the output {listed(missing, 3)}, so the verdict is on the last tensors that it "
                 f"does show: {listed(judged, 3)}."
             )
-        return cls(model, own.emulation, replace(own.facts, caveats=tuple(caveats)), own.deployment, other)
+        return cls(
+            model, own.emulation, replace(own.facts, caveats=tuple(caveats)), own.deployment, own.conversion, other
+        )
+
+    @property
+    def node_by_node(self) -> Backend:
+        """Our own run of the model."""
+        return Backend(self.model, self.emulation, self.facts, self.deployment, self.conversion)
 
     @property
     def implementation(self) -> Implementation:
@@ -57,7 +61,7 @@ class Foreign(Backend):
                 )
         return {name: read_like(shown, name, value) for name, value in expected.items()}
 
-    def caveats(self, start: Run) -> Iterator[str]:
+    def caveats(self) -> Iterator[str]:
         yield from (*self.facts.caveats, *self.other.notes)
 
 

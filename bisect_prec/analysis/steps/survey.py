@@ -1,0 +1,224 @@
+"""From the walk through every step to the case that is searched for the cause, and back to the report."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from ...base.numerics.error import deviation
+from ...base.phrases import counted, listed, percent, relative
+from ...base.progress import Progress
+from ...data.dataset import Batch, Dataset
+from ...errors import InputError
+from ...graph.program import Program
+from ...programs.cache import BRANCH, TOKENS
+from ...programs.datasets import Prompts, SteppedData
+from ...programs.decoding import Decoding, OnePass
+from ...programs.stepped import Stepped
+from ...report import Noise, Report, StepResult
+from ...settings import Settings
+from ..blame import Investigation
+from ..case import Case, Study
+from ..locate.screen import Placed, Runner, Screening
+from ..locate.undefined import has_unexplained_nan
+from ..survey import Survey
+from ..wording import notes
+from .walk import walk
+
+# The searches hold this many elements of all outputs.
+_KEPT_ELEMENTS = 1 << 21
+# The trace measures about this many runs of a node, at no fewer and no more than these steps.
+_TRACED_NODES, _LEAST_TRACED, _MOST_TRACED = 12_000, 4, 200
+# A course with more runs of a node is searched first in its early steps, up to this part of its worst error.
+_LONG_STREAM, _ENOUGH_ERROR = 2_000, 0.2
+# Float64 in steps and in one pass differ by far less, and so does a float32 kernel that stands in for it.
+_SAME = 1e-4
+
+
+class StepSurvey(Survey):
+    def __init__(self, study: Study, dataset: Dataset, settings: Settings, runner: Runner, progress: Progress) -> None:
+        assert isinstance(dataset, SteppedData)
+        fed = {output for course in dataset.courses() for output in course.program.states.values()}
+        if lacking := sorted(fed.difference(study.backend.model.graph.outputs)):
+            raise InputError(f"The reference model has no output {listed(lacking)}. Pass one with the same state.")
+        self._notes = list[str]()
+        ignored = [name for name in study.backend.model.graph.outputs if name not in study.judge.outputs]
+        if ignored := [name for name in ignored if not (settings.decode and name in fed)]:
+            self._notes.append(f"Not judged: {listed(ignored)}.")
+        self._walk = found = walk(study, dataset.courses(), progress)
+        super().__init__(found.study, dataset, settings, runner, progress)
+        self._failing = next((step for step in found.steps if step.ratio > 1), None)
+        self._programs = [self._searched(_stepped(course), sample) for sample, course in enumerate(found.courses)]
+        self._worst = max(range(len(found.courses)), key=lambda i: (found.outcomes[i].ratio, found.outcomes[i].l2))
+        if len(found.courses) > 1:
+            self._notes.append(
+                f"The nodes' figures are of the worst of {len(found.courses)} prompts: prompt {self._worst}."
+            )
+
+    def _course(self, sample: int, program: Program) -> Batch:
+        return replace(self._walk.courses[sample], program=program)
+
+    def batches(self) -> Iterator[Batch]:
+        for sample, program in enumerate(self._programs):
+            if isinstance(program, Decoding) and self._in_one_pass:
+                yield self._course(sample, OnePass(steps=program, count=program.count))
+            else:
+                yield self._course(sample, program)
+
+    def whole_batches(self) -> Iterator[Batch]:
+        """Their outputs have a row for every step."""
+        names = self.study.judge.outputs
+        return (self._course(sample, each.keeping_all(names)) for sample, each in enumerate(self._programs))
+
+    @cached_property
+    def screening(self) -> Screening:
+        found, worst = self._walk, self._worst
+        case = self._in_one_pass or Case(self.study, self._course(worst, self._shortened(worst)), self.progress)
+        screening = Screening(self.study, self.batches, self.progress, [Placed(case.batch)], found.outcome)
+        screening.case = case
+        # Only a reference with values that are not finite leaves some uncompared.
+        if any(j.compared < j.counted for j in found.outcome.judgements.values()):
+            batches = enumerate(self.batches())
+            cases = (case.in_full if i == worst else Case(self.study, batch, self.progress) for i, batch in batches)
+            screening.undefined = next((each.batch for each in cases if has_unexplained_nan(each)), None)
+        return screening
+
+    def _searched(self, program: Stepped, sample: int) -> Stepped:
+        """A long course keeps its outputs, and has its nodes measured, only at some steps."""
+        names, count = list(self.study.judge.outputs), program.count
+        steps = [step for step in self._walk.steps if step.sample == sample and step.step < count]
+        worst = max(steps, key=lambda step: (step.ratio, step.l2)).step
+        needed = {worst, *[step.step for step in steps if step.ratio > 1][:1]}
+        most = min(max(_TRACED_NODES // len(self.study.backend.model.nodes), _LEAST_TRACED), _MOST_TRACED)
+        if count > most and not self.settings.strict:
+            program = replace(program, traced=frozenset({*_spread(list(range(count)), most), *needed}))
+        if isinstance(program, Decoding):
+            return program.keeping_all(names)
+        shapes, kept = self._walk.shapes[:count], {}
+        for name in names:
+            alike = [step for step, shape in enumerate(shapes) if shape[name] == shapes[worst][name]]
+            most = _KEPT_ELEMENTS // len(names) // (prod(shapes[worst][name]) or 1)
+            chosen = sorted({*_spread(alike, most), *needed.intersection(alike)})
+            kept[name] = {step: row for row, step in enumerate(chosen)}
+        return replace(program, kept=kept)
+
+    def _shortened(self, sample: int) -> Stepped:
+        """Every probe runs all the steps again, so it pays to stop where the failure is plain."""
+        program, steps = self._programs[sample], [step for step in self._walk.steps if step.sample == sample]
+        is_long = program.count * len(self.study.backend.model.nodes) > _LONG_STREAM
+        if not (self._failing and is_long):
+            return program
+        ratio, l2 = (_ENOUGH_ERROR * max(column) for column in zip(*((s.ratio, s.l2) for s in steps), strict=True))
+        plain = next((step for step in steps if step.ratio >= max(ratio, 2) and step.l2 >= l2), steps[-1])
+        # The second step is the first to read a state that the model wrote.
+        if 2 * (count := max(plain.step + 1, 2)) > program.count:
+            return program
+        return self._searched(program.first(count), sample)
+
+    def investigation(self, with_shares: bool) -> Investigation:
+        """What the first steps showed stands only if its cure makes all of them pass."""
+        screening, found = self.screening, super().investigation(with_shares)
+        report, whole = found.report, screening.case.in_full
+        # A search that found no cure claims none, and a longer one would get no further.
+        if whole is screening.case or (report.faults and not report.noise):
+            return found
+        if report.faults and not report.opened:
+            cured = whole.run(found.cure)
+            if not cured.fails and (name := cured.worst_output):
+                return found._replace(report=replace(report, noise=Noise(name, cured.judgements[name].l2, cured.ratio)))
+        screening.case, screening.worst = whole, [Placed(whole.batch)]
+        return super().investigation(with_shares)
+
+    @cached_property
+    def _in_one_pass(self) -> Case | None:
+        """A search costs one call of the model for each probe, and not one for each token, if that errs alike."""
+        sample, program = self._worst, self._programs[self._worst]
+        # With a branch for the cache, one pass would run other nodes than the steps.
+        if not isinstance(program, Decoding) or BRANCH in program.decoder.model.graph.inputs:
+            return None
+        case, name = (
+            Case(self.study, self._course(sample, OnePass(steps=program, count=program.count)), self.progress),
+            program.decoder.logits,
+        )
+        try:
+            logits = case.expected[name]
+        except InputError:
+            return None
+        if logits.shape[:2] != case.batch.feeds[TOKENS].shape:
+            return None
+        apart = deviation(self._walk.last_rows[sample][name], logits[0, -1], 1.0, (1.0, 1.0)).l2
+        if apart > _SAME:
+            self._notes.append(
+                f"Even in float64, the last logits from the cache are {relative(apart)} away from those of the same "
+                "tokens in one pass. Check how the export handles positions and the mask."
+            )
+            return None
+        once, stepped = case.whole(), self._walk.outcomes[sample]
+        is_alike = once.l2 <= 2 * stepped.l2 and stepped.l2 <= 2 * once.l2
+        if is_alike and once.fails == stepped.fails:
+            self._notes.append("The nodes' figures are from one pass over the same tokens, which errs as the steps do.")
+            return case
+        if not is_alike and (once.fails or stepped.fails):
+            self._notes.append(notes.on_one_pass(once, stepped, case.model))
+        return None
+
+    def limits(self) -> list[str]:
+        count, program = len(self._walk.steps), self._programs[0]
+        partial = [f"{name} at {len(rows):,}" for name, rows in program.kept.items() if len(rows) < count]
+        if isinstance(program, Decoding) or not partial:
+            return []
+        return [f"Of {counted(count, 'step')}, the searches saw {listed(partial, 3)}."]
+
+    def _on_the_steps(self, report: Report) -> Iterator[str]:
+        stalled = {name: part for name, part in self._walk.stalled.items() if part >= 0.5}
+        if stalled and report.verdict == "fail":
+            parts = listed([f"{percent(part)} of {name}" for name, part in stalled.items()], 3)
+            yield f"The state stalls: the last step leaves {parts} as it was, where float64 moves it."
+        yield from self.limits()
+        program = self.screening.case.program
+        if isinstance(program, Stepped) and (program.whole or program.traced):
+            some = [f"{len(program.traced):,}"] if program.traced else []
+            seen = " of ".join([*some, f"the first {program.count:,}" if program.whole else "them"])
+            cure = ", and so was the cure" if program.whole and report.noise else ""
+            yield f"Every step was judged{cure}. The nodes' figures are from {seen}."
+
+    def described(self, report: Report) -> Report:
+        steps, prompts = self._walk.steps, list[str]()
+        first = self._failing
+        if isinstance(self.dataset, Prompts):
+            first = min((step for step in steps if step.change), key=lambda step: step.step, default=None)
+            if self.dataset.tokenizer:
+                steps = list(self._with_text(steps, self.dataset))
+                prompts = [self.dataset.tokenizer.decode(self._tokens(i, 0)) for i in range(len(self._programs))]
+        return replace(
+            report,
+            steps=tuple(steps),
+            first_divergent_step=first.step if first else None,
+            steps_were_searched=self.screening.case.program.is_stepped,
+            prompts=tuple(prompts),
+            notes=(*self._notes, *self._on_the_steps(report), *report.notes),
+        )
+
+    def _tokens(self, sample: int, step: int) -> list[int]:
+        """All that this step has read."""
+        tokens = self._walk.courses[sample].feeds[TOKENS][0]
+        return list(tokens[: len(tokens) - self._programs[sample].count + 1 + step].tolist())
+
+    def _with_text(self, steps: Iterable[StepResult], data: Prompts) -> Iterator[StepResult]:
+        assert data.tokenizer
+        for step in steps:
+            before, tokens = self._tokens(step.sample, step.step), (step.token, step.subject_token)
+            text, other = (None if token is None else data.tokenizer.piece(before, token) for token in tokens)
+            yield replace(step, text=text, subject_text=other)
+
+
+def _stepped(course: Batch) -> Stepped:
+    assert isinstance(course.program, Stepped)
+    return course.program
+
+
+def _spread(steps: list[int], most: int) -> list[int]:
+    """Evenly, with the last."""
+    return [steps[i] for i in np.linspace(len(steps) - 1, 0, min(max(most, 1), len(steps))).round().astype(int)]

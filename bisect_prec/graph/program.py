@@ -1,0 +1,63 @@
+"""Which calls of a model make one run. `programs/` has those with more than one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ..base.numerics.formats import Array
+from .evaluate import Rule, Run, Step
+from .model import Model, Values
+
+Rounding = Callable[[Values], Values]
+Watch = Callable[[Step], None]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Program:
+    """One call, whose inputs are the feeds."""
+
+    is_stepped: ClassVar[bool] = False
+    """Whether the first entry of a node's iteration is the number of its call."""
+
+    count: int = 1
+    """Of the calls that a user makes."""
+
+    @property
+    def states(self) -> Mapping[str, str]:
+        """For each input that is fed back, the output that it takes."""
+        return {}
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether the first axis of the feeds and the outputs may be a batch of samples."""
+        return True
+
+    @property
+    def in_full(self) -> "Program":
+        """With all its calls, if these are only the first."""
+        return self
+
+    def start(self, model: Model, feeds: Values) -> Run:
+        return Run(model, dict(feeds))
+
+    def counted(self, feeds: Values, mask: str | None) -> Array | None:
+        """The positions of the outputs that count, given the name of the user's mask."""
+        return feeds[mask] if mask else None
+
+    def is_traced(self, step: Step) -> bool:
+        """Whether a trace measures this run of a node."""
+        return True
+
+    def calls(self, model: Model, feeds: Values, rule: Rule) -> Iterator[Values]:
+        """The inputs of each call, with the state that this rule computes."""
+        yield feeds
+
+    def as_deployed(self, model: Model, feeds: Values, rule: Rule, declared: Rounding, watch: Watch) -> Values:
+        """The outputs of the calls that a user makes, where all that enters or leaves the model is `declared`."""
+        run = self.start(model, declared(feeds))
+        for step in run.steps(rule):
+            watch(step)
+        return declared(run.outputs)
+
+
+ONCE = Program()

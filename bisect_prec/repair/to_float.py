@@ -1,0 +1,104 @@
+"""`fix` for a float format, from an analysis to its result."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ..analysis.analysis import Analysis
+from ..analysis.case import Case
+from ..analysis.refusals import refuse_the_meaningless
+from ..base.files import check_writable, new_file
+from ..errors import InputError
+from ..graph.export import check_replaceable, data_file_of
+from ..report import Report
+from ..report.fix import Fix, Rewrite
+from .beyond.reach import unreached
+from .converted import narrow_interface, raised_for
+from .draws import PARTS, Division, Draw, calls_of
+from .fixing import fix
+from .narrowing import Narrowing
+from .rewrite import rewritten
+from .widen import Widening
+
+_REWRITE_ROUNDS = 4
+# A rewrite is fitted to this many calls of each stream or prompt. The file is verified on all.
+_CALLS = 16
+
+
+def to_float(analysis: Analysis, path: Path, rewrite: bool = False, narrow_io: Sequence[str] = ()) -> Fix:
+    original, notes = _convertible(analysis, path)
+    narrow = narrow_interface(original.model, original.study.backend.facts, narrow_io)
+    report = original.without_shares.report
+    unchecked = [node.name for node in report.nodes if node.unchecked]
+    if report.undefined or unchecked:
+        why = report.undefined or f"{unchecked[0]} has no float64 reference."
+        raise InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
+    changed, rewrites, declined = _rewritten(original) if rewrite else (original, (), ())
+    found = changed.without_shares.report
+    repair = Narrowing(Widening(changed.case_of(found), narrow), found, analysis.settings.budget)
+    # The data is judged by the original, also if that was rewritten.
+    result = fix(repair, _divided(original, report), path)
+    constants = (*(constant for each in rewrites for constant in each.constants), *result.constants)
+    untried = unreached(call for case in original.cases() for call in case.calls()) if result.path else ()
+    result = replace(result, rewrites=rewrites, declined=declined, constants=constants, unreached=untried)
+    if analysis.settings.strict:
+        notes.append("`fix` judges the outputs alone, so strict was not applied.")
+    notes = [*original.dataset.notes, *original.study.backend.facts.caveats, *notes, *original.survey.limits()]
+    return _completed(result, analysis, report, notes)
+
+
+def save_converted(analysis: Analysis, path: Path, keep: Collection[str]) -> Fix:
+    """Write the model with exactly these nodes wide. The result says whether it passes."""
+    raised, notes = _convertible(analysis, path)
+    widening = Widening(raised.case)
+    repair, chosen = Narrowing(widening, analysis.report, 0), widening.candidates & set(keep)
+    with new_file(path) as scratch:
+        written = repair.write(chosen, scratch)
+        ratio = Draw(raised.cases).ratio(written.trial, in_full=True)
+        result = replace(repair.result(chosen, written), path=str(path), ratio_after=ratio, bytes_after=written.bytes)
+    return _completed(result, analysis, analysis.report, notes)
+
+
+def _convertible(analysis: Analysis, path: Path) -> tuple[Analysis, list[str]]:
+    """At an opset that has the precision."""
+    refuse_the_meaningless(replace(analysis.settings, truth=None), fix=True)
+    check_writable([path, data_file_of(path)], analysis.input_files)
+    check_replaceable(path)
+    model, notes = raised_for(analysis.model, analysis.study.backend.facts)
+    return (analysis if model is analysis.model else analysis.changed(analysis.settings, model)), notes
+
+
+def _rewritten(analysis: Analysis) -> tuple[Analysis, tuple[Rewrite, ...], tuple[Rewrite, ...]]:
+    """One fault can hide another, so the rewritten model is examined again. Last come those that were declined."""
+    rewrites = list[Rewrite]()
+    for _ in range(_REWRITE_ROUNDS):
+        faults = analysis.without_shares.faults
+        model, more, declined = rewritten(next(analysis.case.calls()), faults, partial(_calls, analysis))
+        if not more:
+            break
+        analysis, rewrites = analysis.changed(analysis.settings, model), [*rewrites, *more]
+    return analysis, tuple(rewrites), declined
+
+
+def _calls(analysis: Analysis) -> Iterator[Case]:
+    return calls_of(analysis.cases(), _CALLS)
+
+
+def _divided(analysis: Analysis, report: Report) -> Division:
+    """A metric of all rows together needs them all, and rows that the model mixes cannot be parted."""
+    case = analysis.case_of(report)
+    data = Division(Draw(partial(analysis.cases, case)))
+    is_pooled = any(metric.is_pooled for metrics in case.judge.outputs.values() for metric in metrics)
+    if not is_pooled and (len(data.given.head) >= PARTS or (report.rows or 0) >= 2 * PARTS):
+        data.hold_out(analysis.dataset, analysis.settings.seed)
+    return data
+
+
+def _completed(result: Fix, analysis: Analysis, before: Report, notes: Sequence[str]) -> Fix:
+    ratio = np.inf if before.raised else max((output.ratio for output in before.outputs), default=0.0)
+    size = sum(path.stat().st_size for path in analysis.model.files) or None
+    notes = (*notes, *result.notes) if result.path else (*result.notes, *notes)
+    return replace(result, ratio_before=ratio, doubt=before.doubt, bytes_before=size, notes=notes)
