@@ -34,3 +34,16 @@ def cli(capsys, monkeypatch):
         return Finished(code, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture(scope="session")
+def webgpu():
+    """The options for real WebGPU kernels. `.ci/webgpu` sets them up on a machine without a GPU."""
+    from bisect_prec import InputError, analyze
+    from tests.models import normal, parse
+
+    try:
+        analyze(parse("g (float[4] x) => (float[4] y) { y = Exp(x) }"), normal(4), provider="WebGPU")
+    except InputError as error:
+        pytest.skip(str(error))
+    return {"provider": "WebGPU"}

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -220,7 +221,8 @@ def test_a_saved_report_reopens_and_the_truth_is_never_replaced(files, cli, tmp_
     assert cli("view", tmp_path / "r.json", "--text").out == done.out
     assert "joined reaches" in (tmp_path / "r.html").read_text("utf-8")
     report = Report.load(tmp_path / "r.json")
-    assert reopen(report).with_tolerance(0, 1e-3).report.failing_rows == report.failing_rows
+    reopened = reopen(report)
+    assert reopened.changed(replace(reopened.settings, rtol=0, atol=1e-3)).report.failing_rows == report.failing_rows
     assert cli(*files, "--save-reference", files[-1]).code == 2
     np.save(files[-1], np.zeros(3))
     with pytest.raises(InputError, match=r"truth\.npy has changed"):

@@ -72,7 +72,7 @@ def test_a_merged_decoder_has_faults_in_both_branches_and_a_repro_of_one_step(cl
     files = save(tmp_path, merged(decoder(decoder_weights(outlier=300))), DATA)
     done = cli(*files, "--decode", 6, "--precision", "float16", "--repro", tmp_path / "repro")
     assert done.code == 1 and "cached/square (Mul), step 1" in done.words and "first/square (Mul), step 0" in done.words
-    assert "repro.py shows the fault" in done.words and "--rewrite" not in done.words
+    assert "repro.py shows the fault" in done.words and "--rewrite" in done.words
 
 
 def test_each_padded_row_is_a_prompt():

@@ -5,12 +5,12 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from bisect_prec.backends.provider.host import refusal_of_the_checker
-from bisect_prec.base.child import Child
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 from bisect_prec import InputError, analyze, fix
+from bisect_prec.backends.provider.host import refusal_of_the_checker
+from bisect_prec.base.child import Child
 from bisect_prec.graph.export import export
 from bisect_prec.graph.load import load_model
 from bisect_prec.reference import run_reference

@@ -123,7 +123,9 @@ class Inquiry:
     def size_in_roundings(self) -> float:
         """The effect, over that of one rounding of the outputs, as the judge sees both."""
         baseline, step = self.ripple.baseline, 1 + roundoff_of(self.case)
-        once = self.case.assess({name: x * step if is_float(x) else x for name, x in baseline.items()}, baseline)
+        once = self.case.assess(
+            {name: np.asarray(x * step) if is_float(x) else x for name, x in baseline.items()}, baseline
+        )
         return self.effect.ratio / once.ratio if once.ratio else thresholds.BROKEN_WHOLE * self._plainly.ratio
 
     @cached_property
