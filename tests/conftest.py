@@ -4,26 +4,17 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Test processes share the cores, and BLAS threads that wait by spinning would starve each other.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from typing import NamedTuple
 
 import pytest
 
-
-class Finished(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-    @property
-    def words(self):
-        """The output with its line breaks undone."""
-        return " ".join(self.out.split())
+pytest.register_assert_rewrite("tests.commands")
 
 
 @pytest.fixture
 def cli(capsys, monkeypatch):
     """Runs the command line in this process. An internal error is raised, and a slow machine shows no progress."""
     from bisect_prec.cli import console, run
+    from tests.commands import Finished
 
     monkeypatch.setenv("BISECT_PREC_DEBUG", "1")
     monkeypatch.setenv("COLUMNS", "80")

@@ -1,10 +1,12 @@
 """Small models with one known fault each. The culprit and the cause follow from how each was built."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 
+from bisect_prec import analyze
 from tests.models import normal, parse, rms_norm
 
 HALF = {"precision": "float16", "rtol": 0.01, "atol": 0.01}
@@ -126,3 +128,10 @@ FAULTS = {
         _ONE_TO_TWO, _DRIFT, "grow", "overflow", 1, huge=60000, **_FACTORS,
     ),
 }  # fmt: skip
+
+
+@cache
+def report_on(name):
+    """Several files ask something of each fault's plain report."""
+    fault = FAULTS[name]
+    return analyze(fault.model, fault.feeds, **fault.options)

@@ -53,3 +53,20 @@ def save(folder, model, feeds, name="model"):
     onnx.save(model, folder / f"{name}.onnx")
     np.savez(folder / f"{name}.npz", **feeds)
     return folder / f"{name}.onnx", folder / f"{name}.npz"
+
+
+def loop(body, trips=12, **weights):
+    return parse(
+        f"""g (float[4] x) => (float[4] y) {{
+            loop = Loop(trips, , x) <body = body (int64 i, bool go, float[4] h) => (bool again, float[4] next) {{
+                again = Identity(go)  {body}
+            }}>
+            y = Neg(loop)
+        }}""",
+        trips=np.array(trips),
+        **weights,
+    )
+
+
+def late_overflow():
+    return loop("grown = Mul(h, ten) square = Mul(grown, grown) next = Sqrt(square)", trips=4, ten=10)

@@ -65,3 +65,9 @@ def test_every_page_is_listed_in_the_readme_and_every_link_leads_somewhere():
 def test_no_threshold_is_defined_twice():
     names = re.findall(r"^(\w+) = ", (ROOT / "bisect_prec/base/thresholds.py").read_text("utf-8"), re.M)
     assert names and [name for name in names if names.count(name) > 1] == []
+
+
+def test_no_test_file_is_imported_by_another():
+    """What tests share lives in helper modules."""
+    imports = re.compile(r"^\s*(?:from|import) [\w.]*\btest_\w+", re.M)
+    assert [path.name for path in (ROOT / "tests").rglob("*.py") if imports.search(path.read_text("utf-8"))] == []

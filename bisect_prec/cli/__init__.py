@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NoReturn
 
 from ..base.phrases import printable
@@ -83,19 +84,24 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    name = arguments.pop(0) if arguments[:1] and arguments[0] in _COMMANDS else "find"
+    if name == "find" and arguments and arguments[0].isalpha() and not os.path.exists(arguments[0]):
+        raise InputError(f"{arguments[0]} is neither a file nor a command. The commands are {', '.join(_COMMANDS)}.")
+    try:
+        _command(name)(arguments, prog_name="bisect-prec" if name == "find" else f"bisect-prec {name}")
+    except SystemExit as done:
+        return int(done.code or 0)
+    return 0
+
+
+@cache
+def _command(name: str) -> Any:
     import typer
 
     from .help import GroupedHelp
 
-    name = arguments.pop(0) if arguments[:1] and arguments[0] in _COMMANDS else "find"
-    if name == "find" and arguments and arguments[0].isalpha() and not os.path.exists(arguments[0]):
-        raise InputError(f"{arguments[0]} is neither a file nor a command. The commands are {', '.join(_COMMANDS)}.")
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     command = getattr(importlib.import_module(f".{name}", __name__), name)
     context = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
     app.command(cls=GroupedHelp, no_args_is_help=True, context_settings=context)(command)
-    try:
-        app(arguments, prog_name="bisect-prec" if name == "find" else f"bisect-prec {name}")
-    except SystemExit as done:
-        return int(done.code or 0)
-    return 0
+    return typer.main.get_command(app)

@@ -23,7 +23,7 @@ class Lines(NamedTuple):
 
     @classmethod
     def of(cls, values: Array, live: Array) -> "Lines":
-        means = values.sum(1, keepdims=True) / np.maximum(live.sum(1, keepdims=True), 1)
+        means = values.sum(1, keepdims=True) / np.maximum(count_live(live, 1), 1)
         spreads = rms(np.where(live, values - means, 0), live, 1).ravel()
         varies = spreads > thresholds.CONSTANT_LINE * abs(means.ravel())
         return cls(values, live, rms(values, live, 1).ravel(), np.where(varies, spreads, 0))
@@ -87,11 +87,20 @@ class Population(NamedTuple):
 
 def rms(values: Array, live: Array, axis: int | tuple[int, ...]) -> Array:
     squares = (values * values).sum(axis, keepdims=True)
-    return np.asarray(np.sqrt(squares / np.maximum(live.sum(axis, keepdims=True), 1)))
+    return np.asarray(np.sqrt(squares / np.maximum(count_live(live, axis), 1)))
+
+
+def count_live(live: Array, axis: int | tuple[int, ...]) -> Array:
+    """Summing booleans is slow, and mostly they are all true."""
+    if live.all():
+        return np.asarray(np.prod(np.take(live.shape, axis)))
+    return np.asarray(live.sum(axis, keepdims=True))
 
 
 def count_distinct(values: Array) -> int:
-    return len(np.unique(_coarse(values)))
+    """Sorting is many times quicker than the hashing of np.unique."""
+    ordered = np.sort(_coarse(values))
+    return int(np.count_nonzero(ordered[1:] != ordered[:-1])) + min(ordered.size, 1)
 
 
 def _column_scales(columns: Lines, size: float, false_scale: float) -> Array:

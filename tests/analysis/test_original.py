@@ -11,9 +11,8 @@ from bisect_prec import analyze, fix, save_repro
 from bisect_prec.api import open_analysis
 from bisect_prec.repair.repro.requests import save_nodes
 from bisect_prec.settings import Settings
-from tests.faults import FAULTS, HALF
-from tests.graph.test_control_flow import late_overflow
-from tests.models import normal, parse, rms_norm, save
+from tests.faults import FAULTS, HALF, report_on
+from tests.models import late_overflow, normal, parse, rms_norm, save
 
 LIMITS = {"rtol": 0.01, "atol": 0.01}
 
@@ -41,9 +40,7 @@ def renamed(model):
 def test_a_model_as_its_own_reference_changes_no_answer(name, tmp_path):
     fault = FAULTS[name]
     path, data = save(tmp_path, fault.model, fault.feeds)
-    assert blamed(analyze(path, data, reference=str(path), **fault.options)) == blamed(
-        analyze(path, data, **fault.options)
-    )
+    assert blamed(analyze(path, data, reference=str(path), **fault.options)) == blamed(report_on(name))
 
 
 def test_nodes_in_a_loop_are_paired(tmp_path):

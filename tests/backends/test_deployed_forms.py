@@ -12,30 +12,9 @@ from bisect_prec.repair.saving.results import tensors_of
 from bisect_prec.settings import Settings
 from tests.faults import FAULTS, HALF
 from tests.models import normal, parse, rms_norm, save
+from tests.quantized import cnn, quantized
 
 LIMITS = {"rtol": 0.01, "atol": 0.01}
-
-
-def cnn():
-    model = parse(
-        """g (float[N, 3, 12, 12] x) => (float[N, 10] y) {
-            c1 = Conv(x, w1, b1)  r1 = Relu(c1)  p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(r1)
-            c2 = Conv(p, w2)  r2 = Relu(c2)  flat = Flatten(r2)  logits = Gemm(flat, w3)  y = Softmax(logits)
-        }""",
-        w1=normal(8, 3, 3, 3, seed=1, scale=0.2),
-        b1=normal(8, seed=2, scale=0.1),
-        w2=normal(8, 8, 3, 3, seed=3, scale=0.15),
-        w3=normal(72, 10, seed=4, scale=0.1),
-    )
-    return model, {"x": normal(16, 3, 12, 12)}
-
-
-def quantized(folder, model, feeds, **options):
-    original, data = save(folder, model, feeds)
-    batches = iter([feeds])
-    reader = type("Reader", (), {"get_next": lambda self: next(batches, None)})()
-    quantization.quantize_static(original, folder / "int8.onnx", reader, **options)
-    return folder / "int8.onnx", data, str(original)
 
 
 def dequantized_weight():

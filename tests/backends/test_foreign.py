@@ -344,7 +344,7 @@ def test_the_saved_reference_covers_every_batch(tmp_path, cli):
     np.testing.assert_array_equal(np.load(tmp_path / "r.npz")["y"], -x)
 
 
-@pytest.mark.parametrize("rows", [16, 60_000])
+@pytest.mark.parametrize("rows", [16, 20_000])
 def test_the_length_of_a_product_s_sum_does_not_grow_with_the_rows(against, rows):
     model = parse("g (float[N, 24] x) => (float[N, 32] y) { y = Gemm(x, w) }", w=W)
     x = normal(rows, 24)

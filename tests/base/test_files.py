@@ -13,7 +13,7 @@ import pytest
 
 from bisect_prec import InputError, analyze
 from bisect_prec.base.files import new_folder
-from tests.cli.test_bad_input import command, refused
+from tests.commands import command, refused
 from tests.models import normal, parse, rms_norm, save
 
 

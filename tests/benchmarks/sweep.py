@@ -19,10 +19,9 @@ from bisect_prec import analyze
 from bisect_prec.base import thresholds
 from tests.analysis.diagnose import conversions
 from tests.analysis.diagnose.families import FAMILIES, NOISY, draw
-from tests.analysis.diagnose.test_grids import attention, loud_channel
 from tests.backends import test_foreign as foreign
-from tests.backends.test_deployed_forms import cnn, quantized
 from tests.models import save
+from tests.quantized import attention, cnn, loud_channel, quantized
 
 NAMES = [name for name in vars(thresholds) if name.isupper()]
 

@@ -3,20 +3,14 @@
 import os
 import signal
 import subprocess
-import sys
 
 import numpy as np
 import onnx
 import pytest
 
 from bisect_prec import analyze
-from tests.graph.test_control_flow import late_overflow
-from tests.models import normal, parse, rms_norm, save
-
-
-def refused(done, *words):
-    assert (done.code, done.out) == (2, "")
-    assert all(word in done.err for word in words) and len(done.err) < 600, done.err
+from tests.commands import command, refused
+from tests.models import late_overflow, normal, parse, rms_norm, save
 
 
 def with_external_data(folder, location="weights.bin"):
@@ -145,10 +139,6 @@ def test_outputs_that_cannot_or_must_not_be_written(cli, tmp_path):
     refused(cli(model, data, "--repro", tmp_path / "r", "--json", tmp_path / "r"), "must stay empty")
     refused(cli(model, data, "--repro", model / "out"), "Cannot write")
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-def command(*arguments):
-    return [sys.executable, "-m", "bisect_prec", *map(str, arguments)]
 
 
 @pytest.mark.parametrize("x", [np.float32([np.nan, np.inf, -np.inf, 1]), np.zeros((0, 3), "f4"), np.array(2, "f4")])

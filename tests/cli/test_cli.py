@@ -26,8 +26,7 @@ from bisect_prec.settings import Options, Settings, flags_of
 from bisect_prec.testing import assert_precise
 from bisect_prec.views.reopen import reopen
 from tests.faults import FAULTS, HALF
-from tests.graph.test_control_flow import late_overflow
-from tests.models import normal, parse, rms_norm, save
+from tests.models import late_overflow, normal, parse, rms_norm, save
 
 DOCS = Path(__file__).parents[2] / "docs"
 

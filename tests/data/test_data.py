@@ -1,7 +1,5 @@
 """Data as people save it gives the clean file's result, or a message."""
 
-import base64
-import io
 import json
 import os
 import pickle
@@ -14,23 +12,12 @@ import onnx
 import pytest
 
 from bisect_prec import InputError, analyze
+from tests.data.samples import MODEL, X, findings, polygraphy
 from tests.faults import HALF
 from tests.models import normal, parse, rms_norm, save
 
-MODEL, FEEDS = rms_norm()
-X = np.round(FEEDS["x"])
 TWO_INPUTS = parse("g (float[N, 2] a, int64[N, 2] b) => (float[N, 2] y) { c = Cast<to = 1>(b) y = Pow(a, c) }")
 A, B = np.float32([[1, 2], [300, 4]]), np.array([[1, 2], [2, 2]])
-
-
-def findings(report):
-    return report.verdict, report.culprit, report.failing_rows, report.outputs
-
-
-def polygraphy(array):
-    stream = io.BytesIO()
-    np.save(stream, array)
-    return {"array": base64.b64encode(stream.getvalue()).decode(), "polygraphy_class": "ndarray"}
 
 
 @pytest.mark.parametrize(

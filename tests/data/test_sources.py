@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from bisect_prec import InputError, analyze
-from tests.data.test_data import MODEL, X, findings, polygraphy
+from tests.data.samples import MODEL, X, findings, polygraphy
 from tests.faults import HALF
 from tests.models import normal, parse
 

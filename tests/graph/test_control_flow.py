@@ -7,24 +7,7 @@ from bisect_prec import InputError, analyze, register_operator
 from bisect_prec.graph.load import load_model
 from bisect_prec.reference import run_reference
 from bisect_prec.reference.registry import OPERATORS
-from tests.models import normal, parse
-
-
-def loop(body, trips=12, **weights):
-    return parse(
-        f"""g (float[4] x) => (float[4] y) {{
-            loop = Loop(trips, , x) <body = body (int64 i, bool go, float[4] h) => (bool again, float[4] next) {{
-                again = Identity(go)  {body}
-            }}>
-            y = Neg(loop)
-        }}""",
-        trips=np.array(trips),
-        **weights,
-    )
-
-
-def late_overflow():
-    return loop("grown = Mul(h, ten) square = Mul(grown, grown) next = Sqrt(square)", trips=4, ten=10)
+from tests.models import late_overflow, loop, normal, parse
 
 
 def test_the_report_names_the_body_s_node_and_the_iteration():

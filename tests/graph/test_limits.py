@@ -1,7 +1,6 @@
 """What is too large is refused before it is allocated, and few files are open at once."""
 
 import json
-import subprocess
 import zipfile
 
 import numpy as np
@@ -13,25 +12,12 @@ from bisect_prec.backends.provider import deployed
 from bisect_prec.errors import CannotProbe
 from bisect_prec.graph.load import load_model
 from bisect_prec.graph.sizes import expected_elements
-from tests.cli.test_bad_input import command
-from tests.graph.test_control_flow import loop
-from tests.models import normal, parse, rms_norm, save
+from tests.commands import limited
+from tests.models import loop, normal, parse, rms_norm, save
 
-resource = pytest.importorskip("resource")
+pytest.importorskip("resource")
 
 CANCELS = "g (float[64] x) => (float[64] y) { high = Add(x, far) low = Sub(high, far) y = Neg(low) }"
-
-
-def limited(*arguments):
-    """With 1 GB of memory, a minute of CPU time and macOS's 256 files."""
-
-    def limit():
-        for kind, most in (resource.RLIMIT_DATA, 1 << 30), (resource.RLIMIT_CPU, 60), (resource.RLIMIT_NOFILE, 256):
-            resource.setrlimit(kind, (most, most))
-
-    done = subprocess.run(command(*arguments), capture_output=True, text=True, preexec_fn=limit)
-    assert "Traceback" not in done.stderr
-    return done
 
 
 def on_a_column(body, rows=60_000, **weights):
@@ -60,7 +46,7 @@ def test_every_operator_is_refused_before_it_allocates(body, tmp_path):
     weights = {"axes": np.array([0, 1]), "kernel": normal(1, 1, 1, 1), "shape": np.array([60_000] * 2)}
     model, feeds = on_a_column(body, **weights, zero=0, far=1e9, step=0.25, scales=[60_000, 1])
     done = limited(*save(tmp_path, model, feeds))
-    assert done.returncode == 2 and "over the limit of 1,000,000,000" in done.stderr and "--max-elements" in done.stderr
+    assert done.code == 2 and "over the limit of 1,000,000,000" in done.err and "--max-elements" in done.err
 
 
 def test_what_shape_inference_cannot_foresee_is_refused_afterwards():
@@ -135,7 +121,7 @@ def deep_nesting(folder):
 def test_a_limit_is_named_with_its_flag_before_memory_runs_out(make, tmp_path):
     files, words = make(tmp_path)
     done = limited(*files)
-    assert done.returncode == 2 and words in done.stderr and "--max-" in done.stderr, done.stderr
+    assert done.code == 2 and words in done.err and "--max-" in done.err, done.err
 
 
 def test_each_limit_can_be_moved(cli, tmp_path):
@@ -153,7 +139,7 @@ def test_300_samples_with_256_files(tmp_path):
     for position in range(300):
         np.save(tmp_path / f"samples/{position}.npy", np.full((1, 1 << 14), 3 if position == 290 else 0.5, "f4"))
     done = limited(tmp_path / "m", tmp_path / "samples", "--precision", "float16", "--json", "/dev/stdout")
-    assert json.loads(done.stdout)["failing_rows"] == [290]
+    assert json.loads(done.out)["failing_rows"] == [290]
 
 
 def test_300_weights_with_256_files_skip_no_probe(tmp_path):
@@ -162,7 +148,7 @@ def test_300_weights_with_256_files_skip_no_probe(tmp_path):
     weights = {f"w{i}": normal(1 << 14, seed=i) for i in range(300)}
     model = parse(f"g (float[16384] v0) => (float[16384] v300) {{ {' '.join(steps)} }}", **weights, far=1e9)
     done = limited(*save(tmp_path, model, {"v0": normal(1 << 14)}), "--deployed", "--json", "/dev/stdout")
-    report = json.loads(done.stdout)
+    report = json.loads(done.out)
     assert report["culprit"]["node"] == "high" and all(probe["verdict"] != "skipped" for probe in report["probes"])
 
 

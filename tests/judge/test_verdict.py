@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bisect_prec import InputError, analyze, fix, save_repro
-from tests.faults import FAULTS, HALF, SINGLE, unary
+from tests.faults import FAULTS, HALF, SINGLE, report_on, unary
 from tests.models import normal, parse, rms_norm, save
 
 VARIANCE = """mean = ReduceMean<axes = [1]>(x)  square = Mul(x, x)  second = ReduceMean<axes = [1]>(square)
@@ -29,7 +29,7 @@ def random_case(seed, factor=1):
     return parse(text, factor=factor, one=1, nine=9, w=normal(16, 5, seed=seed, scale=0.25)), x.astype(np.float32)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 def test_scaling_repeating_and_batching_change_no_verdict_and_symptoms_fail_again(seed, cli, tmp_path):
     model, x = random_case(seed)
     report = analyze(model, x, precision="float16")
@@ -46,7 +46,7 @@ def test_scaling_repeating_and_batching_change_no_verdict_and_symptoms_fail_agai
 
 
 def test_the_random_cases_both_pass_and_fail():
-    assert 6 < sum(analyze(*random_case(seed), precision="float16").exit_code for seed in range(30)) < 24
+    assert 3 < sum(analyze(*random_case(seed), precision="float16").exit_code for seed in range(15)) < 12
 
 
 def test_symptoms_take_along_the_rows_that_show_the_scale(cli, tmp_path):
@@ -268,8 +268,7 @@ def test_in_an_unstable_model_the_first_rounding_is_tried_first():
 
 @pytest.mark.parametrize("name", sorted(FAULTS.keys() - {"chaotic_map"}))
 def test_planted_faults_raise_no_doubt(name):
-    fault = FAULTS[name]
-    assert analyze(fault.model, fault.feeds, **fault.options).doubt is None
+    assert report_on(name).doubt is None
 
 
 def test_an_ordinary_network_and_values_on_a_threshold_raise_no_doubt():

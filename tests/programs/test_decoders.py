@@ -7,7 +7,7 @@ from onnx import helper
 
 import bisect_prec
 from bisect_prec import analyze
-from tests.cli.test_bad_input import refused
+from tests.commands import refused
 from tests.models import normal, parse, save
 from tests.programs.models import PAST, PROMPT, VOCABULARY, decoder, decoder_weights, greedy, in_a_session, next_logits
 

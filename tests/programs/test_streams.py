@@ -7,7 +7,7 @@ import pytest
 
 import bisect_prec
 from bisect_prec import analyze
-from tests.cli.test_bad_input import refused
+from tests.commands import refused
 from tests.models import normal, parse, save
 from tests.programs.models import LEVEL, START, means, running_mean
 

@@ -16,14 +16,13 @@ from . import (
     test_ml_trees,
     test_quantize,
 )
-from .differential import Case, integers
+from .attention_inputs import BIAS, KEY, MASKS, PAST, VALUE, WEIGHTS, X, multi_head
+from .differential import Case, integers, ms
 from .draw import FAMILIES, Draw
 from .formulas import FORMULAS
+from .quantized_inputs import A, B, grid, scales, signed, unsigned
 from .responses import RESPONSES
 from .single_node import Call
-from .test_microsoft import ms
-from .test_microsoft_attention import BIAS, KEY, MASKS, PAST, VALUE, WEIGHTS, X, multi_head
-from .test_quantize import A, B, grid, scales, signed, unsigned
 
 DRAWS = 20
 d = Draw(0)

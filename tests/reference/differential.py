@@ -88,3 +88,7 @@ class Case:
         start = output(0.0)
         fine, coarse = (output(1e-11) - start) / 1e-11, (output(1e-7) - start) / 1e-7
         assert np.abs(fine - coarse).max() < 1e-2 * np.abs(coarse).max()
+
+
+def ms(op, *inputs, **keywords):
+    return Case(f"com.microsoft:{op}", *inputs, **keywords)

@@ -20,10 +20,9 @@ from bisect_prec.reference.microsoft import blockwise
 from bisect_prec.reference.registry import OPERATORS
 
 from .derivative_calls import CALLS
-from .differential import Case, normal
+from .differential import Case, ms, normal
+from .quantized_inputs import grid, scales, unsigned
 from .single_node import Call
-from .test_microsoft import ms
-from .test_quantize import grid, scales, unsigned
 
 WITHOUT_DERIVATIVE = {
     *("CastMap", "DictVectorizer", "ZipMap", "ConcatFromSequence", "SplitToSequence"),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from .differential import Case, integers, normal
+from .differential import Case, integers, ms, normal
 
 X, SKIP = normal(2, 5, 8), normal(2, 5, 8, seed=1)
 GAMMA, BETA, BIAS = (normal(8, seed=seed) for seed in range(3))
@@ -12,10 +12,6 @@ GEMM = (normal(5, 8), normal(3, 8), normal(3))
 IDS, MASK = integers(np.int32, 0, 9, 2, 5), np.array([[1, 1, 1, 0, 0], [1] * 5], np.int32)
 WORDS, PLACES = normal(10, 8), normal(12, 8)
 POSITIONS = integers(np.int64, 0, 11, 2, 5)
-
-
-def ms(op, *inputs, **keywords):
-    return Case(f"com.microsoft:{op}", *inputs, **keywords)
 
 
 def rotary(x, positions, pairs, **attributes):

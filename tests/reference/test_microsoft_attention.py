@@ -4,30 +4,15 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from .attention_inputs import BATCH, BIAS, HEADS, KEY, MASKS, PAST, TOKENS, VALUE, WEIGHTS, X, flags, int32, multi_head
 from .differential import Case, integers, normal
 
-BATCH, TOKENS, HEADS = 2, 5, 2
-X, WEIGHTS, BIAS = normal(BATCH, TOKENS, 8), normal(8, 24) / 2, normal(24)
-KEY, VALUE = normal(BATCH, TOKENS, 8, seed=1), normal(BATCH, TOKENS, 8, seed=2)
-PAST = normal(2, BATCH, HEADS, 3, 4)
 # A penalty this mild shows exactly where, and how often, it is applied.
 MILD = {"mask_filter_value": -2.0}
 
 
-def int32(*values):
-    return np.array(values, np.int32)
-
-
-def flags(*shape):
-    return integers(np.int32, 0, 1, *shape)
-
-
 def attention(*inputs, **keywords):
     return Case("com.microsoft:Attention", *inputs, num_heads=HEADS, **keywords)
-
-
-def multi_head(*inputs, **keywords):
-    return Case("com.microsoft:MultiHeadAttention", *inputs, num_heads=HEADS, **keywords)
 
 
 def group_query(lengths, tokens, buffer=0, packed=False, rotary_pairs=0, more=(), **attributes):
@@ -51,13 +36,6 @@ def group_query(lengths, tokens, buffer=0, packed=False, rotary_pairs=0, more=()
         **attributes,
     )
 
-
-MASKS = {
-    "lengths": int32(3, 5),
-    "ends and starts": int32(4, 5, 1, 2),
-    "per key": flags(BATCH, TOKENS),
-    "per query and key": flags(BATCH, TOKENS, TOKENS),
-}
 
 CASES = {
     "Attention": attention(X, WEIGHTS, BIAS),

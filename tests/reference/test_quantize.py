@@ -9,37 +9,15 @@ from bisect_prec.reference.microsoft import blockwise
 from bisect_prec.reference.ops.quantize import dynamic_quantize_linear, quantize_linear
 from bisect_prec.reference.registry import find_operator
 
-from .differential import Case, checked_outputs, integers, normal
+from .differential import Case, checked_outputs, integers, ms, normal
+from .quantized_inputs import BIAS, F32, I8, U8, A, B, grid, scales, signed, unsigned
 from .single_node import run_onnxruntime
 
 X = normal(4, 6, 5)
-U8, I8, F32 = np.uint8, np.int8, np.float32
-
-
-def ms(op, *inputs, **keywords):
-    return Case(f"com.microsoft:{op}", *inputs, **keywords)
-
-
-def scales(*shape):
-    return np.asarray(0.02 + 0.01 * np.abs(normal(*shape)), F32)
-
-
-def unsigned(*shape, seed=0):
-    return integers(U8, 0, 255, *shape, seed=seed)
-
-
-def signed(*shape):
-    # Without VNNI, onnxruntime's u8 x s8 products saturate for larger weights.
-    return integers(I8, -60, 60, *shape)
-
-
-def grid(scale=0.0213, zero_point=120, dtype=U8):
-    return F32(scale), dtype(zero_point)
 
 
 IMAGE, FILTERS, GEOMETRY = unsigned(2, 4, 7, 7), signed(6, 2, 3, 3), {"group": 2, "pads": [1, 0, 2, 1]}
 CONV_INPUTS = (*grid(), FILTERS, scales(6), np.zeros(6, I8), *grid(0.31), integers(np.int32, -999, 999, 6))
-A, B, BIAS = unsigned(12, 16), signed(16, 9), integers(np.int32, -999, 999, 9)
 OTHER = (unsigned(16, seed=1), *grid(0.0117, 90))
 
 EXACT = {

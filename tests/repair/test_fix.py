@@ -15,8 +15,7 @@ from bisect_prec.graph.export import export
 from bisect_prec.graph.load import load_model
 from bisect_prec.reference import run_reference
 from tests.faults import BRAIN, FAULTS, HALF, SINGLE
-from tests.graph.test_control_flow import late_overflow
-from tests.models import normal, parse, rms_norm, save
+from tests.models import late_overflow, normal, parse, rms_norm, save
 
 
 def checked(path):

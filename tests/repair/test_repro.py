@@ -8,9 +8,8 @@ import onnxruntime as ort
 import pytest
 
 from bisect_prec import InputError, analyze, save_repro
-from tests.faults import FAULTS, HALF, unary
-from tests.graph.test_control_flow import late_overflow, loop
-from tests.models import normal, parse, rms_norm, save
+from tests.faults import FAULTS, HALF, report_on, unary
+from tests.models import late_overflow, loop, normal, parse, rms_norm, save
 
 HOSTILE = 'x"""\n\'); import os #\x1b[2J<script>```é'
 
@@ -34,7 +33,7 @@ def run_script(folder):
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_repro_is_small_valid_and_fails_on_plain_onnxruntime(name, tmp_path):
     fault = FAULTS[name]
-    culprit = analyze(fault.model, fault.feeds, **fault.options).culprit
+    culprit = report_on(name).culprit
     saved = save_repro(fault.model, fault.feeds, tmp_path / "repro", **fault.options)
     assert saved.fails and saved.is_minimal and culprit.node in saved.nodes and len(saved.nodes) <= fault.repro_nodes
     model = onnx.load(saved.folder / "model.onnx")

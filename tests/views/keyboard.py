@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from contextlib import asynccontextmanager
+from unittest import mock
 
 from bisect_prec.views.tui import Explorer
 
@@ -15,12 +16,23 @@ def asynchronous(test):
     return run
 
 
+async def _pass_messages(_):
+    """A count of turns does not depend on the machine's load, as a sleep does."""
+    for _ in range(100):
+        await asyncio.sleep(0)
+
+
 class User:
     def __init__(self, pilot):
         self.pilot, self.app, self.main = pilot, pilot.app, pilot.app.main
 
     async def press(self, *keys):
-        await self.pilot.press(*keys)
+        """Textual's pilot sleeps twice after each key. Only a screen that opens or closes has timers to wait for."""
+        for key in keys:
+            screen = self.app.screen
+            with mock.patch("textual.app.wait_for_idle", _pass_messages):
+                await self.pilot.press(key)
+            await self.pilot.pause(0 if self.app.screen is screen else None)
 
     async def answer(self, text):
         """Replaces what a prompt suggests."""

@@ -44,7 +44,7 @@ def _shuffled(values: Array, kept: Array, disturb: bool) -> Array:
     result = values[np.resize(np.repeat(kept, 2), len(values))]
     if disturb and is_float(result):
         result = result.astype(np.float64)
-        others = np.setdiff1d(np.arange(len(values)), kept - 1)
+        others = np.delete(np.arange(len(values)), kept - 1)
         signs = np.resize([1.0, -1.0], len(others)).reshape(-1, *[1] * (values.ndim - 1))
         result[others] = result[others] * 3 * signs + 1
     return result

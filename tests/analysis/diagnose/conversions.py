@@ -6,8 +6,8 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from bisect_prec import analyze
-from tests.backends.test_deployed_forms import quantized
 from tests.models import normal, parse, save
+from tests.quantized import quantized
 
 FEEDS = {"x": normal(32, 32)}
 W0, W1 = normal(32, 32, seed=1, scale=0.25), normal(32, 32, seed=3, scale=0.25)

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from bisect_prec import analyze
-from tests.faults import FAULTS, HALF, SINGLE, unary
+from tests.faults import FAULTS, HALF, SINGLE, report_on, unary
 from tests.models import normal, parse
 
 
@@ -30,22 +30,21 @@ LEADERS = {"counter_stalls": {"t0"}, "chaotic_map": {"t0"}, "slow_drift": larges
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_culprit_and_cause(name):
-    fault = FAULTS[name]
-    report = report_of(fault)
+    fault, report = FAULTS[name], report_on(name)
     assert report.verdict == "fail"
     assert report.culprit.node in LEADERS.get(name, {fault.culprit}) and report.culprit.cause == fault.cause
 
 
 def test_the_evidence_gives_the_numbers_and_the_node_that_shows_the_error():
-    overflow = report_of(FAULTS["square_overflows"]).culprit
+    overflow = report_on("square_overflows").culprit
     assert "300^2 = 90,000" in overflow.evidence and "65,504" in overflow.evidence
     assert overflow.magnifier == "unit"
-    assert report_of(FAULTS["odds_near_one"]).culprit.magnifier == "rest"
-    assert "LogSoftmax" in report_of(FAULTS["log_of_softmax"]).culprit.remedy
+    assert report_on("odds_near_one").culprit.magnifier == "rest"
+    assert "LogSoftmax" in report_on("log_of_softmax").culprit.remedy
 
 
 def test_a_last_straw_is_mentioned_and_does_not_lead():
-    assert report_of(FAULTS["drift_then_overflow"]).culprit.first_straw.startswith("t")
+    assert report_on("drift_then_overflow").culprit.first_straw.startswith("t")
 
 
 def test_an_overflow_that_is_present_but_harmless_does_not_lead():

@@ -17,8 +17,8 @@ from tests.analysis.diagnose.conversions import (
     converted,
     network,
 )
-from tests.backends.test_deployed_forms import quantized
 from tests.models import normal, parse
+from tests.quantized import quantized
 
 # Each mistake in float16 and in one quantised form, and a weight's layout in all forms.
 PLANTED = [(mistake, form) for i, mistake in enumerate(MISTAKES) for form in ("float16", FORMS[1 + i % 4])]

@@ -9,8 +9,8 @@ from onnxruntime import quantization
 
 from bisect_prec import analyze
 from bisect_prec.reference import run_reference
-from tests.backends.test_deployed_forms import cnn, quantized
 from tests.models import normal, parse, rms_norm, save
+from tests.quantized import attention, cnn, loud_channel, quantized
 
 FORMS = [quantization.QuantFormat.QDQ, quantization.QuantFormat.QOperator]
 
@@ -20,19 +20,6 @@ def error_of(path, model, feeds):
     options.add_session_config_entry("session.x64quantprecision", "1")
     (got,), exact = ort.InferenceSession(path, options).run(None, feeds), run_reference(model, feeds).outputs["y"]
     return np.linalg.norm(got - exact) / np.linalg.norm(exact)
-
-
-def attention(constant):
-    model = parse(
-        """g (float[6, 8] x, float[6, 8] hidden) => (float[6, 4] y) {
-            scores = MatMul(x, w)  mask = Mul(hidden, lowest)  masked = Add(scores, mask)
-            p = Softmax(masked)  y = MatMul(p, v)
-        }""",
-        w=normal(8, 8, seed=1, scale=0.6),
-        v=normal(8, 4, seed=2),
-        lowest=constant,
-    )
-    return model, {"x": normal(6, 8), "hidden": np.tile(np.float32([0] * 6 + [1] * 2), (6, 1))}
 
 
 @pytest.mark.parametrize("with_original", [False, True])
@@ -49,22 +36,6 @@ def test_the_reference_keeps_a_value_far_below_its_step_through_moves():
     body = "q = QuantizeLinear(x, step, zero) moved = Transpose(q) y = DequantizeLinear(moved, step, zero)"
     model = parse(f"g (float[1, 2] x) => (float[2, 1] y) {{ {body} }}", step=1e36, zero=np.array(127, np.int8))
     np.testing.assert_allclose(run_reference(model, {"x": np.float32([[2, -3]])}).outputs["y"], [[2], [-3]], rtol=1e-15)
-
-
-def loud_channel():
-    """One channel of the depthwise convolution is dead, and its weights are 300 times the others'."""
-    alive = np.float32([0, 1, 1, 1]).reshape(4, 1, 1, 1)
-    first = normal(4, 3, 3, 3, seed=1, scale=0.2) * alive
-    second = normal(4, 1, 3, 3, seed=2, scale=0.3) * (300 - 299 * alive)
-    model = parse(
-        """g (float[N, 3, 10, 10] x) => (float[N, 5, 6, 6] y) {
-            c1 = Conv(x, first)  r1 = Relu(c1)  c2 = Conv<group = 4>(r1, second)  r2 = Relu(c2)  y = Conv(r2, third)
-        }""",
-        first=first,
-        second=second,
-        third=normal(5, 4, 1, 1, seed=3),
-    )
-    return model, {"x": normal(8, 3, 10, 10)}
 
 
 @pytest.mark.parametrize("form", FORMS)

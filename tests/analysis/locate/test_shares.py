@@ -7,8 +7,7 @@ from scipy.stats import spearmanr
 from bisect_prec import analyze
 from bisect_prec.analysis.locate import backward
 from tests.faults import HALF
-from tests.graph.test_control_flow import loop
-from tests.models import normal, parse, save
+from tests.models import loop, normal, parse, save
 
 LAYERS = 25
 
