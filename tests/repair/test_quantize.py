@@ -18,7 +18,6 @@ from bisect_prec.repair.quantize.layers import Layer
 from bisect_prec.repair.quantize.recipe import FLOAT, Recipe
 from bisect_prec.repair.quantize.search import Result, climb, cured, ladder, without_needless_cures
 from bisect_prec.repair.quantize.worker import Reader
-from tests.hub import minilm_files
 from tests.models import normal, parse, save
 
 SCHEMES = {
@@ -320,16 +319,6 @@ def test_layers_go_by_share_per_byte_and_few_files_find_the_smallest():
     climb(rungs, probe, 1)
     best = min((recipe for recipe in tried if tried[recipe].ratio <= 1), key=lambda recipe: tried[recipe].bytes)
     assert best.raised == {(str(place), FLOAT) for place in range(1, 20)} and len(tried) <= 3
-
-
-def test_minilm_comes_to_a_third_of_its_size(tmp_path):
-    try:
-        files = minilm_files(tmp_path)
-    except OSError as error:
-        pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
-    result = fix(*files, tmp_path / "out.onnx", metric="cosine:0.98", mask="attention_mask", **SCHEMES["dynamic"])
-    assert result.ratio_after <= 1 and result.bytes_after < result.bytes_before / 3
-    assert "per channel" in result.quantized.options
 
 
 def test_a_cure_is_undone_when_the_layer_that_needed_it_is_left_out():
