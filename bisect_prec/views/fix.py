@@ -71,7 +71,7 @@ def _constants(fix: Fix) -> Iterator[Paragraph]:
     if rest := sum(map(len, list(names.values())[_MOST_LINES:])):
         yield Paragraph("", f"And {counted(rest, 'other constant')}, which --json lists.")
     if any(each.after == 0 for each in fix.constants):
-        yield Paragraph("", "A guard that became 0 was not needed on this data, and no longer prevents 0/0 on other.")
+        yield Paragraph("", "If a constant that became 0 guards a division, other data can give 0/0 there.")
 
 
 def _unreached(fix: Fix) -> Iterator[Paragraph]:

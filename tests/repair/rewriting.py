@@ -41,8 +41,8 @@ class Result(NamedTuple):
 def graph(body, feeds, opset=17, outputs="y", **weights):
     """The first axis of every input is dynamic, and the outputs' shapes are inferred."""
     kinds = {"f": "float", "b": "bool", "i": "int64"}
-    shapes = {name: ", ".join(["N", *map(str, x.shape[1:])][: x.ndim]) for name, x in feeds.items()}
-    inputs = ", ".join(f"{kinds[x.dtype.kind]}{f'[{shapes[n]}]' * bool(x.ndim)} {n}" for n, x in feeds.items())
+    shapes = {name: f"[{', '.join(['N', *map(str, x.shape[1:])])}]" if x.ndim else "" for name, x in feeds.items()}
+    inputs = ", ".join(f"{kinds[x.dtype.kind]}{shapes[name]} {name}" for name, x in feeds.items())
     lines = body.replace("; ", "\n")
     model = parse(f"g ({inputs}) => ({outputs}) {{ {lines} }}", opset, **weights)
     return onnx.shape_inference.infer_shapes(model, strict_mode=True)

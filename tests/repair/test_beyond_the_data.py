@@ -78,6 +78,7 @@ def tokens(length):
             "p a w",
         ),
         (f"{LENGTH}; f = Cast<to = 1>(t); m = ReduceMax<axes = [1]>(x); y = Div(m, f)", 66_000, "f y"),
+        (f"{LENGTH}; f = Cast<to = 1>(t); r = Reciprocal(f); y = Mul(x, r)", 66_000, "f r y"),
         ("m = Cast<to = 1>(mask); p = CumSum(m, i1); w = Sin(p); y = Mul(x, w)", 4096, "m p w"),
         ("p = Cast<to = 1>(positions); a = Mul(p, half); w = Sin(a); y = Mul(x, w)", 4096, "p a w"),
         (f"{LENGTH}; r = Range(i0, t, i1); p = Cast<to = 1>(r); a = Add(x, p); y = Softmax(a)", 4096, "p a y"),
@@ -91,6 +92,20 @@ def tokens(length):
 )
 def test_lengths_and_positions_stay_exact(body, length, keep):
     assert narrowed(sequence(body), tokens(16), tokens(length)) == keep
+
+
+def test_a_counter_in_a_loop_of_any_length_stays_exact():
+    body = "b (int64 i, bool on, float p) => (bool again, float q) { again = Identity(on) q = Add(p, one) }"
+    model = parse(f"g (int64 n, bool go) => (float y) {{ y = Loop<body = {body}>(n, go, start) }}", one=1, start=2040)
+    go = {"go": np.array(True)}
+    assert narrowed(model, go | {"n": TWO}, go | {"n": np.array(60)}) == "q"
+
+
+@pytest.mark.parametrize(("bound", "keep"), [(1e6, "c y"), (-LOWEST, "")])
+def test_a_bound_that_an_input_can_reach_stays(bound, keep):
+    feeds = {"x": np.array([2, 30], np.float32)}
+    model = graph("c = Clip(x, one, bound); y = Log(c)", feeds, one=1, bound=bound)
+    assert narrowed(model, feeds, {"x": feeds["x"] * (1e5 if keep else 1e3)}) == keep
 
 
 def test_fix_keeps_positions_wide_and_says_why(tmp_path):
@@ -173,10 +188,17 @@ def test_a_mask_stays_finite_for_a_row_that_only_other_data_masks_throughout(mas
     assert narrowed(model, padded(), with_an_empty_row()) == ""
 
 
-def test_so_does_a_mask_that_is_made_wide_or_moved(tmp_path):
+def test_so_does_a_mask_that_is_made_wide(tmp_path):
     model = graph(f"{MASK}; s = Add(x, m); y = Softmax(s)", padded(), one=1, c=-1e9)
-    assert shipped(model, padded(), with_an_empty_row(), tmp_path).keep == ("m",)
-    assert narrowed(model, padded(), with_an_empty_row(), rewrite(model, padded()).after) == ""
+    result = shipped(model, padded(), with_an_empty_row(), tmp_path)
+    assert result.keep == ("m",) and "a row that is masked throughout" in result.notes[0]
+
+
+def test_a_mask_without_a_fault_is_rewritten_to_wipe_out_large_scores():
+    body = "off = Less(keep, one); m = Where(off, c, zero); s = Add(x, m); y = Softmax(s)"
+    model, other = graph(body, padded(), one=1, zero=0, c=LOWEST), with_an_empty_row()
+    other["x"][2] *= 100
+    assert narrowed(model, padded(), other, rewrite(model, padded()).after) == ""
 
 
 @pytest.mark.parametrize(

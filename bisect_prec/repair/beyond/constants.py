@@ -58,7 +58,8 @@ def _tells_sizes_apart(flow: Flow, test: Node, fmt: Format) -> bool:
 
 def _after(flow: Flow, node: Node, read: Mapping[int, _Size]) -> _Size:
     others = [name for slot, name in enumerate(node.inputs) if name and slot not in read]
-    is_hidden = any(size.is_hidden for size in read.values()) or node.op in PICKING or node.parent is not None
+    may_skip = node.op in (*PICKING, "Clip", "Min", "Max") or node.parent is not None
+    is_hidden = may_skip or any(size.is_hidden for size in read.values())
     is_hidden = is_hidden or (node.op == "Mul" and any(name in flow.fed and flow.flag(name) for name in others))
     is_seen = not is_hidden and not copied_slots(node) and any(name in flow.fed for name in others)
     if is_seen or node.op in _TAMING or not (copied_slots(node) or flow.is_float(node.outputs[0])):
@@ -74,7 +75,9 @@ def _magnitude(flow: Flow, node: Node, read: Mapping[int, float]) -> float:
     if exponent is not None:
         return float(np.float64(largest) ** exponent)
     if node.op == "Div":
-        return read.get(0, 0.0) / (read.get(1) or abs(flow.scalar(node.inputs[1]) or 1))
+        divisor = flow.stored(node.inputs[1])
+        least = 1.0 if divisor is None or not divisor.size else float(np.abs(divisor).min())
+        return read.get(0, 0.0) / (read.get(1) or least or 1)
     if node.op == "Clip" and len(bounds := [flow.scalar(name) for name in node.inputs[1:]]) == 2:
         return min(largest, max(math.inf if bound is None else abs(bound) for bound in bounds))
     if node.op not in ("Mul", *PRODUCTS) or not read.keys() <= {0, 1}:

@@ -45,11 +45,24 @@ class _Lengths:
     def nodes(self) -> set[Node]:
         model = self._model
         known = {name: _Kind.FED for name in model.graph.inputs if model.types[name] in _WHOLE_TYPES}
-        for loop in (node for node in model.nodes if node.op == "Loop"):
-            if not (loop.inputs and self._flow.stored(loop.inputs[0]) is not None):
-                known[loop.bodies["body"].inputs[0]] = _Kind.LENGTH
+        known.update((name, _Kind.LENGTH) for node in model.nodes for name in self._counters(node))
         self._flow.spread(known, self._infer)
         return self._holding | self._flow.leading_to(self._exacting, self._carrying)
+
+    def _counters(self, node: Node) -> Iterator[str]:
+        """The inputs of a body that count its trips, if those are not fixed."""
+        is_free_loop = node.op == "Loop" and self._flow.stored(node.inputs[0]) is None
+        if not (is_free_loop or (node.op == "Scan" and self._has_free_axes)):
+            return
+        body = node.bodies["body"]
+        if is_free_loop:
+            yield body.inputs[0]
+        for name in body.inputs:
+            for reader in self._model.consumers.get(name, ()):
+                is_step = reader.op == "Add" and any(self._flow.scalar(other) for other in reader.inputs)
+                place = body.inputs.index(name) - (1 if is_free_loop else 0)
+                if is_step and reader.outputs[0] in body.outputs[place : place + 1]:
+                    yield name
 
     def _infer(self, node: Node, kinds: Mapping[str, _Kind]) -> _Kind | None:
         if self._counts(node, kinds):
@@ -84,9 +97,10 @@ class _Lengths:
         if self._model.types[node.outputs[0]] == TensorProto.BOOL:
             return None
         flow, is_large = self._flow, kind in (_Kind.LENGTH, _Kind.MIXED)
-        is_divisor = node.op == "Div" and kinds.get(node.inputs[1]) is kind
+        # The reciprocal of a length is as far out of range as the length itself.
+        is_ratio = node.op == "Div" and kinds.get(node.inputs[1]) is kind and flow.stored(node.inputs[0]) is None
         is_root = node.op == "Pow" and (flow.scalar(node.inputs[1]) or 1) < 1
-        shrinks = is_divisor or is_root or node.op in ("Sqrt", "Log", "Reciprocal")
+        shrinks = is_ratio or is_root or node.op in ("Sqrt", "Log")
         has_data = any(name in flow.fed and name not in kinds and not flow.flag(name) for name in operands)
         if has_data or kind is _Kind.MIXED:
             return _Kind.MIXED if is_large and not shrinks and node.op not in _PRODUCTS else None

@@ -24,6 +24,8 @@ _SHOWING = frozenset("LogSoftmax ReduceLogSumExp ReduceMax ReduceMin MaxPool Glo
 _LEAST_SHARE = 1 / 32
 # The other entries of a mask constant are this much smaller.
 _GAP = 1e-4
+# From here on float32's values are 32 apart, so adding a mask wipes out the score.
+_SWALLOWING = 2.0**28
 
 
 @dataclass(eq=False)
@@ -43,6 +45,11 @@ class Mask:
         for node in self.carried:
             if node.op in ("Where", "Mul"):
                 yield from (name for name in node.inputs if name in flow.fed and flow.flag(name))
+
+    def swallows_rows(self, flow: Flow) -> bool:
+        """Whether the inputs can mask a row throughout, which then has equal scores only by the mask's size."""
+        is_added = any(node.op in ("Add", "Sub", "Sum") for node in self.carried)
+        return is_added and abs(self.value) >= _SWALLOWING and any(self.selectors(flow))
 
 
 def find_masks(flow: Flow, least: float) -> Iterator[Mask]:
@@ -104,10 +111,12 @@ def _is_output(flow: Flow, tensor: str) -> bool:
 
 
 def _is_idle_bound(flow: Flow, node: Node, slot: int, value: float) -> bool:
-    """A floor below every value that fits, or a ceiling above."""
+    """A floor below every value that fits, or a ceiling above. An input need not fit, so it may reach one."""
+    others = [name for other, name in enumerate(node.inputs) if other != slot]
+    if abs(value) < _SWALLOWING and any(name in flow.model.graph.inputs for name in others):
+        return False
     if node.op == "Clip":
         return slot == (1 if value < 0 else 2)
-    others = (name for other, name in enumerate(node.inputs) if other != slot)
     return node.op == ("Max" if value < 0 else "Min") and any(flow.stored(name) is None for name in others)
 
 

@@ -85,3 +85,8 @@ class Precautions:
             )
         if self.for_constants:
             yield f"Kept because they need a constant that is beyond the range of {name}: {listed(self.for_constants)}."
+        if self._format is FLOAT16 and any(mask.swallows_rows(self._flow) for mask in self._masks):
+            yield (
+                f"A mask in {name} is too small to wipe out large scores, so a row that is masked throughout, as under "
+                "left padding, can get other weights than in the original."
+            )

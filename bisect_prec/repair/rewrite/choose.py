@@ -100,7 +100,9 @@ def _chosen(rule: Rule, view: View, faults: Sequence[Fault]) -> Iterator[_Chosen
         elif claim(patch):
             left = [fault for fault in left if not fault.is_among(names)]
             first = model.by_name[cured[0].node]
-            yield _Chosen(patch, cured, leaders.setdefault(_site(first, model), first))
+            # The repeats of a pattern are alike, whichever of their nodes has the fault.
+            start = min(patch.cures, key=lambda node: node.index) if rule.is_identity else first
+            yield _Chosen(patch, cured, leaders.setdefault(_site(start, model), first))
     for patch in unused if leaders and rule.is_identity else ():
         sites = (_site(node, model) for node in sorted(patch.cures, key=lambda node: node.index))
         if (leader := next((leaders[site] for site in sites if site in leaders), None)) and claim(patch):

@@ -1,4 +1,4 @@
-"""What the rules are asked to cure: the faults that were found, and those that they or ideal kernels hide."""
+"""What the rules are asked to cure: the faults that were found, and those that they, ideal kernels or the data hide."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -26,7 +26,7 @@ def faults_of(view: View, findings: Sequence[Finding]) -> list[Fault]:
         later = finding.shown_by if finding.cause == "cancellation" else None
         faults.append(Fault(finding.node.name, finding.cause, later.name if later else None))
     known = {fault.node for fault in faults}
-    hidden = dict.fromkeys((*_squares(view, findings), *_sums(view)))
+    hidden = dict.fromkeys((*_squares(view, findings), *_sums(view), *_masks(view)))
     return [*faults, *(Fault(name, "overflow") for name in hidden if name not in known)]
 
 
@@ -35,6 +35,13 @@ def _squares(view: View, findings: Sequence[Finding]) -> Iterator[str]:
     for finding in findings:
         if finding.cause == "overflow" and isinstance(finding.evidence, Lost) and finding.evidence.role == "result":
             yield from (end.name for end in ends_of(view, finding.node) if end and view.power(end.outputs[0], 2))
+
+
+def _masks(view: View) -> Iterator[str]:
+    """Those that only a row which is masked throughout shows to be too large."""
+    for mask in view.masks if view.has_data else ():
+        if abs(mask.value) > view.format.largest and mask.swallows_rows(view.flow):
+            yield mask.holder.name
 
 
 def _sums(view: View) -> Iterator[str]:

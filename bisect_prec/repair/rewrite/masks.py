@@ -8,12 +8,8 @@ import numpy as np
 from ...base.numerics.formats import Array
 from ...base.phrases import number
 from ...graph.model import Node
-from ..beyond.masks import Mask
 from .patch import Patch
 from .view import View
-
-# From here on float32's values are 32 apart, so adding a mask wipes out the score.
-_SWALLOWING = 2.0**28
 
 
 def mask(view: View, node: Node, levelled: bool = False) -> Patch | None:
@@ -24,7 +20,7 @@ def mask(view: View, node: Node, levelled: bool = False) -> Patch | None:
     own = [each for each in view.masks if node in each.carried and each.ends]
     ends = {end for each in own for end in each.ends}
     masks = [each for each in view.masks if not ends.isdisjoint(each.ends)]
-    if not masks or (levelled and not any(_swallows_rows(view, each) for each in masks)):
+    if not masks or (levelled and not any(each.swallows_rows(view.flow) for each in masks)):
         return None
     most = max(Counter(end for each in masks for end in each.ends).values())
     limit = view.mask_size / math.ceil(most / 4)
@@ -52,9 +48,3 @@ def mask(view: View, node: Node, levelled: bool = False) -> Patch | None:
             write = patch.at(end)
             write.keep({0: write.add("Max", end.inputs[0], -limit / 2)})
     return patch
-
-
-def _swallows_rows(view: View, each: Mask) -> bool:
-    """Whether it is added to the scores, wherever the inputs say."""
-    is_added = any(node.op in ("Add", "Sub", "Sum") for node in each.carried)
-    return is_added and abs(each.value) >= _SWALLOWING and any(each.selectors(view.flow))

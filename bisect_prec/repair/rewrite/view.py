@@ -59,7 +59,7 @@ class View:
         self.model, self.format, self.opset = model, fmt, model.opsets.get("", 13)
         self.tensor_names, self.node_names = UniqueNames(model.types), UniqueNames(model.by_name)
         self.shape, self._measure = Shapes(model).of, measure
-        self.flow = Flow(model, feeds)
+        self.flow, self.has_data = Flow(model, feeds), feeds is not None
         # The largest power of ten of which four fit in a sum.
         self.mask_size = 10.0 ** math.floor(math.log10(fmt.largest / 4))
         # Before IR 4 every weight had to be listed as an input.
