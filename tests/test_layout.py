@@ -37,22 +37,33 @@ def test_each_layer_imports_only_from_itself_and_below():
     assert not upward
 
 
+# What fixtures/make.py planted: a square that overflows in float16 and ruins a grid, and a variance that is up to
+# 20% off in float32. All else passes, and so does whatever `fix` writes.
+FAILING = re.compile(
+    r"bisect-prec fixtures/(rms_norm\.onnx \S+\.np[yz] .*--precision (float16|int8)|variance\.onnx(?!.*deviation:0\.2))"
+)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/data.md", "docs/fixing.md", "docs/deployed.md", "docs/tolerances.md"]
 )
-def test_the_commands_on_the_fixtures_run(page, cli, tmp_path, monkeypatch):
+def test_the_commands_on_the_fixtures_give_their_verdicts(page, cli, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "fixtures", tmp_path / "fixtures")
     monkeypatch.chdir(tmp_path)
-    lines = re.findall(
-        r"^(?:\$ )?((?:bisect-prec .*fixtures/|python repro/).*)$", (ROOT / page).read_text("utf-8"), re.M
-    )
-    assert lines
-    for program, *arguments in (shlex.split(line, comments=True) for line in lines if "--tui" not in line):
+    pattern = r"^(?:\$ )?((?:bisect-prec .*fixtures/|python repro/).*)$(?:\n(PASS|FAIL))?"
+    commands = [
+        found for found in re.findall(pattern, (ROOT / page).read_text("utf-8"), re.M) if "--tui" not in found[0]
+    ]
+    assert commands
+    for line, shown in commands:
+        program, *arguments = shlex.split(line, comments=True)
         if program == "python":
             assert subprocess.run([sys.executable, *arguments]).returncode == 1
-        else:
-            done = cli(*arguments)
-            assert done.code in (0, 1) and done.out, done.err
+            continue
+        done = cli(*arguments)
+        code, word = (1, "FAIL") if FAILING.match(line) else (0, "Cut" if arguments[0] == "cut" else "PASS")
+        assert (done.code, done.out.split()[:1], shown or word) == (code, [word], word), line
 
 
 def test_every_page_is_listed_in_the_readme_and_every_link_leads_somewhere():

@@ -60,7 +60,6 @@ def find(
     from ..analysis.refusals import refuse_the_meaningless
     from ..api import open_analysis
     from ..base.files import check_new_folder, check_writable
-    from ..repair.repro.requests import save_repro
     from ..repair.saving.arrays import matching_tensors
     from ..repair.saving.results import save_reference, save_tensors
     from ..views.findings import Paragraph
@@ -95,6 +94,8 @@ def find(
         if symptoms:
             terminal.say(Paragraph("Symptoms", _save_symptoms(analysis, symptoms)))
         if repro:
+            from ..repair.repro.requests import save_repro
+
             saved = str(save_repro(analysis, repro)) if report.culprit else "There is no culprit, so none was written."
             terminal.say(Paragraph("Repro", saved))
     if tui:

@@ -146,4 +146,4 @@ class Narrowing:
         case = max(given.head, key=lambda case: trial(case).ratio).in_full
         by_outputs = case.assess(as_declared(case.expected, model, widening.narrow_io)).fails
         by_inputs = not by_outputs and case.as_deployed(model, self._case.rule(IN_FLOAT64), widening.narrow_io).fails
-        return wording.on_nothing_passing(widening, kept.curve[-1][1], by_inputs, by_outputs)
+        return wording.on_nothing_passing(widening, case, kept.curve[-1][1], by_inputs, by_outputs)

@@ -10,8 +10,10 @@ from ..analysis.case import AS_SUBJECT, Case, Plan
 from ..analysis.locate.outputs import describe_outputs
 from ..backends.emulated.engine import Emulated, Variant
 from ..base.numerics.formats import FLOAT64, Format
+from ..base.search.boundary import find_boundary
 from ..errors import InputError
 from ..graph.forms import float_nodes, formless_nodes, lacks
+from ..graph.model import Node
 from ..graph.runtime.precision import Uniform
 from ..report import OutputResult
 from .beyond.precautions import Precautions
@@ -78,6 +80,15 @@ class Widening:
         """Runs any case's data as a converted model would, and judges it by that case's reference."""
         model, rule = self.case.model, self.case.rule(self.plan(keep))
         return lambda case: case.as_deployed(model, rule, self.narrow_io)
+
+    def beyond_widening(self, case: Case) -> Node:
+        """The node with which the outputs begin to fail when all are wide, given that they do."""
+        model, plan = self.case.model, self.plan([*self.candidates, *self.required])
+
+        def fails(index: int) -> bool:
+            return case.as_deployed(model, self.case.rule(plan.up_to(index)), self.narrow_io).fails
+
+        return model.nodes[find_boundary(fails, -1, len(model.nodes) - 1)[1]]
 
 
 class WhatIf(NamedTuple):

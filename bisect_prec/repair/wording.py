@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ..analysis.case import Case
+from ..base.numerics.formats import FLOAT32
 from ..base.phrases import counted, listed, number, percent
 from ..graph.export import bytes_of
 from ..graph.model import Model, Node
@@ -66,7 +68,7 @@ def on_no_cheap_cure(wide: str, finished: bool) -> str:
     )
 
 
-def on_nothing_passing(widening: Widening, ratio: float, by_inputs: bool, by_outputs: bool) -> str:
+def on_nothing_passing(widening: Widening, case: Case, ratio: float, by_inputs: bool, by_outputs: bool) -> str:
     wide = widening.case.emulation.wide.name
     error = f"{number(ratio, 2)} times the tolerance" if ratio < float("inf") else "not finite"
     text = f"Even with every node in {wide}, the error is {error}."
@@ -78,7 +80,11 @@ def on_nothing_passing(widening: Widening, ratio: float, by_inputs: bool, by_out
         return f"{text} The model's output types cannot hold the result that closely. Loosen the tolerance."
     if names := widening.never_wide:
         return f"{text} onnxruntime has no float64 form of {listed(names)}. Write that step with other operators."
-    return f"{text} Run bisect-prec without --precision to find that fault, or loosen the tolerance."
+    node = widening.beyond_widening(case)
+    text += f" It begins at {node.name} ({node.op})."
+    if case.backend.facts.on_grids or widening.case.format is FLOAT32:
+        return f"{text} No wider format mends that, so change that step, or loosen the tolerance."
+    return f"{text} Loosen the tolerance, or use --precision float32, which keeps such nodes in float64."
 
 
 def on_trial(recipe: Recipe) -> str:

@@ -189,7 +189,14 @@ def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragra
         yield Paragraph("Note", note)
     settings = _settings(report)
     if report.verdict == "pass" and not (settings.is_deployed or settings.against or settings.is_stepped):
-        yield Paragraph("Note", "This ran unoptimised. To test the optimised session, add --deployed.")
+        yield Paragraph("Note", f"This ran unoptimised. {_to_test_a_session(report)}")
+
+
+def _to_test_a_session(report: Report) -> str:
+    """The CPU provider computes narrow formats in float32, so its session would only send the user back here."""
+    if report.setup.format in ("float32", "float64"):
+        return "To test the optimised session, add --deployed."
+    return "To test a device's own kernels, name it with --provider."
 
 
 def kinds_of(report: Report) -> list[list[Culprit]]:
@@ -292,6 +299,8 @@ def next_command(report: Report) -> str | None:
         output = f"{PurePath(setup.model).stem}.repaired.onnx"
         return command(["bisect-prec", "fix", *inputs, *flags_of(options), "-o", output]) if can_repair else None
     can_fix = setup.precision in ("float32", "float16", "bfloat16", "int8") and not options.get("strict")
+    if precision != "int8" and report.culprit.cause == "quantization":
+        can_fix = False  # the model's own grids stay in any float format
     if can_fix and precision and not report.lossy_inputs and (report.truth is None or is_arithmetic(report.truth)):
         options.pop("truth", None)
         rewrite = ["--rewrite"] if any(fault.can_rewrite for fault in report.faults) else []
