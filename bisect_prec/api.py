@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from .analysis.analysis import Analysis, Lent
-from .analysis.diagnose.finding import Finding
 from .analysis.refusals import refuse_the_meaningless
 from .base.files import check_writable
 from .base.progress import Progress, silent
@@ -21,6 +20,7 @@ from .report.fix import Fix
 from .settings import Options, Settings
 
 if TYPE_CHECKING:
+    from .analysis.diagnose.finding import Finding
     from .repair.repro.folder import Saved
 
 
@@ -58,7 +58,7 @@ def open_analysis(
     return Analysis(model, data, settings, progress, in_detail, lent)
 
 
-def _can_rewrite(finding: Finding, model: Model) -> bool:
+def _can_rewrite(finding: "Finding", model: Model) -> bool:
     from .repair.rewrite import can_rewrite
 
     return can_rewrite(finding, model)

@@ -36,7 +36,9 @@ def limited(*arguments):
     It is forked from one that has done the imports, which take longer than most of these runs.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["bisect_prec.api", "bisect_prec.cli.find", "bisect_prec.views.terminal"])
+    context.set_forkserver_preload(
+        [f"bisect_prec.{name}" for name in ("api", "analysis.blame", "cli.find", "views.terminal")]
+    )
     with tempfile.TemporaryDirectory() as folder:
         out, err = Path(folder, "out"), Path(folder, "err")
         process = context.Process(target=_run_limited, args=(list(map(str, arguments)), out, err))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -22,14 +22,17 @@ from ..graph.model import Model
 from ..programs.datasets import SteppedData, open_data
 from ..report import Report, Setup, Source
 from ..settings import Settings
-from .blame import Investigation
 from .case import Case
-from .diagnose.finding import Finding
+from .investigation import Investigation
 from .locate.screen import Runner, run_here, screen
 from .prepare import OpenOther, against, prepare, reference_of
 from .refusals import refuse_the_meaningless
 from .survey import Survey
 from .truth.forms import check_path, path_of
+
+if TYPE_CHECKING:
+    from .diagnose.finding import Finding
+
 
 # A report identifies at most this many of its input files.
 _MAX_SOURCES = 64
@@ -41,7 +44,7 @@ class Lent(NamedTuple):
     runner: Runner = run_here
     open_other: OpenOther | None = None
     """Reads another implementation of a kind that `backends/foreign` does not know."""
-    can_rewrite: Callable[[Finding, Model], bool] = lambda finding, model: False
+    can_rewrite: Callable[["Finding", Model], bool] = lambda finding, model: False
 
 
 NOTHING_LENT = Lent()

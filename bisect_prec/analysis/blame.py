@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,13 +12,14 @@ from ..judge.judgement import Outcome
 from ..report import Culprit, Effect, Noise, Report, RowGroup
 from ..report.grouping import group_nodes
 from ..settings import Settings
-from .case import AS_SUBJECT, Case, Plan
+from .case import Case
 from .diagnose.causes.quantization import Coarse
 from .diagnose.causes.segment import Unopened
 from .diagnose.faults import Fault, Faults, GoOn, Kind, find_faults
 from .diagnose.finding import Finding
 from .diagnose.fusions import Fusion, diagnose_on_backend
 from .diagnose.options import curing_option
+from .investigation import Investigation
 from .locate.screen import Placed, Screening
 from .locate.shares import Shares, shares_of
 from .locate.trace import Trace, trace
@@ -29,13 +29,6 @@ from .wording.causes import evidence_of, remedy_of
 _UNSEARCHED = (
     "No culprit is named: the outputs pass, and the model cannot be cut at a crossing inside a body or a step."
 )
-
-
-class Investigation(NamedTuple):
-    report: Report
-    faults: tuple[Finding, ...] = ()
-    """Those of the report, as data for a repair."""
-    cure: Plan = AS_SUBJECT
 
 
 def blame(

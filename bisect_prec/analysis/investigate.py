@@ -10,11 +10,10 @@ from ..errors import InputError
 from ..judge.judgement import Outcome
 from ..report import Crossing, Report, Verdict
 from ..settings import Settings
-from .blame import Investigation, blame
 from .case import Case
 from .diagnose.doubt import doubt_of_the_weights, instability
-from .diagnose.foreign.examine import examine
 from .diagnose.inputs import lossy_inputs
+from .investigation import Investigation
 from .locate.measure import describe_crossing, outline
 from .locate.outputs import check_judge, describe_outputs, differs_only_in_order
 from .locate.rows import independent_rows
@@ -58,7 +57,9 @@ def investigate(
     found = Investigation(report)
     if case.backend.implementation:
         report, shown = _compared(report, screening, outcome, settings)
-    else:
+    elif outcome.fails or settings.strict or settings.rank:
+        from .blame import blame
+
         found = blame(report, screening, traced, outcome.fails and with_blame, settings, with_shares)
         report = found.report
     # These need not hold up the first fault.
@@ -121,6 +122,8 @@ def _check_batching(screening: Screening, outcome: Outcome, rows: int | None) ->
 
 def _compared(report: Report, screening: Screening, outcome: Outcome, settings: Settings) -> tuple[Report, Placed]:
     """A subject that cannot be probed has its tensors compared, on the batch that says most."""
+    from .diagnose.foreign.examine import examine
+
     examined = examine(screening, outcome.fails, has_known_format=bool(settings.precision))
     replay, model = examined.replay, screening.case.model
     results = replay.results if replay.shows_layers else {}

@@ -9,9 +9,9 @@ from ..data.dataset import Batch, Dataset
 from ..graph.model import Values
 from ..report import Report
 from ..settings import Settings
-from .blame import Investigation
 from .case import Study
 from .investigate import investigate
+from .investigation import Investigation
 from .locate.screen import Runner, Screening, batches_of, screen
 
 

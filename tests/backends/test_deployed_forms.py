@@ -170,6 +170,7 @@ def test_entropy_on_ten_values_reports_their_true_range_and_a_threshold_inside_i
     assert x[0] <= fit.low < fit.high <= x[-1]
 
 
+@pytest.mark.slow
 def test_with_far_outliers_minmax_loses_to_step_size_and_percentile_to_clipping():
     x = np.append(normal(400_000), np.float32([90, -100, 110]))
     minmax, percentile = fit_of_input(x, "minmax"), fit_of_input(x, "percentile")

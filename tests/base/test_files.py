@@ -16,6 +16,8 @@ from bisect_prec.base.files import new_folder
 from tests.commands import command, refused
 from tests.models import normal, parse, rms_norm, save
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def files(tmp_path):

@@ -158,6 +158,7 @@ def test_a_model_without_nodes(cli, tmp_path):
     assert cli(*save(tmp_path, parse("g (float[2] x) => (float[2] x) { }"), {"x": normal(2)}, "模型 é")).code == 0
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_quietly_with_the_verdict(tmp_path):
     arguments = command(*save(tmp_path, *rms_norm()), "--json", tmp_path / "r.json")
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -166,6 +167,7 @@ def test_a_closed_pipe_ends_quietly_with_the_verdict(tmp_path):
     assert (tmp_path / "r.json").exists()
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_quietly_and_leaves_no_file(tmp_path):
     files = save(tmp_path, parse("g (float[1] x) => (float[1] y) { y = Neg(x) }"), {"x": normal(1)})
     (tmp_path / "slow.py").write_text(
@@ -195,6 +197,7 @@ def damaged(content, rng):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DAMAGE_SEEDS", "2"))))
+@pytest.mark.slow
 def test_damaged_files_give_a_report_or_a_clean_refusal(seed, cli, tmp_path):
     """The `cli` fixture raises on an internal error."""
     rng = np.random.default_rng(seed)

@@ -167,10 +167,21 @@ def test_assert_precise_fails_with_the_short_report():
 
 
 @pytest.mark.parametrize("arguments", ["--help", "--version", "fix --help", "hunt --help", "gradcheck --help"])
+@pytest.mark.slow
 def test_help_and_version_load_no_numerical_library(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "bisect_prec", *arguments.split()]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "bisect-prec" in done.stdout and "numpy" not in done.stderr and "onnx" not in done.stderr
+
+
+@pytest.mark.slow
+def test_a_pass_loads_nothing_that_diagnoses_or_repairs():
+    files = ROOT / "fixtures/rms_norm.onnx", ROOT / "fixtures/rms_norm.npy"
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "bisect_prec", *files], capture_output=True, text=True
+    )
+    needless = "diagnose.causes", "reference.derivatives", "repair.repro", "repair.rewrite", "scipy", "textual"
+    assert done.returncode == 0 and [name for name in needless if name in done.stderr] == []
 
 
 def test_telemetry_is_off_before_onnxruntime_loads():

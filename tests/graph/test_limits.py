@@ -15,6 +15,8 @@ from bisect_prec.graph.sizes import expected_elements
 from tests.commands import limited
 from tests.models import loop, normal, parse, rms_norm, save
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("resource")
 
 CANCELS = "g (float[64] x) => (float[64] y) { high = Add(x, far) low = Sub(high, far) y = Neg(low) }"

@@ -4,6 +4,8 @@ import pytest
 from . import coverage
 from .conformance import EXCLUSIONS, outcomes
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_failing_case_has_a_reason():
     assert {case.name: case.problem for case in outcomes() if case.problem and not case.exclusion} == {}

@@ -20,6 +20,8 @@ from bisect_prec.repair.quantize.search import Result, climb, cured, ladder, wit
 from bisect_prec.repair.quantize.worker import Reader
 from tests.models import normal, parse, save
 
+pytestmark = pytest.mark.slow
+
 SCHEMES = {
     "static": {"precision": "int8"},
     "dynamic": {"precision": "int8", "scheme": "dynamic"},

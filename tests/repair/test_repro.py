@@ -11,6 +11,8 @@ from bisect_prec import InputError, analyze, save_repro
 from tests.faults import FAULTS, HALF, report_on, unary
 from tests.models import late_overflow, loop, normal, parse, rms_norm, save
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = 'x"""\n\'); import os #\x1b[2J<script>```é'
 
 

@@ -10,6 +10,8 @@ from bisect_prec.views.html import render_html
 from . import drawn
 from .browser import Browser
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):

@@ -16,6 +16,8 @@ from bisect_prec.views.tui.plot import plot_lines
 from . import drawn
 from .keyboard import asynchronous, opened
 
+pytestmark = pytest.mark.slow
+
 
 async def visits(user, keys):
     places = []

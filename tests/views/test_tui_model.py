@@ -17,6 +17,8 @@ from bisect_prec.views.tui.heatmap import HeatMap
 from . import drawn
 from .keyboard import asynchronous, opened
 
+pytestmark = pytest.mark.slow
+
 NODE = NodeResult("node", "Add", format="float16")
 
 

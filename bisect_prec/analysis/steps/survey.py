@@ -19,8 +19,8 @@ from ...programs.decoding import Decoding, OnePass
 from ...programs.stepped import Stepped
 from ...report import Noise, Report, StepResult
 from ...settings import Settings
-from ..blame import Investigation
 from ..case import Case, Study
+from ..investigation import Investigation
 from ..locate.screen import Placed, Runner, Screening
 from ..locate.undefined import has_unexplained_nan
 from ..survey import Survey

@@ -16,9 +16,9 @@ from ...graph.declared import as_declared
 from ...graph.model import Values
 from ...judge.judgement import Outcome
 from ...report import ColumnHarm, Gap, Truth
-from ..blame import Investigation
 from ..case import Case
 from ..investigate import investigate
+from ..investigation import Investigation
 from ..locate.screen import Placed, Screening
 from ..survey import Survey
 from .columns import Column

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from ...base.phrases import counted, listed, percent, relative
 from ...graph.model import Model, Node
 from ...judge.judgement import Outcome
 from ...report import Probe
 from ..case import Case
-from ..diagnose.faults import Faults
 from ..locate.screen import Placed, Screening
-from ..locate.shares import Shares
 from ..locate.trace import Trace
+
+if TYPE_CHECKING:
+    from ..diagnose.faults import Faults
+    from ..locate.shares import Shares
+
 
 PARTLY_STRICT = "--strict saw the inner tensors of that batch alone. Give one batch at a time."
 
@@ -74,7 +78,7 @@ def on_probes(probes: Sequence[Probe]) -> Iterator[str]:
         )
 
 
-def on_faults(faults: Faults) -> Iterator[str]:
+def on_faults(faults: "Faults") -> Iterator[str]:
     if not faults.is_complete:
         yield "The search stopped while the outputs still failed, so there may be more faults."
     if guessed := sum(not fault.is_confirmed for kind in faults.kinds for fault in kind.faults):
@@ -89,7 +93,7 @@ def on_wide_segment(segment: Node, case: Case) -> str:
     )
 
 
-def on_shares(shares: Shares, thorough: bool) -> Iterator[str]:
+def on_shares(shares: "Shares", thorough: bool) -> Iterator[str]:
     runs = f"{len(shares.measured):,} of {counted(shares.rounding, 'rounding node')}"
     is_partial = len(shares.measured) < shares.rounding
     if shares.is_linear:

@@ -61,6 +61,7 @@ def test_default_sizes_and_ranks_come_from_all_the_data_not_from_each_batch(opti
     assert (streamed.outputs[0].worst, streamed.culprit.node) == (whole.outputs[0].worst, "u")
 
 
+@pytest.mark.slow
 def test_many_rows_are_streamed_without_being_asked():
     x = with_a_tail(300_000)
     report = analyze(log_odds(), x, **LIMITS)
@@ -104,6 +105,7 @@ def test_rows_with_different_culprits_are_told_apart(batch_size):
     assert {group.node: group.rows for group in report.row_groups} == {"s": (1, 3), "e": (4,)}
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_gives_the_local_report_also_when_a_worker_is_lost():
     distributed = pytest.importorskip("distributed")
     x, settings = with_a_tail(1500), Settings(batch_size=25, **LIMITS)
