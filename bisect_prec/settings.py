@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from os import PathLike
-from typing import Any, TypedDict, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, TypedDict, get_args, get_origin, get_type_hints
 
 from .errors import InputError
 
@@ -17,13 +17,29 @@ Metrics = _Metric | Sequence[_Metric] | Mapping[str, _Metric | Sequence[_Metric]
 """As in --metric, or functions of (got, reference). A mapping is by a glob of output names."""
 
 
-_WHO_COMPUTES = (
-    "precision accumulate target calibration deployed provider provider_options opt_level custom_ops seed".split()
-)
+Form = Literal["switch", "text", "count", "number", "texts", "pairs", "limits", "shapes", "ranges"]
+"""How a flag is typed. Those from texts on can be repeated."""
+
+_RUNS, _PASSES, _STEPS, _DATA, _SEARCH = "What runs", "What passes", "In steps", "Data", "The search"
+_OWN = "Your own operators, and limits"
+
+
+class Flag(NamedTuple):
+    group: str
+    form: Form
+    metavar: str
+    help: str
+
+
+def _option(default: Any, group: str, form: Form, metavar: str, help: str) -> Any:
+    metadata = {"flag": Flag(group, form, metavar, help)}
+    return (
+        field(default_factory=dict, metadata=metadata) if default == {} else field(default=default, metadata=metadata)
+    )
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments of the API. docs/cli.md says what each one does."""
+    """The fields of Settings as keyword arguments, for type checkers."""
 
     precision: str | None
     accumulate: str | None
@@ -64,47 +80,60 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Settings:
-    """Options with their defaults filled in."""
+    """Each option with its default and its flag. From Python, `truth` can be arrays, a DataFrame or a function."""
 
-    precision: str | None = None
-    accumulate: str | None = None
-    target: str | None = None
-    rtol: Limit = None
-    atol: Limit = None
-    metric: Metrics = ()
-    judge: str | Sequence[str] = ()
-    unordered: bool = False
-    mask: str | None = None
-    state: str | Sequence[str] = ()
-    steps: int | None = None
-    decode: int | None = None
-    prompt: str | Sequence[str] = ()
-    strict: bool = False
-    exhaustive: bool = False
-    rank: bool = False
-    budget: float = 120.0
-    reference: str | None = None
-    calibration: str = "minmax"
-    deployed: bool = False
-    provider: str | None = None
-    provider_options: Mapping[str, Any] = field(default_factory=dict)
-    opt_level: str | None = None
-    against: str | None = None
-    truth: Any = None
-    """A path or, from Python, arrays, a DataFrame or a function."""
-    seed: int = 0
-    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    val_range: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    batch_size: int | None = None
-    scheduler: str | None = None
-    plugins: Sequence[str] = ()
-    custom_ops: Sequence[str] = ()
-    max_elements: float = 1_000_000_000
-    """In one computed tensor, or in one data file."""
-    max_iterations: float = 100_000
-    """Of all loop bodies together, in one run of the model."""
-    max_depth: int = 24
-    """Of subgraphs and function calls inside one another."""
+    precision: str | None = _option(
+        None, _RUNS, "text", "P", "float32, float16, bfloat16, tf32, a float8 type or int8. Default: as stored."
+    )
+    target: str | None = _option(
+        None, _RUNS, "text", "NAME", "Emulate these kernels: webgpu, cuda, or a file of `measure`."
+    )
+    accumulate: str | None = _option(None, _RUNS, "text", "P", "Kernels work in 16 bits inside too.")
+    calibration: str = _option("minmax", _RUNS, "text", "METHOD", "For int8: minmax, entropy[:BINS] or percentile[:P].")
+    deployed: bool = _option(False, _RUNS, "switch", "", "One optimised session, with its fusions.")
+    provider: str | None = _option(None, _RUNS, "text", "NAME", "That session's execution provider.")
+    provider_options: Mapping[str, Any] = _option({}, _RUNS, "pairs", "KEY=VALUE", "An option of that provider.")
+    opt_level: str | None = _option(None, _RUNS, "text", "LEVEL", "Its optimisation: none, basic, extended or all.")
+    against: str | None = _option(
+        None, _RUNS, "text", "SOURCE", "Another implementation: recorded tensors, module:function or lib.so:symbol."
+    )
+
+    truth: Any = _option(None, _PASSES, "text", "FILE", "The source library's outputs, to judge against.")
+    reference: str | None = _option(None, _PASSES, "text", "MODEL", "The original of a quantised or 16-bit model.")
+    rtol: Limit = _option(None, _PASSES, "limits", "[NAME:]R", "A relative tolerance for each element.")
+    atol: Limit = _option(None, _PASSES, "limits", "[NAME:]A", "An absolute tolerance for each element.")
+    metric: Metrics = _option((), _PASSES, "texts", "[GLOB=]M[:LIMIT]", "One of {metrics}.")
+    judge: str | Sequence[str] = _option((), _PASSES, "texts", "GLOB", "Judge only these outputs.")
+    unordered: bool = _option(False, _PASSES, "switch", "", "Match the outputs' rows first, as for detections.")
+    mask: str | None = _option(None, _PASSES, "text", "INPUT", "Leave out positions where this input is zero.")
+    strict: bool = _option(False, _PASSES, "switch", "", "Fail on any crossing, even one that heals.")
+
+    state: str | Sequence[str] = _option((), _STEPS, "texts", "OUT=IN", "Feed an output back. Each sample is a step.")
+    steps: int | None = _option(None, _STEPS, "count", "N", "With --state, repeat the samples up to N steps.")
+    decode: int | None = _option(None, _STEPS, "count", "N", "Generate N tokens, and compare each step.")
+    prompt: str | Sequence[str] = _option(
+        (), _STEPS, "texts", "TEXT", "For --decode, with a tokenizer.json beside MODEL."
+    )
+
+    seed: int = _option(0, _DATA, "count", "N", "For random inputs and random operators.")
+    input_shapes: Mapping[str, Sequence[int]] = _option(
+        {}, _DATA, "shapes", "NAME:[D,...]", "The shape of a random input."
+    )
+    val_range: Mapping[str, Sequence[float]] = _option(
+        {}, _DATA, "ranges", "[NAME:][LOW,HIGH]", "The range of random inputs. Default: [0,1]."
+    )
+    batch_size: int | None = _option(None, _DATA, "count", "ROWS", "Stream the data in batches.")
+    scheduler: str | None = _option(None, _DATA, "text", "ADDRESS", "Spread the batches over this Dask cluster.")
+
+    exhaustive: bool = _option(False, _SEARCH, "switch", "", "Probe every prefix, in order.")
+    rank: bool = _option(False, _SEARCH, "switch", "", "Measure the effect of nodes and modules.")
+    budget: float = _option(120.0, _SEARCH, "number", "SECONDS", "Time for each search.")
+
+    plugins: Sequence[str] = _option((), _OWN, "texts", "FILE.py", "A file that registers float64 operators.")
+    custom_ops: Sequence[str] = _option((), _OWN, "texts", "LIB.so", "An onnxruntime custom-operator library.")
+    max_elements: float = _option(1_000_000_000, _OWN, "count", "N", "In a tensor or a data file.")
+    max_iterations: float = _option(100_000, _OWN, "count", "N", "Of loops, in one run.")
+    max_depth: int = _option(24, _OWN, "count", "N", "Of subgraphs and functions.")
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Settings":
@@ -132,7 +161,8 @@ class Settings:
 
     def only_who_computes(self) -> "Settings":
         """For another model on the same backend."""
-        return Settings(**{name: value for name, value in self.changed().items() if name in _WHO_COMPUTES})
+        kept = {name for name, flag in FLAGS.items() if flag.group in (_RUNS, _OWN)} | {"seed"}
+        return Settings(**{name: value for name, value in self.changed().items() if name in kept - {"against"}})
 
     def changed(self) -> dict[str, Any]:
         """The settings that differ from the defaults, and that a command line could give."""
@@ -142,6 +172,9 @@ class Settings:
             for name, value in own.items()
             if value != defaults[name] and not (isinstance(value, list) and not value)
         }
+
+
+FLAGS: dict[str, Flag] = {each.name: each.metadata["flag"] for each in fields(Settings)}
 
 
 def _fits(value: Any, kind: Any) -> bool:
@@ -175,6 +208,6 @@ def flags_of(options: Mapping[str, Any]) -> list[str]:
         texts = value if isinstance(value, list) else [value]
         if isinstance(value, dict):
             joint = "=" if name == "provider_options" else ":"
-            texts = [f"{key}{joint * bool(key)}{str(item).replace(' ', '')}" for key, item in value.items()]
+            texts = [f"{key}{joint if key else ''}{str(item).replace(' ', '')}" for key, item in value.items()]
         words += [flag_of(name)] if value is True else [word for text in texts for word in (flag_of(name), str(text))]
     return words

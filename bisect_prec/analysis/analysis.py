@@ -151,13 +151,14 @@ class Analysis:
             return report
         note = f"onnxruntime's CPU provider cannot load this model as stored: {reason}"
         is_open = report.verdict == "pass" and not settings.precision
-        return replace(report, notes=(*report.notes, note), verdict="inconclusive" if is_open else report.verdict)
+        verdict = "inconclusive" if is_open else report.verdict
+        return replace(report, notes=(*report.notes, note), verdict=verdict, unloadable=reason)
 
     @cached_property
     def case(self) -> Case:
         """The only batch or the worst, for our own run of it. Its nodes are those of the report."""
         if self.study.backend.implementation:
-            return screen(self.study.node_by_node(), self.survey.batches, self.tell).case
+            return screen(self.study.node_by_node(), self.survey.screening.all_batches, self.tell).case
         return self.case_of(self.report) if self.settings.reference else self.survey.screening.case
 
     def case_of(self, report: Report) -> Case:

@@ -9,6 +9,7 @@ from ..base.progress import News
 from ..base.search.budget import Budget
 from ..graph.model import Graph, Node
 from ..judge.judgement import Outcome
+from ..programs.stepped import Stepped
 from ..report import Culprit, Effect, Noise, Report, RowGroup
 from ..report.grouping import group_nodes
 from ..settings import Settings
@@ -127,7 +128,12 @@ def _shares(case: Case, faults: Faults, traced: Trace, settings: Settings) -> Sh
     if faults.noise is None:
         return None
     budget = Budget("Measuring effects", settings.budget, case.progress)
-    return shares_of(case.by_nodes, faults.plan(), traced.nodes[: len(case.model.nodes)], budget, settings.rank)
+    program, name, step = case.program, faults.noise.worst_output, None
+    if isinstance(program, Stepped) and name and faults.noise.fails:
+        program = program.only_at(name, int(faults.noise.judgements[name].by_row().argmax()))
+        case, step = Case(case.study, replace(case.batch, program=program), case.progress), program.count - 1
+    shares = shares_of(case.by_nodes, faults.plan(), traced.nodes[: len(case.model.nodes)], budget, settings.rank)
+    return replace(shares, step=step)
 
 
 def _leader_of_the_noise(faults: Faults, shares: Shares | None) -> Finding:

@@ -3,6 +3,7 @@
 The reference, a probe, a counterfactual, a cure and a trial of `fix` are all one case run under some plan.
 """
 
+import copy
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -110,11 +111,18 @@ class Case:
     @cached_property
     def _in_full(self) -> "Case | None":
         whole = self.program.in_full
-        return None if whole is self.program else Case(self.study, replace(self.batch, program=whole), self.progress)
+        if whole is self.program:
+            return None
+        case = Case(self.study, replace(self.batch, program=whole), self.progress)
+        if values := self.program.outputs_in_full(self.expected):
+            scales = copy.copy(self.target.scales)
+            scales.floors = self.program.outputs_in_full(scales.floors) or {}
+            case.knowing(Expected(values, scales))
+        return case
 
     @property
     def in_full(self) -> "Case":
-        """With every step, where a search saw only the first."""
+        """With every step, where a search saw only the first or one pass over them."""
         return self._in_full or self
 
     def calls(self) -> Iterator["Case"]:
@@ -122,8 +130,9 @@ class Case:
         if self.program is ONCE:
             yield self
             return
+        study = replace(self.study, judge=self.study.judge.of_steps(False))
         for feeds in self.program.in_full.calls(self.model, self.batch.feeds, lambda node: self.reference):
-            yield Case(self.study, Batch(feeds, self.batch.label), self.progress)
+            yield Case(study, Batch(feeds, self.batch.label), self.progress)
 
     def start(self, feeds: Values | None = None, piece: Model | None = None) -> Run:
         feeds = self.batch.feeds if feeds is None else feeds

@@ -8,17 +8,16 @@ from ..base.phrases import counted, relative
 from ..base.progress import News
 from ..errors import InputError
 from ..judge.judgement import Outcome
-from ..report import Crossing, Report, Verdict
+from ..report import Report, Verdict
 from ..settings import Settings
 from .case import Case
 from .diagnose.doubt import doubt_of_the_weights, instability
 from .diagnose.inputs import lossy_inputs
 from .investigation import Investigation
-from .locate.measure import describe_crossing, outline
 from .locate.outputs import check_judge, describe_outputs, differs_only_in_order
 from .locate.rows import independent_rows
-from .locate.screen import Placed, Screening, screen
-from .locate.trace import trace
+from .locate.screen import Screening
+from .locate.trace import outlined, trace
 from .locate.undefined import explain_nan, has_unexplained_nan, nothing_compared
 from .wording import notes
 
@@ -27,7 +26,7 @@ def investigate(
     screening: Screening, settings: Settings, with_shares: bool = True, with_blame: bool = True
 ) -> Investigation:
     case, shown = screening.case, screening.worst[0]
-    traced = trace(case)
+    traced = outlined(case) if case.backend.implementation else trace(case)
     check_judge(case)
     outcome = screening.outcome or traced.outcome
     needs_rows = case.study.in_detail or outcome.fails or screening.batches > 1 or screening.padded
@@ -56,12 +55,14 @@ def investigate(
             report = replace(report, rows=len(ratios), failing_rows=tuple(np.flatnonzero(ratios > 1).tolist()))
     found = Investigation(report)
     if case.backend.implementation:
-        report, shown = _compared(report, screening, outcome, settings)
+        from .compare import compared
+
+        found, shown = compared(report, screening, outcome, settings, investigate)
     elif outcome.fails or settings.strict or settings.rank:
         from .blame import blame
 
         found = blame(report, screening, traced, outcome.fails and with_blame, settings, with_shares)
-        report = found.report
+    report = found.report
     # These need not hold up the first fault.
     if is_questioned and not unstable:
         report = replace(report, doubt=doubt_of_the_weights(case), lossy_inputs=lossy_inputs(case))
@@ -118,39 +119,3 @@ def _check_batching(screening: Screening, outcome: Outcome, rows: int | None) ->
             f"The model takes {shapes}, and the data leaves {counted(padded.real_rows or 0, 'row')} for the last such "
             "batch. The model mixes its rows, so they cannot be filled up. Check the data's shape."
         )
-
-
-def _compared(report: Report, screening: Screening, outcome: Outcome, settings: Settings) -> tuple[Report, Placed]:
-    """A subject that cannot be probed has its tensors compared, on the batch that says most."""
-    from .diagnose.foreign.examine import examine
-
-    examined = examine(screening, outcome.fails, has_known_format=bool(settings.precision))
-    replay, model = examined.replay, screening.case.model
-    results = replay.results if replay.shows_layers else {}
-    crossing = next((result for result in results.values() if result.crosses), None)
-    report = replace(
-        report,
-        comparison=(examined._replace(located=None) if report.undefined else examined).comparison,
-        first_crossing=Crossing(crossing.name, describe_crossing(crossing)) if crossing else None,
-        nodes=tuple(results.get(node) or outline(node, model) for node in model.nodes),
-        notes=(examined.note,),
-    )
-    if outcome.fails and not report.undefined and not replay.shows_layers:
-        own = screen(screening.study.node_by_node(), screening.all_batches, screening.progress)
-        report = _with_own_run(report, investigate(own, replace(settings, strict=False)).report)
-    return report, examined.placed
-
-
-def _with_own_run(report: Report, own: Report) -> Report:
-    """Our run can be bisected, and stands in for the other if both fail alike."""
-    assert report.comparison
-    theirs, ours = None if report.failing_rows is None else set(report.failing_rows), set(own.failing_rows or ())
-    is_alike = (
-        report.comparison.explanation != "logic"
-        if theirs is None
-        else 2 * len(theirs & ours) > max(len(theirs), len(ours))
-    )
-    note = notes.on_own_run(theirs, ours, own.verdict == "fail", is_alike and bool(own.culprit))
-    if is_alike:
-        report = replace(report, culprit=own.culprit, faults=own.faults, probes=own.probes, row_groups=own.row_groups)
-    return replace(report, notes=(note, *report.notes))

@@ -128,10 +128,17 @@ def _backend(reference: Reference, dataset: Dataset, settings: Settings) -> Back
 def _judge(model: Model, dataset: Dataset, settings: Settings, facts: Facts) -> Judge:
     # A library's own results may have only float32's digits.
     judged = [FLOAT32 if f is FLOAT64 and settings.truth is not None else f for f in (facts.format, facts.usual_format)]
-    return choose_judge(model, judging(dataset, settings), judged[0], judged[1], facts.on_grids)
+    return judge_for(model, dataset, settings, judged[0], judged[1], facts.on_grids)
 
 
-def judging(dataset: Dataset, settings: Settings) -> Settings:
+def judge_for(
+    model: Model, data: Dataset, settings: Settings, narrowest: Format, usual: Format, on_grids: bool
+) -> Judge:
+    judge = choose_judge(model, _judging(data, settings), narrowest, usual, on_grids)
+    return judge.of_steps() if settings.is_stepped else judge
+
+
+def _judging(dataset: Dataset, settings: Settings) -> Settings:
     """With the outputs that this data's program is judged on."""
     if not isinstance(dataset, Prompts):
         return settings

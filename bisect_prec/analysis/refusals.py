@@ -21,7 +21,6 @@ _NEVER_TOGETHER: tuple[tuple[Collection[str], Collection[str], str], ...] = (
     (["truth"], ["strict"], "the library shows no inner tensors"),
     (["truth"], ["fix"], "a model is verified against float64, so analyse the written one with its truth"),
     (["decode"], ["state", "steps"], "decoding finds the cache and counts the steps itself"),
-    (_STEPS, ["against"], "another implementation shows one call, so give it a step's inputs and state as DATA"),
     (_STEPS, ["scheduler"], "each step waits for the one before it"),
     (_STEPS, ["save_symptoms"], "a step fails only after those before it, so no rows can be saved"),
     (["reference"], ["rewrite"], "a rewrite changes the original, so pass that as MODEL"),

@@ -1,6 +1,6 @@
 """Who computes, and what is known of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -62,6 +62,10 @@ class Backend:
     def shipped_to(self) -> Deployment:
         """The session in which a written file must open and run."""
         return replace(self.deployment, level="all")
+
+    def calls_made(self) -> Sequence[Batch]:
+        """Of a backend that cannot run a step twice."""
+        return ()
 
     def rule(self, by_node: Rule) -> Rule:
         """How it runs a plan that gives each node this engine."""

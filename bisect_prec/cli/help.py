@@ -4,22 +4,19 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-_GROUPS = {
-    "What runs": "precision target accumulate calibration deployed provider provider-option opt-level against",
-    "What passes": "truth reference rtol atol metric judge unordered mask strict",
-    "In steps": "state steps decode prompt",
-    "Data": "seed input-shapes val-range batch-size scheduler",
-    "The search": "exhaustive rank budget",
-    "What is shown and saved": "all tui json html repro save-reference save-symptoms save-tensors only",
-    "Your own operators, and limits": "plugin custom-ops max-elements max-iterations max-depth",
-}
-_GROUP_OF = {f"--{flag}": title for title, flags in _GROUPS.items() for flag in flags.split()}
+from ..settings import FLAGS, flag_of
+
+_SAVED = "all tui json html repro save-reference save-symptoms save-tensors only".split()
+_GROUP_OF = {flag_of(name): flag.group for name, flag in FLAGS.items()}
+_GROUP_OF |= {f"--{name}": "What is shown and saved" for name in _SAVED}
 
 
 class GroupedHelp(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """A command's own flags come first."""
-        sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", "Options", *_GROUPS)}
+        sections: dict[str, list[tuple[str, str]]] = {
+            title: [] for title in ("Arguments", "Options", *_GROUP_OF.values())
+        }
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
                 if parameter.param_type_name == "argument":

@@ -1,17 +1,17 @@
-"""The flags that several commands share, each defined once and named as its setting."""
+"""The settings as flags, and the arguments that several commands share."""
 
 import functools
 import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import typer
 
 from ..errors import InputError
 from ..judge.metrics import METRICS
-from ..settings import Settings, flag_of
+from ..settings import FLAGS, Form, Settings, flag_of
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False, readable=False)]
 Data = Annotated[
@@ -57,56 +57,13 @@ def _pairs(texts: list[str], flag: str) -> dict[str, str]:
     return {key: value for key, _, value in (text.partition("=") for text in texts)}
 
 
-class _Flag(NamedTuple):
-    kind: type
-    metavar: str
-    help: str
-    parse: Callable[[list[str], str], Any] | None = None
-    """For a flag that can be repeated."""
-
-
-def _as_given(texts: list[str], flag: str) -> list[str]:
-    return texts
-
-
-_FLAGS = {
-    "precision": _Flag(str, "P", "float32, float16, bfloat16, tf32, a float8 type or int8. Default: as stored."),
-    "accumulate": _Flag(str, "P", "Kernels work in 16 bits inside too."),
-    "target": _Flag(str, "NAME", "Emulate these kernels: webgpu, cuda, or a file of `measure`."),
-    "rtol": _Flag(str, "[NAME:]R", "A relative tolerance for each element.", _limits),
-    "atol": _Flag(str, "[NAME:]A", "An absolute tolerance for each element.", _limits),
-    "metric": _Flag(str, "[GLOB=]M[:LIMIT]", f"One of {', '.join(METRICS)}.", _as_given),
-    "judge": _Flag(str, "GLOB", "Judge only these outputs.", _as_given),
-    "unordered": _Flag(bool, "", "Match the outputs' rows first, as for detections."),
-    "mask": _Flag(str, "INPUT", "Leave out positions where this input is zero."),
-    "state": _Flag(str, "OUT=IN", "Feed an output back. Each sample is a step.", _as_given),
-    "steps": _Flag(int, "N", "With --state, repeat the samples up to N steps."),
-    "decode": _Flag(int, "N", "Generate N tokens, and compare each step."),
-    "prompt": _Flag(str, "TEXT", "For --decode, with a tokenizer.json beside MODEL.", _as_given),
-    "strict": _Flag(bool, "", "Fail on any crossing, even one that heals."),
-    "exhaustive": _Flag(bool, "", "Probe every prefix, in order."),
-    "rank": _Flag(bool, "", "Measure the effect of nodes and modules."),
-    "budget": _Flag(float, "SECONDS", "Time for each search."),
-    "reference": _Flag(str, "MODEL", "The original of a quantised or 16-bit model."),
-    "calibration": _Flag(str, "METHOD", "For int8: minmax, entropy[:BINS] or percentile[:P]."),
-    "deployed": _Flag(bool, "", "One optimised session, with its fusions."),
-    "provider": _Flag(str, "NAME", "That session's execution provider."),
-    "provider_options": _Flag(str, "KEY=VALUE", "An option of that provider.", _pairs),
-    "opt_level": _Flag(str, "LEVEL", "Its optimisation: none, basic, extended or all."),
-    "against": _Flag(str, "SOURCE", "Another implementation: recorded tensors, module:function or lib.so:symbol."),
-    "truth": _Flag(str, "FILE", "The source library's outputs, to judge against."),
-    "seed": _Flag(int, "N", "For random inputs and random operators."),
-    "input_shapes": _Flag(str, "NAME:[D,...]", "The shape of a random input.", _lists(int, "x:[1,3]")),
-    "val_range": _Flag(
-        str, "[NAME:][LOW,HIGH]", "The range of random inputs. Default: [0,1].", _lists(float, "x:[-1,1]")
-    ),
-    "batch_size": _Flag(int, "ROWS", "Stream the data in batches."),
-    "scheduler": _Flag(str, "ADDRESS", "Spread the batches over this Dask cluster."),
-    "plugins": _Flag(str, "FILE.py", "A file that registers float64 operators.", _as_given),
-    "custom_ops": _Flag(str, "LIB.so", "An onnxruntime custom-operator library.", _as_given),
-    "max_elements": _Flag(int, "N", "In a tensor or a data file."),
-    "max_iterations": _Flag(int, "N", "Of loops, in one run."),
-    "max_depth": _Flag(int, "N", "Of subgraphs and functions."),
+_SINGLE: dict[Form, type] = {"switch": bool, "text": str, "count": int, "number": float}
+_REPEATED: dict[Form, Callable[[list[str], str], Any]] = {
+    "texts": lambda texts, flag: texts,
+    "pairs": _pairs,
+    "limits": _limits,
+    "shapes": _lists(int, "x:[1,3]"),
+    "ranges": _lists(float, "x:[-1,1]"),
 }
 
 STEPPING = ("state", "steps", "decode", "prompt")
@@ -114,7 +71,7 @@ JUDGING = ("precision", "accumulate", "target", "rtol", "atol", "metric", "judge
 GENERATING = ("seed", "input_shapes", "val_range")
 LOADING = ("plugins", "custom_ops", "max_elements", "max_iterations", "max_depth")
 DEPLOYING = ("deployed", "provider", "provider_options", "opt_level")
-ALL = tuple(_FLAGS)
+ALL = tuple(FLAGS)
 
 
 def with_settings(*chosen: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -127,7 +84,9 @@ def with_settings(*chosen: str) -> Callable[[Callable[..., None]], Callable[...,
         def with_flags(**arguments: Any) -> None:
             given = {name: value for name in names if (value := arguments.pop(name)) not in (None, [], ())}
             parsed = {
-                name: parse(value, flag_of(name)) for name, value in given.items() if (parse := _FLAGS[name].parse)
+                name: parse(value, flag_of(name))
+                for name, value in given.items()
+                if (parse := _REPEATED.get(FLAGS[name].form))
             }
             command(settings=Settings(**given | parsed), **arguments)
 
@@ -142,8 +101,11 @@ def with_settings(*chosen: str) -> Callable[[Callable[..., None]], Callable[...,
 
 
 def _parameter(name: str) -> inspect.Parameter:
-    flag = _FLAGS[name]
-    default = None if flag.parse else getattr(Settings, name)
-    kind: Any = list[str] | None if flag.parse else flag.kind | None if default is None else flag.kind
-    option = typer.Option(flag_of(name), metavar=flag.metavar or None, help=flag.help)
+    flag, default = FLAGS[name], None
+    kind: Any = list[str] | None
+    if flag.form in _SINGLE:
+        default = getattr(Settings, name)
+        kind = _SINGLE[flag.form] | None if default is None else _SINGLE[flag.form]
+    text = flag.help.format(metrics=", ".join(METRICS))
+    option = typer.Option(flag_of(name), metavar=flag.metavar or None, help=text)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])

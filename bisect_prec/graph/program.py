@@ -20,7 +20,7 @@ class Program:
     """Whether the first entry of a node's iteration is the number of its call."""
 
     count: int = 1
-    """Of the calls that a user makes."""
+    """Of its calls."""
 
     @property
     def states(self) -> Mapping[str, str]:
@@ -34,8 +34,12 @@ class Program:
 
     @property
     def in_full(self) -> "Program":
-        """With all its calls, if these are only the first."""
+        """The calls that a user makes, if these only stand in for them."""
         return self
+
+    def outputs_in_full(self, outputs: Values) -> Values | None:
+        """Those of `in_full`, if they follow from its own."""
+        return None
 
     def start(self, model: Model, feeds: Values) -> Run:
         return Run(model, dict(feeds))

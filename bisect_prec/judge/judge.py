@@ -80,6 +80,16 @@ class Judge:
     """Set if a node crosses by its relative L2 error, and not element by element."""
     unordered: bool = False
     bases: Mapping[str, Basis] = field(default_factory=dict)
+    by_step: bool = False
+
+    def of_steps(self, by_step: bool = True) -> "Judge":
+        """Good steps must not dilute a bad one. A metric of classes has one choice in a step, and stays a mean."""
+
+        def changed(metric: Metric) -> Metric:
+            return replace(metric, by_step=by_step and not metric.needs_classes)
+
+        outputs = {name: tuple(map(changed, metrics)) for name, metrics in self.outputs.items()}
+        return replace(self, outputs=outputs, by_step=by_step)
 
     def tolerance_for(self, tensor: str) -> Tolerance:
         return self.per_output.get(tensor, self.tolerance)
@@ -179,7 +189,7 @@ class Judge:
             outside=int(np.count_nonzero(self._element_ratios(name, pair) > 1)),
             worst=worst,
             excess=sum(map(_excess, found.ratios)),
-            tally=found.tally,
+            tally=found.tally._replace(by_step=self.by_step),
             needed_atol=float((pair.distance - self.tolerance_for(name).rtol * pair.magnitude).max(initial=0)),
             zeros=zeros,
             excused=excused,

@@ -77,9 +77,13 @@ class Tally(NamedTuple):
     """Sums of squares, as [samples, kinds of element]."""
     part: Part
     """The worst."""
+    by_step: bool = False
+    """The samples are steps, and the worst of them counts."""
 
     @property
     def error(self) -> float:
+        if self.by_step:
+            return float(self._sample_errors().max(initial=0))
         # numpy sums a tall, thin array down its columns three times slower than column by column.
         noise, signal = (np.array([column.sum() for column in x.T]) for x in (self.noise, self.signal))
         return float(np.sqrt(ratios(noise, signal).max()))
@@ -88,13 +92,13 @@ class Tally(NamedTuple):
     def ratio(self) -> float:
         return self.error / self.limits.whole
 
+    def _sample_errors(self) -> Array:
+        """Over half its own size and half the usual one, so that a sample near zero is not blamed."""
+        return np.asarray(np.sqrt(ratios(self.noise, (self.signal + self.signal.mean(0)) / 2).max(1)))
+
     def by_row(self) -> Array:
-        """Each sample's part in a failure of the whole. Over half its own size, one near zero is not blamed."""
-        if self.ratio <= 1:
-            return np.zeros(len(self.noise))
-        return np.asarray(
-            np.sqrt(ratios(self.noise, (self.signal + self.signal.mean(0)) / 2).max(1)) / self.limits.whole
-        )
+        """Each sample's part in a failure of the whole."""
+        return self._sample_errors() / self.limits.whole if self.ratio > 1 else np.zeros(len(self.noise))
 
     def from_row(self, row: int) -> "Tally":
         position = self.part.position
@@ -102,8 +106,14 @@ class Tally(NamedTuple):
 
     @staticmethod
     def joined(tallies: Sequence["Tally"]) -> "Tally":
-        limits, noise, signal, parts = zip(*tallies, strict=True)
-        return Tally(limits[0], np.concatenate(noise), np.concatenate(signal), max(parts, key=lambda part: part.ratio))
+        limits, noise, signal, parts, by_step = zip(*tallies, strict=True)
+        return Tally(
+            limits[0],
+            np.concatenate(noise),
+            np.concatenate(signal),
+            max(parts, key=lambda part: part.ratio),
+            by_step[0],
+        )
 
 
 class Assessment(NamedTuple):

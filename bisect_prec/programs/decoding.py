@@ -1,6 +1,6 @@
 """Decoding with a cache, and the same tokens in one pass."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -9,9 +9,9 @@ import numpy as np
 from ..base.numerics.formats import Array
 from ..base.phrases import shape_text
 from ..errors import InputError
-from ..graph.evaluate import Rule, Run
+from ..graph.evaluate import Run
 from ..graph.model import Model, Values
-from ..graph.program import Program, Rounding, Watch
+from ..graph.program import Program
 from .cache import TOKENS, Decoder
 from .stepped import Stepped
 
@@ -77,13 +77,9 @@ class OnePass(Program):
         length = feeds[TOKENS].shape[1]
         return np.arange(length)[None] >= length - self.steps.count
 
-    def calls(self, model: Model, feeds: Values, rule: Rule) -> Iterator[Values]:
-        return self.steps.calls(model, feeds, rule)
+    @property
+    def in_full(self) -> Program:
+        return self.steps
 
-    def as_deployed(self, model: Model, feeds: Values, rule: Rule, declared: Rounding, watch: Watch) -> Values:
-        """With the cache. The positions of the prompt do not count, and are zeros."""
-        outputs, before = (
-            self.steps.as_deployed(model, feeds, rule, declared, watch),
-            self.steps.prompt_length(feeds) - 1,
-        )
-        return {name: np.pad(rows, ((before, 0), (0, 0)))[None] for name, rows in outputs.items()}
+    def outputs_in_full(self, outputs: Values) -> Values:
+        return {name: outputs[name][0, -self.steps.count :] for name in self.steps.kept if name in outputs}

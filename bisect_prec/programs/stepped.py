@@ -39,6 +39,11 @@ class Stepped(Program):
         """With fewer steps, on the same feeds."""
         return replace(self, count=count, traced=None, whole=self)
 
+    def only_at(self, output: str, row: int) -> Self:
+        """Up to the step of this row of an output, which is all that it keeps."""
+        step = next(step for step, place in self.kept[output].items() if place == row)
+        return replace(self.first(step + 1), kept={name: {step: 0} for name in self.kept}, whole=None)
+
     def keeping_all(self, outputs: Iterable[str]) -> Self:
         rows = {step: step for step in range(self.count)}
         return replace(self, kept=dict.fromkeys(outputs, rows))

@@ -392,6 +392,8 @@ class Report:
     """The subject's error, if it could not finish where float64 did."""
     undefined: str | None = None
     """Why there is nothing to compare with: where a NaN in the reference comes from, or what is empty."""
+    unloadable: str | None = None
+    """onnxruntime's reason, if it refuses the file as it is stored."""
     rows: int | None = None
     failing_rows: tuple[int, ...] | None = None
     row_groups: tuple[RowGroup, ...] = ()

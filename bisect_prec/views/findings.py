@@ -41,6 +41,7 @@ def headline(report: Report) -> list[str]:
         return lines
     if report.verdict == "inconclusive":
         why = f"{counted(unchecked, 'node')} had no float64 reference" if unchecked else "not all of it was checked"
+        why = "onnxruntime cannot load the model" if report.unloadable else why
         return [f"Nothing failed in {subject}, but {why}."]
     if report.verdict == "fail":
         return [f"The outputs pass in {subject}, but a node crosses the tolerance, and --strict is set."]
@@ -82,11 +83,11 @@ def _limits(output: OutputResult) -> str:
     return f"rtol {number(output.rtol)}, atol {number(output.atol, 2)}"
 
 
-def _broken(name: str, found: Soundness, subject: str) -> str:
+def _broken(name: str, found: Soundness, report: Report) -> str:
+    subject, when = report.setup.subject, " at its worst step" if report.steps[1:] else ""
     if found.error > found.limit:
-        return (
-            f"{name} is off by {relative(found.error)} in {subject}, where noise stays under {relative(found.limit)}."
-        )
+        error, limit = relative(found.error), relative(found.limit)
+        return f"{name} is off by {error}{when} in {subject}, where noise stays under {limit}."
     if (lost := found.lost) and found.part_error <= found.part_limit:
         where = name if lost.column is None else f"column {lost.column} of {name}"
         return (
@@ -118,7 +119,7 @@ def _failure(output: OutputResult, report: Report) -> Iterator[str]:
         return
     worst = output.worst
     if output.soundness and output.ratio < float("inf"):
-        yield _broken(output.name, output.soundness, subject)
+        yield _broken(output.name, output.soundness, report)
     elif output.ratio < float("inf"):
         times = number(output.ratio, 2 if output.ratio > 1.1 else 4)
         yield f"{output.name} is {times}x over tolerance in {subject} ({_limits(output)})."
@@ -188,7 +189,9 @@ def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragra
     for note in report.notes:
         yield Paragraph("Note", note)
     settings = _settings(report)
-    if report.verdict == "pass" and not (settings.is_deployed or settings.against or settings.is_stepped):
+    if report.verdict == "pass" and not (
+        settings.is_deployed or settings.against or settings.target or settings.accumulate
+    ):
         yield Paragraph("Note", f"This ran unoptimised. {_to_test_a_session(report)}")
 
 
@@ -274,8 +277,10 @@ def _comparison(report: Report) -> Iterator[Paragraph]:
     if comparison.node in report.by_name:
         layer = f", which is its {comparison.layer}" if comparison.layer else ""
         yield Paragraph("Differs", f"First at {place_of(report.by_name[comparison.node])}{layer}")
-    if comparison.detail:
-        yield Paragraph("  why" if comparison.node else "Compared", comparison.detail)
+    # The first fault says the same below.
+    said = report.culprit.evidence if report.culprit else ""
+    if detail := (comparison.detail or "").removeprefix(said).strip():
+        yield Paragraph("  why" if comparison.node else "Compared", detail)
     pairs = (
         ("it against float64", comparison.it_vs_float64),
         ("onnxruntime against float64", comparison.onnxruntime_vs_float64),
@@ -295,7 +300,7 @@ def next_command(report: Report) -> str | None:
         options.pop(name, None)
     inputs = [setup.model, *setup.data]
     if options.get("reference"):
-        can_repair = setup.on_grids and not (precision or report.steps or options.keys() & {"strict", "truth"})
+        can_repair = setup.on_grids and not (precision or options.keys() & {"strict", "truth"})
         output = f"{PurePath(setup.model).stem}.repaired.onnx"
         return command(["bisect-prec", "fix", *inputs, *flags_of(options), "-o", output]) if can_repair else None
     can_fix = setup.precision in ("float32", "float16", "bfloat16", "int8") and not options.get("strict")

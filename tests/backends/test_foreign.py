@@ -78,7 +78,9 @@ def test_three_errors_are_measured(against):
 def test_a_wrong_factor_is_logic_at_its_layer(against, layer):
     report = against(in_numpy(**{layer: lambda x: x * 1.005}))
     found = report.comparison
-    assert (report.verdict, found.node, found.explanation, report.culprit) == ("fail", layer, "logic", None)
+    assert (report.verdict, found.node, found.explanation) == ("fail", layer, "logic")
+    assert [(fault.node, fault.cause) for fault in report.faults] == [(layer, "kernel")]
+    assert report.culprit.evidence.startswith("The logic differs") and "onnxruntime" not in report.culprit.remedy
     assert report.first_crossing.node == layer
     assert [node.name for node in report.nodes if node.local > 1e-5] == [layer]
 

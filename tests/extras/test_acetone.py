@@ -38,7 +38,7 @@ def test_a_fault_planted_in_the_c_is_found_at_its_layer(name, layer, node, cross
     report = analyze(name, FIXTURES / f"{name}_fault.txt")
     found = report.comparison
     assert (report.verdict, found.layer, found.node, found.explanation) == ("fail", layer, node, "logic")
-    assert (report.first_crossing.node, report.culprit) == (crossing, None)
+    assert (report.first_crossing.node, report.culprit.node) == (crossing, crossing)
     assert [node.name for node in report.nodes if (node.local or 0) > 1e-5] == [crossing]
 
 

@@ -118,3 +118,17 @@ def test_bad_input(flags, words, cli, tmp_path):
     model = running_mean("y = Sub(level, next) total = ReduceMean<axes = [1]>(y)")
     model.graph.output.extend(parse("g () => (float[N, 1] total) {}").graph.output)
     refused(cli(*save(tmp_path, model, DATA), *flags.split()), *words)
+
+
+@pytest.mark.parametrize("metric", [(), "l2:0.03"])
+def test_good_steps_do_not_dilute_a_bad_one(metric):
+    """Near 256, float16 is 0.25 apart, which is noise of 0.25 / sqrt(12) = 7% on values near 1."""
+    model = parse(
+        """g (float[1, 256] x, float[1, 1] far, float[1, 1] s) => (float[1, 256] y, float[1, 1] t) {
+            up = Add(x, far) y = Sub(up, far) t = Neg(s)
+        }"""
+    )
+    steps = [{"x": normal(1, 256, seed=step), "far": np.float32([[260 if step == 19 else 0]])} for step in range(20)]
+    report = analyze(model, steps, precision="float16", state="t=s", judge="y", metric=metric)
+    assert (report.verdict, report.first_divergent_step, report.culprit.node) == ("fail", 19, "up")
+    assert report.outputs[0].ratio == pytest.approx(0.25 / 12**0.5 / 0.03, rel=0.15)

@@ -176,12 +176,18 @@ def test_an_unfinished_search_that_narrowed_nothing_is_no_success(tmp_path):
     assert (result.path, result.finished) == (None, False) and "Raise --budget" in result.notes[0]
 
 
-@pytest.mark.parametrize(("row", "on"), [(0, "held out"), (15, "nudged")])
-def test_rows_are_held_out_and_a_fault_among_them_is_cured_too(row, on, tmp_path):
-    x = normal(16, 16)
-    x[row, 3] = 300
-    result = fix(rms_norm()[0], x, tmp_path / "out.onnx", **HALF)
-    assert (result.keep, result.unseen.on) == (("square", "mean"), on) and result.unseen.ratio < 1
+def test_one_row_of_four_is_held_out_by_the_seed_and_a_fault_in_it_is_cured_too(tmp_path):
+    def verified_on(row, seed):
+        x = normal(8, 16)
+        x[row, 3] = 300
+        result = fix(rms_norm()[0], x, tmp_path / "out.onnx", seed=seed, **HALF)
+        assert result.keep == ("square", "mean") and result.unseen.ratio < 1
+        return result.unseen.on
+
+    # A fault in a row that was held out brings that row into the search, and then only copies are left.
+    first = [verified_on(row, 0) for row in range(4)]
+    assert sorted(first) == ["held out"] * 3 + ["nudged"]
+    assert verified_on(first.index("nudged"), 1) == "held out"
 
 
 def test_a_repeat_that_is_near_overflowing_is_kept_with_the_others(tmp_path):

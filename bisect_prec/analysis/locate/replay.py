@@ -22,7 +22,7 @@ from ...base.numerics.formats import Array, is_float
 from ...base.numerics.sizes import typical_size
 from ...base.phrases import shape_text
 from ...errors import NodeError
-from ...graph.evaluate import Engine, Run, Step
+from ...graph.evaluate import Engine, Rule, Run, Step
 from ...graph.model import Graph, Node, Value, Values
 from ...graph.roles import is_random
 from ...graph.types import FORMAT_OF_TYPE
@@ -60,7 +60,7 @@ class Replay:
         has_inner = not self._names <= set(case.emulation.model.graph.outputs)
         self.shows_layers = has_inner or bool(self.other.layers) or len(case.model.graph.nodes) == 1
         self.values: dict[str, Array] = {}
-        self._usable: Values = {}
+        self.usable: Values = {}
         """The values that a run can go on from."""
         self.measured: list[Measured] = []
         self.results: dict[Node, NodeResult] = {}
@@ -70,7 +70,7 @@ class Replay:
         """Float64 on its own, and float64 and onnxruntime that both go on from each tensor shown."""
         case, model = self.case, self.case.model
         exact = (step for step in case.reference_steps() if not step.node.parent)
-        fed = [self._fed_steps(engine, self._usable) for engine in (case.reference, case.emulation)]
+        fed = [self.fed_steps(rule, self.usable) for rule in (lambda _: case.reference, lambda _: case.emulation)]
         known = {*case.batch.feeds, *model.weights}
         for step in exact:
             node = step.node
@@ -83,14 +83,14 @@ class Replay:
                 if name in self._names and not is_unrounded:
                     others = [None if other is None else other.outputs[slot] for other in (ideal, ours)]
                     self._measure(step, slot, others, has_inputs or name in self.other.layers)
-                if name in self._usable or (has_inputs and is_exact(node)):
+                if name in self.usable or (has_inputs and is_exact(node)):
                     known.add(name)
 
-    def _fed_steps(self, engine: Engine, values: Mapping[str, Value], run: Run | None = None) -> Iterator[Step]:
+    def fed_steps(self, rule: Rule, values: Mapping[str, Value], run: Run | None = None) -> Iterator[Step]:
         """Each result is replaced by the value shown for it, once the caller has seen the step."""
         run = run or self.case.start()
         try:
-            for step in run.steps(lambda node: engine):
+            for step in run.steps(rule):
                 if not step.node.parent:
                     yield step
                     run.values.update((n, values[n]) for n in step.node.outputs if n in values and n in run.values)
@@ -102,7 +102,7 @@ class Replay:
         shown = self.values[name] = read_like(self._shown, name, step.outputs[slot])
         got, reference = self.masked(shown), self.masked(step.outputs[slot])
         if isinstance(step.outputs[slot], np.ndarray) and got.shape == reference.shape:
-            self._usable[name] = shown.astype(np.float64) if is_float(shown) and shown.itemsize < 4 else shown
+            self.usable[name] = shown.astype(np.float64) if is_float(shown) and shown.itemsize < 4 else shown
         basis, tolerance = judge.bases.get(name), judge.tolerance_for(name)
         size = basis.size if basis else typical_size(reference) if is_float(reference) else 1.0
 
@@ -157,11 +157,11 @@ class Replay:
     def fails_after(self, count: int) -> bool:
         """Whether the outputs fail when float64 goes on from the first `count` tensors shown."""
         self.case.progress("Following its values", count, len(self.measured))
-        values = {m.tensor: self._usable.get(m.tensor) for m in self.measured[:count]}
+        values = {m.tensor: self.usable.get(m.tensor) for m in self.measured[:count]}
         if any(m.has_other_shape for m in self.measured[:count]):
             return True
         run = self.case.start()
-        for _ in self._fed_steps(self.case.reference, {n: x for n, x in values.items() if x is not None}, run):
+        for _ in self.fed_steps(lambda _: self.case.reference, {n: x for n, x in values.items() if x is not None}, run):
             pass
         if run.position < len(self.case.model.graph.nodes):
             return True
@@ -169,14 +169,14 @@ class Replay:
 
     def stretch(self, tensor: str) -> list[Node]:
         """The nodes between this tensor and the ones shown before it."""
-        return self.case.model.ancestors([tensor], self._usable.__contains__)
+        return self.case.model.ancestors([tensor], self.usable.__contains__)
 
     def rerun(self, tensor: str, engine: Engine, from_inputs: bool = False) -> Array | None:
         """The tensor from the ones shown before it, or from the model's inputs. None if a node raises."""
         case = self.case
         case.progress("Explaining the difference", 0, None)
         nodes = case.model.ancestors([tensor]) if from_inputs else self.stretch(tensor)
-        values = case.batch.feeds | ({} if from_inputs else self._usable)
+        values = case.batch.feeds | ({} if from_inputs else self.usable)
         run = case.start(values, replace(case.model, graph=Graph(nodes, [], [tensor])))
         try:
             return self.masked(run.finish(lambda node: engine)[tensor])

@@ -47,6 +47,8 @@ class Shares:
     """Operators without a derivative."""
     unknown: float = 0.0
     """The squared error that no known effect accounts for."""
+    step: int | None = None
+    """Set if they are of one step alone."""
 
     @property
     def is_linear(self) -> bool:

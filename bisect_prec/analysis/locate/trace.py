@@ -35,6 +35,11 @@ def trace(case: Case) -> Trace:
     return replace(traced, outcome=outcome, by_nodes=traced.outcome)
 
 
+def outlined(case: Case) -> Trace:
+    """Without a figure for any node."""
+    return Trace([outline(node, case.model) for node in case.model.nodes], case.whole())
+
+
 def _by_nodes(case: Case) -> Trace:
     model, meter = case.model, Meter(case)
     results: dict[Node, NodeResult] = {}

@@ -1,6 +1,6 @@
 """From the walk through every step to the case that is searched for the cause, and back to the report."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -63,7 +63,7 @@ class StepSurvey(Survey):
     def batches(self) -> Iterator[Batch]:
         for sample, program in enumerate(self._programs):
             if isinstance(program, Decoding) and self._in_one_pass:
-                yield self._course(sample, OnePass(steps=program, count=program.count))
+                yield self._course(sample, OnePass(steps=program))
             else:
                 yield self._course(sample, program)
 
@@ -75,6 +75,8 @@ class StepSurvey(Survey):
     @cached_property
     def screening(self) -> Screening:
         found, worst = self._walk, self._worst
+        if calls := self.study.backend.calls_made():
+            return self._of_the_first_wrong_call(calls)
         case = self._in_one_pass or Case(self.study, self._course(worst, self._shortened(worst)), self.progress)
         screening = Screening(self.study, self.batches, self.progress, [Placed(case.batch)], found.outcome)
         screening.case = case
@@ -84,6 +86,15 @@ class StepSurvey(Survey):
             cases = (case.in_full if i == worst else Case(self.study, batch, self.progress) for i, batch in batches)
             screening.undefined = next((each.batch for each in cases if has_unexplained_nan(each)), None)
         return screening
+
+    def _of_the_first_wrong_call(self, calls: Sequence[Batch]) -> Screening:
+        """Another implementation is compared on its own state, at the first step that fails or else the worst."""
+        steps = self._walk.steps
+        step = self._failing or max(steps, key=lambda step: step.ratio)
+        study = replace(self.study, judge=self.study.judge.of_steps(False))
+        self._notes.append(f"The nodes' figures are of step {step.step:,} alone, on the state that it gave itself.")
+        call = calls[min(steps.index(step), len(calls) - 1)]
+        return Screening(study, lambda: iter([call]), self.progress, [Placed(call)], self._walk.outcome)
 
     def _searched(self, program: Stepped, sample: int) -> Stepped:
         """A long course keeps its outputs, and has its nodes measured, only at some steps."""
@@ -122,7 +133,7 @@ class StepSurvey(Survey):
         screening, found = self.screening, super().investigation(with_shares)
         report, whole = found.report, screening.case.in_full
         # A search that found no cure claims none, and a longer one would get no further.
-        if whole is screening.case or (report.faults and not report.noise):
+        if whole is screening.case or self._in_one_pass or (report.faults and not report.noise):
             return found
         if report.faults and not report.opened:
             cured = whole.run(found.cure)
@@ -139,7 +150,7 @@ class StepSurvey(Survey):
         if not isinstance(program, Decoding) or BRANCH in program.decoder.model.graph.inputs:
             return None
         case, name = (
-            Case(self.study, self._course(sample, OnePass(steps=program, count=program.count)), self.progress),
+            Case(self.study, self._course(sample, OnePass(steps=program)), self.progress),
             program.decoder.logits,
         )
         try:

@@ -94,6 +94,8 @@ def on_wide_segment(segment: Node, case: Case) -> str:
 
 
 def on_shares(shares: "Shares", thorough: bool) -> Iterator[str]:
+    if shares.step is not None:
+        yield f"The shares are those of step {shares.step:,}, which fails most."
     runs = f"{len(shares.measured):,} of {counted(shares.rounding, 'rounding node')}"
     is_partial = len(shares.measured) < shares.rounding
     if shares.is_linear:

@@ -1,7 +1,7 @@
 """Another implementation as the subject. It shows values, and cannot be probed."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from ...base.numerics.error import as_tensor, deviation
 from ...base.numerics.formats import FLOAT32, is_float
@@ -9,8 +9,8 @@ from ...base.numerics.sizes import typical_size
 from ...base.phrases import counted, listed
 from ...data.dataset import Batch
 from ...errors import InputError
-from ...graph.evaluate import Run
-from ...graph.model import Graph, Model, Values
+from ...graph.evaluate import Engine, Fusing, Iteration, Rule, Run
+from ...graph.model import Graph, Model, Node, Values
 from ..backend import Backend
 from .implementation import Implementation, read_like
 
@@ -18,6 +18,8 @@ from .implementation import Implementation, read_like
 @dataclass(frozen=True)
 class Foreign(Backend):
     other: Implementation
+    calls: list[Batch] = field(default_factory=list)
+    """Those of a run in steps, each with the state that it gave itself."""
 
     @classmethod
     def of(cls, own: Backend, other: Implementation, wanted: list[str]) -> "Foreign":
@@ -48,6 +50,12 @@ class Foreign(Backend):
     def implementation(self) -> Implementation:
         return self.other
 
+    def calls_made(self) -> Sequence[Batch]:
+        return self.calls
+
+    def rule(self, by_node: Rule) -> Rule:
+        return _Calling(self, by_node)
+
     def outputs(self, start: Run, batch: Batch, expected: Values) -> Values:
         shown = self.other.shown(batch, expected)
         for name in batch.feeds.keys() & self.other.names:
@@ -63,6 +71,29 @@ class Foreign(Backend):
 
     def caveats(self) -> Iterator[str]:
         yield from (*self.facts.caveats, *self.other.notes)
+
+
+@dataclass(frozen=True)
+class _Calling(Fusing):
+    """The whole model is one call of the other implementation, or one run in its recording."""
+
+    backend: Foreign
+    by_node: Rule
+
+    def __call__(self, node: Node) -> Engine:
+        return self.by_node(node)
+
+    def takes(self, node: Node) -> bool:
+        return self.by_node(node) is self.backend.emulation
+
+    def run(self, model: Model, region: Graph, values: Values, iteration: Iteration) -> Values:
+        batch, start = Batch(dict(values), f"step {len(self.backend.calls):,}"), Run(model, dict(values))
+        if missing := [name for name in region.outputs if name not in self.backend.other.names]:
+            raise InputError(
+                f"{self.backend.other.label} does not show {listed(missing)}. Give every output of a step."
+            )
+        self.backend.calls.append(batch)
+        return self.backend.outputs(start, batch, start.copy().finish(lambda node: self.backend.emulation.reference))
 
 
 def _last_tensors(model: Model, wanted: list[str], shown: list[str]) -> list[str]:

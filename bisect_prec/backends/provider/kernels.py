@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...base.child import Child, Raised
 from ...errors import CannotProbe
 from ...graph.declared import as_fed
-from ...graph.evaluate import Engine, Iteration
+from ...graph.evaluate import Engine, Iteration, Step
 from ...graph.model import Graph, Node, Value
 from ...graph.roles import is_random
 from ...graph.runtime.precision import Uniform
@@ -41,8 +41,10 @@ class OnProvider(Emulated):
         ranks = ranks_of(region, fed)
         key = node, tuple(fed), ranks
         if key not in self._sessions:
+            # A repro tries slices, so no size is declared.
+            free = replace(model, graph=Graph([], [], []), declared={})
             self._sessions[key] = Hosted(
-                self._child, self._deployment, lambda: exported(model, region, ranks, self._conversion, ())
+                self._child, self._deployment, lambda: exported(free, region, ranks, self._conversion, ())
             )
         if (session := self._sessions[key]) is None:
             return None
@@ -54,6 +56,9 @@ class OnProvider(Emulated):
         except Raised as error:
             raise ValueError(reason_of(error)) from error
         return [results.get(name) for name in node.outputs]
+
+    def note_risk(self, exact: Step) -> None:
+        """These kernels are the real ones."""
 
     def _engine_for(self, variant: Variant) -> Engine:
         if variant is not Variant.WIDE:

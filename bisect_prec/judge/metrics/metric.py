@@ -6,7 +6,7 @@ functions that they call, so it cannot disagree with the Judge.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -44,6 +44,8 @@ class Metric(ABC):
     """By default, the value of an output is the error of its worst row."""
 
     limit: float
+    by_step: bool = field(default=False, compare=False, kw_only=True)
+    """The rows are steps, and the worst of them counts."""
 
     name: ClassVar[str]
     highest_limit: ClassVar[float] = 1e300
@@ -137,9 +139,12 @@ class Pooled(Metric):
             zeros = np.zeros((len(pair.got), 1))
             pair = Pair(zeros, zeros, counted=False)
         sums = np.array([row_sums(terms, pair) for terms in self.terms(pair, *constants)])
-        return Measured(sums.sum(1), self.ratios(self.value(*sums)))
+        row_ratios = self.ratios(self.value(*sums))
+        return Measured(sums[:, row_ratios.argmax()] if self.by_step and sums.size else sums.sum(1), row_ratios)
 
     def joined(self, figures: Sequence[Any]) -> Any:
+        if self.by_step:
+            return max(figures, key=lambda figure: float(self.ratios(np.float64(self.value_of(figure)))))
         return np.sum(figures, axis=0)
 
     def value_of(self, figure: Any) -> float:

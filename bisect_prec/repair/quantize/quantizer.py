@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 
 from ...analysis.analysis import Analysis
-from ...analysis.prepare import judging
+from ...analysis.prepare import judge_for
 from ...backends.provider.host import quickest_runs
 from ...base.child import Raised
 from ...base.numerics.formats import FLOAT32
@@ -25,7 +25,6 @@ from ...graph.declared import as_fed
 from ...graph.export import export
 from ...graph.forms import has_floats
 from ...graph.load import ModelSource, is_text, load_model
-from ...judge.choose import choose_judge
 from ...report.fix import TOKEN_SHARE, Fix, Quantized, Tradeoff
 from ...settings import Settings
 from .. import wording
@@ -76,7 +75,7 @@ def quantize(analysis: Analysis, request: Request, path: Path) -> Fix:
 
 
 def _parts_of(analysis: Analysis, settings: Settings) -> Parts:
-    judge = choose_judge(analysis.model, judging(analysis.dataset, settings), FLOAT32, FLOAT32, True)
+    judge = judge_for(analysis.model, analysis.dataset, settings, FLOAT32, FLOAT32, True)
     survey = analysis.survey
     return Parts(replace(analysis.study, judge=judge), analysis.dataset, survey.batches, analysis.tell, settings.seed)
 

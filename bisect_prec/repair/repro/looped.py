@@ -22,9 +22,10 @@ from ...settings import Settings
 
 def call_at(case: Case, step: int) -> Case:
     """On the reference's state, as the model would be given it."""
-    feeds = next(itertools.islice(case.calls(), step, None)).batch.feeds
+    call = next(itertools.islice(case.calls(), step, None))
+    feeds = call.batch.feeds
     state = as_declared({name: feeds[name] for name in case.program.states}, case.model)
-    return Case(case.study, Batch(feeds | state), case.progress)
+    return Case(call.study, Batch(feeds | state), case.progress)
 
 
 def _one_step(case: Case, step: int) -> Case:
@@ -85,7 +86,8 @@ def as_one_call(case: Case, settings: Settings, blamed: int) -> Case:
     graph.node.append(helper.make_node("Loop", inputs, outputs, names.claim("steps"), body=body))
     graph.output.extend(value(new, model.types[name], case.expected[name].ndim) for name, new in stacked.items())
 
-    looped, judge = load_exported(exported, model.limits), case.judge
+    # A script judges all the steps together.
+    looped, judge = load_exported(exported, model.limits), case.judge.of_steps(False)
     plain = settings.only_who_computes()
     judge = replace(
         judge,
@@ -94,4 +96,5 @@ def as_one_call(case: Case, settings: Settings, blamed: int) -> Case:
         bases={new: judge.bases[name] for name, new in stacked.items()},
     )
     study = prepare(looped, Dataset(outer, looped, plain), plain)
-    return Case(replace(study, judge=judge), Batch(outer), case.progress)
+    whole = Case(replace(study, judge=judge), Batch(outer), case.progress)
+    return whole if whole.whole().fails else _one_step(case, blamed)

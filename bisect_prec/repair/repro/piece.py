@@ -47,7 +47,7 @@ def record(case: Case, tensors: Iterable[str], plan: Plan) -> Values:
     """These tensors of one run. Computed ones are rounded as the subject would write them, so that
     reading them adds no error of its own. The model's inputs stay as the user gave them."""
     wanted, model = set(tensors), case.model
-    values = {name: value for name, value in case.batch.feeds.items() if name in wanted or name in model.weights}
+    values = {name: value for name, value in case.start().values.items() if name in wanted or name in model.weights}
     last = max((model.position[model.producer[name]] for name in wanted if name in model.producer), default=-1)
     for step in case.start().steps(case.rule(plan), last + 1):
         case.progress("Recording", step.node.index, len(model.nodes))

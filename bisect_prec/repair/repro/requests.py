@@ -12,6 +12,9 @@ from .looped import as_one_call, call_at
 
 def save_repro(analysis: Analysis, folder: Path) -> Saved:
     report, case = analysis.report, analysis.case
+    if analysis.study.backend.implementation and report.culprit and not case.whole().fails:
+        # onnxruntime has no such fault, so the node is saved as a test for the other implementation.
+        return save_nodes(analysis, folder, [report.culprit.node])
     if case.program.is_stepped and report.culprit:
         case = as_one_call(case, analysis.settings, _step_of(analysis))
     return save_shrunk(case, report, folder, analysis.settings.budget)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ....base import thresholds
 from ....base.numerics.error import deviation
 from ....base.phrases import counted, listed
+from ....graph.model import Node
 from ....report import Comparison
 from ...locate.replay import Measured, Replay, is_exact
 from .difference import Difference, explain_difference
@@ -76,17 +77,32 @@ def three_ways(replay: Replay, measured: Measured, comparison: Comparison) -> Co
     )
 
 
+def explained(replay: Replay, node: Node, has_known_format: bool) -> str | None:
+    """What differs at a node whose result it shows."""
+    measured = next((each for each in replay.measured if each.node is node), None)
+    if measured is None:
+        return None
+    kind, text = explain_difference(replay, measured, has_known_format or replay.other.has_known_format)
+    return " ".join([_OPENINGS[kind], text, *_on_the_gap(replay, measured)])
+
+
+def _on_the_gap(replay: Replay, measured: Measured) -> list[str]:
+    stretch = [node.name for node in replay.stretch(measured.tensor) if not is_exact(node)]
+    if len(stretch) < 2:
+        return []
+    names = listed(stretch) if len(stretch) <= 4 else f"{stretch[0]} to {stretch[-1]}"
+    return [f"This covers {counted(len(stretch), 'node')} with no value shown between them: {names}."]
+
+
 def describe(replay: Replay, located: Located, comparison: Comparison) -> Comparison:
     foreign, inside = replay.other, replay.shows_layers
     measured, (kind, text), later = located
     layer, node = foreign.layers.get(measured.tensor, (None, measured.node.name))
-    stretch = [node.name for node in replay.stretch(measured.tensor) if not is_exact(node)]
     sentences = [_OPENINGS[kind], text]
     if not inside:
         sentences.append("It shows only outputs, so no layer can be named.")
-    elif len(stretch) > 1:
-        names = listed(stretch) if len(stretch) <= 4 else f"{stretch[0]} to {stretch[-1]}"
-        sentences.append(f"This covers {counted(len(stretch), 'node')} with no value shown between them: {names}.")
+    else:
+        sentences += _on_the_gap(replay, measured)
     unseen = replay.case.batch.feeds.keys() - set(foreign.names) if foreign.is_recorded else set()
     if kind == "logic" and measured is replay.measured[0] and unseen:
         sentences.append("A recording made on other data would look the same.")

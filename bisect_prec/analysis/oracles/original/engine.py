@@ -41,7 +41,7 @@ class Paired(Emulated):
         super().__init__(converted.reference, converted.precision, converted.wide, converted.target)
         self._converted, self._original, self._pairing = converted, original, pairing
         self.without_kernel = converted.without_kernel
-        self.kernels = converted.kernels
+        self.kernels, self.risks = converted.kernels, converted.risks
         self.graphs = {name: segment.converted for name, segment in pairing.segments.items()}
         originals = {name: segment.original for name, segment in pairing.segments.items()}
         self.truth = Side(self.reference, pairing.weights, originals, original)
@@ -57,6 +57,10 @@ class Paired(Emulated):
         # A format with more range or digits would have kept them in the weights too.
         is_relaxed = variant & (Variant.NO_OVERFLOW | Variant.NO_UNDERFLOW | Variant.ALL_DIGITS)
         return Side(engine, self._pairing.weights if is_relaxed else {}, self.graphs, engine)
+
+    def note_risk(self, exact: Step) -> None:
+        if not self._inside(exact.node):
+            self._converted.note_risk(exact)
 
     def _inside(self, node: Node) -> Model | None:
         return self.graphs[node.name] if node.domain == SEGMENT else None

@@ -1,0 +1,56 @@
+"""Real kernels, and sessions that crash."""
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+from bisect_prec import InputError, analyze, fix
+from bisect_prec.backends.provider import plugins
+from tests.models import normal, parse
+
+
+def long_product():
+    """4,096 ones add up to 2,048 in float16, which has no odd numbers above that."""
+    model = parse("g (float[N, 4096] x) => (float[N, 8] y) { y = MatMul(x, w) }", w=np.ones((4096, 8), "f4"))
+    return model, np.ones((16, 4096), "f4")
+
+
+def test_a_float16_accumulator_is_found_with_an_option_that_cures_it_and_fixed(webgpu, tmp_path):
+    report = analyze(*long_product(), precision="float16", **webgpu)
+    culprit = report.culprit
+    assert (culprit.node, culprit.cause, report.by_name["y"].provider) == ("y", "absorption", "WebGPU")
+    assert report.outputs[0].worst.got == 2048
+    key, value = culprit.provider_option.split("=")
+    assert analyze(*long_product(), precision="float16", provider_options={key: value}, **webgpu).verdict == "pass"
+    assert fix(*long_product(), tmp_path / "out.onnx", precision="float16", **webgpu).keep == ("y",)
+
+
+def test_the_nodes_that_the_provider_leaves_are_named(webgpu):
+    model = parse("g (float[2, 3, 3] x) => (float[2] y) { e = Exp(x) y = Det(e) }")
+    report = analyze(model, normal(2, 3, 3), **webgpu)
+    assert [node.provider for node in report.nodes] == ["WebGPU", "CPU"]
+    assert "WebGPU left 1 of 2 nodes to the CPU: 1 Det." in report.notes
+
+
+def test_a_missing_provider_gets_its_package(monkeypatch):
+    monkeypatch.setattr(plugins, "installed", dict)
+    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    with pytest.raises(InputError, match="pip install onnxruntime-ep-webgpu"):
+        analyze(*long_product(), provider="WebGPU")
+
+
+def test_a_crash_is_a_finding_with_its_node_and_the_optimiser_at_fault(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("""
+import os, onnxruntime
+class Crashing(onnxruntime.InferenceSession):
+    def __init__(self, model, *arguments, disabled_optimizers, **more):
+        if b"Sinh" in model and "GemmSumFusion" not in disabled_optimizers:
+            os._exit(139)
+        super().__init__(model, *arguments, **more)
+onnxruntime.InferenceSession = Crashing
+""")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    model = parse("g (float[8] x) => (float[8] y) { a = Exp(x) b = Sinh(a) y = Neg(b) }")
+    report = analyze(model, normal(8), deployed=True)
+    assert (report.verdict, report.culprit.node, report.culprit.cured_by_disabling) == ("fail", "b", "GemmSumFusion")
+    assert "crashes (exit status 139)" in report.raised
