@@ -156,6 +156,13 @@ SMOOTH_ERROR = 0.2
 HARMLESS_LAYER = 0.1
 """A layer whose own error is under this share of the tolerance is passed over."""
 
+# Inside the kernels of a target that was not asked for
+
+RUINED_INSIDE = 0.1
+"""A node's own relative error from which no model is likely to pass. Less is left to a run with that target."""
+NEAR_OVERFLOW = 4
+"""A sum grows by this much with an image of twice the width, so one that comes this near the limit is no safer."""
+
 # The causes
 
 MAGNIFIER_GAIN = 0.4

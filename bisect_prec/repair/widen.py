@@ -60,7 +60,7 @@ class Widening:
 
     @cached_property
     def broken_on_targets(self) -> dict[str, list[str]]:
-        """By shipped target, the nodes that its kernels ruin or refuse. With a target, the search finds those."""
+        """For the chosen target, or else for each shipped one, the nodes that its kernels ruin or refuse."""
         return self.case.emulation.risks.to_keep_wide()
 
     @cached_property

@@ -21,7 +21,7 @@ def on_interface(written: Model, widening: Widening) -> Iterator[str]:
     if widening.formless:
         yield f"Kept because they compute sizes or have no {fmt.name} form: {listed(widening.formless)}."
     for target, names in widening.broken_on_targets.items():
-        yield f"Kept because the {fmt.name} kernels of {target} would break them on this data: {listed(names)}."
+        yield f"Kept because the {fmt.name} kernels of {target} would break them on such data: {listed(names)}."
     yield from widening.precautions.notes()
     defaults = [name for name in written.overridable if FLOAT_TYPES.get(written.types[name], fmt) is not fmt]
     if sum(bytes_of(written.weights[name]) for name in defaults) > 1e5:

@@ -130,7 +130,7 @@ class Emulated(Ideal):
         self.target = target
         """Without one, every kernel works in float32 inside."""
         self.kernels = TargetKernels(target) if target else None
-        self.risks = Risks()
+        self.risks = Risks(target)
         self.without_kernel: dict[str, str] = {}
         """The nodes that onnxruntime cannot load, and why. They count as correctly rounded."""
         self._variants: dict[Variant, Engine] = {}
@@ -180,7 +180,8 @@ class Emulated(Ideal):
     def note_risk(self, exact: Step) -> None:
         """From a step of the reference."""
         node = exact.node
-        if not (self.target or node.is_size or node.bodies) and self._runs_in(node, FLOAT16):
+        is_watched = self.target is None or (self.target.is_device and self.target.format is FLOAT16)
+        if is_watched and not (node.is_size or node.bodies) and self._runs_in(node, FLOAT16):
             self.risks.see(exact, self.all_read, lambda: self._on_the_cpu(node, exact.inputs, exact.iteration))
 
     def caveats(self) -> Iterator[str]:

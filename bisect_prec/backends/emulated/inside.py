@@ -56,6 +56,8 @@ class Rounded:
     def __init__(self, fmt: Format, order: Order, flushes: bool = False) -> None:
         self.format, self.order, self._flushes = fmt, order, flushes
         self.beyond: Inner | None = None
+        self.peak = 0.0
+        """The largest magnitude among the values that have a name."""
 
     def run(self, node: Node, inputs: list[Value]) -> list[Value]:
         terms = [None if x is None else Term("", x) for x in inputs]
@@ -116,7 +118,11 @@ class Rounded:
         return flushed(rounded, self.format) if self._flushes else rounded
 
     def _noting(self, rounded: Array, means: str, exact: Callable[[], Array]) -> Array:
-        if means and not self.beyond and not np.isfinite(rounded.sum()):
+        if not means or self.beyond or not rounded.size:
+            return rounded
+        peak = float(np.maximum(rounded.max(), -rounded.min()))
+        self.peak = max(self.peak, peak)
+        if not math.isfinite(peak):
             extreme = max(finite_range(exact()), key=abs)
             self.beyond = Inner(means, extreme) if abs(extreme) > self.format.largest else None
         return rounded

@@ -1,10 +1,12 @@
 """Nodes that pass with float32 inside their kernels, and that a shipped target or a float16 kernel would break."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ...base import thresholds
 from ...base.numerics.error import deviation, finite_range
 from ...base.numerics.formats import FLOAT16, Array, is_float
 from ...base.phrases import listed, number, relative
@@ -12,12 +14,11 @@ from ...errors import Unsupported
 from ...graph.evaluate import Step
 from ...graph.model import Node, Value
 from ...reference.formulas import Order, formula_of
-from ..emulated.inside import Inner, Rounded
+from ..emulated.inside import Rounded
 from ..emulated.products import typical_size
 from .kernels import Reader, TargetKernels
 from .target import Target, all_in, shipped
 
-_RUINED = 0.1
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulNBits"})
 # A running total can pass its result by this much.
 _OVERSHOOT = 8
@@ -25,45 +26,58 @@ _SAMPLE = 4096
 
 
 class Risk(NamedTuple):
-    why: str
+    kind: Literal["overflows", "nearly overflows", "is ruined", "is wrong when wide too"]
+    op: str
+    why: str = ""
     """A clause, such as "its sum reaches 115,599"."""
-    is_cured_by_widening: bool = True
 
 
 class Risks:
     """Sees the reference's steps, so that one fault does not hide those after it."""
 
-    def __init__(self) -> None:
-        self._found: dict[str, dict[str, Risk]] = {}
+    def __init__(self, target: Target | None) -> None:
+        """Without a target, of all the shipped ones."""
+        self._own = target
+        self._found: dict[str, dict[str, Risk]] = defaultdict(dict)
+
+    @property
+    def _devices(self) -> tuple[Target, ...]:
+        return (self._own,) if self._own else shipped()
 
     def see(self, exact: Step, read: Reader, in_float32: Callable[[], list[Value]]) -> None:
         """`read` gives the inputs in float16, and `in_float32` the results of a float32 kernel from those."""
         node = exact.node
         is_tried = formula_of(node) and _is_worth_trying(exact)
         trial = _Trial(node, read(node, exact.inputs), in_float32) if is_tried else None
-        for target in (*shipped(), all_in(FLOAT16)):
-            found = self._found.setdefault(target.name, {})
-            if node.name not in found and (risk := _risk_on(target, exact, trial)):
-                found[node.name] = risk
+        for target in self._devices if self._own else (*self._devices, all_in(FLOAT16)):
+            earlier = self._found[target.name].get(node.name)
+            if (not earlier or earlier.kind == "nearly overflows") and (risk := _risk_on(target, exact, trial)):
+                self._found[target.name][node.name] = risk
 
     def to_keep_wide(self) -> dict[str, list[str]]:
-        """By shipped target."""
-        by_target = {target.name: self._found.get(target.name, {}) for target in shipped()}
-        return {
-            target: names
-            for target, found in by_target.items()
-            if (names := [name for name, risk in found.items() if risk.is_cured_by_widening])
-        }
+        """By target. Where an operator overflows once, its nodes that come near would on other data."""
+        kept = defaultdict(list)
+        for target in self._devices:
+            found = self._found[target.name]
+            overflowing = {risk.op for risk in found.values() if risk.kind == "overflows"}
+            for name, risk in found.items():
+                is_near = risk.kind == "nearly overflows" and risk.op in overflowing
+                if is_near or risk.kind in ("overflows", "is ruined"):
+                    kept[target.name].append(name)
+        return dict(kept)
+
+    def _broken(self, target: Target) -> dict[str, Risk]:
+        return {name: risk for name, risk in self._found[target.name].items() if risk.kind != "nearly overflows"}
 
     def caveats(self) -> Iterator[str]:
-        named: dict[str, list[str]] = {}
-        for target in shipped():
-            if found := self._found.get(target.name):
-                named.setdefault(_described(found), []).append(target.name)
+        named = defaultdict(list)
+        for target in self._devices:
+            if found := self._broken(target):
+                named[_described(found)].append(target.name)
         for what, targets in named.items():
             yield f"The kernels of {' and '.join(targets)} would break {what}. To test that, add --target {targets[0]}."
-        known = {name for target in shipped() for name in self._found.get(target.name, ())}
-        if others := {name: risk for name, risk in self._found.get(FLOAT16.name, {}).items() if name not in known}:
+        known = {name for target in self._devices for name in self._broken(target)}
+        if others := {name: risk for name, risk in self._broken(all_in(FLOAT16)).items() if name not in known}:
             yield (
                 f"A kernel that works in float16 inside would ruin {_described(others)}. "
                 "To test such hardware, add --accumulate float16."
@@ -78,13 +92,12 @@ def _described(found: dict[str, Risk]) -> str:
 def _risk_on(target: Target, exact: Step, trial: "_Trial | None") -> Risk | None:
     gap = target.gap_for(exact.node, exact.inputs)
     if gap and gap.effect == "raises":
-        return Risk("it raises an error in float16")
+        return Risk("is ruined", exact.node.op, "it raises an error in float16")
     arithmetic = TargetKernels(target).arithmetic(exact.node, exact.inputs) if trial else None
-    if trial and arithmetic and (risk := trial.risk(arithmetic.order)):
-        return risk
-    if gap and gap.effect == "is wrong":
-        return Risk("such a node gave wrong results when it was measured", is_cured_by_widening=False)
-    return None
+    risk = trial.risk(arithmetic.order) if trial and arithmetic else None
+    if gap and gap.effect == "is wrong" and not (risk and risk.kind == "overflows"):
+        return Risk("is wrong when wide too", exact.node.op, "such a node gave wrong results when it was measured")
+    return risk
 
 
 class _Trial:
@@ -109,16 +122,13 @@ class _Trial:
         if not np.isfinite(plain).all():
             return None
         got = arithmetic.run(self._node, self._inputs)[0]
-        if not is_float(plain):
-            return _overflowing(arithmetic.beyond) if arithmetic.beyond and not np.array_equal(got, plain) else None
-        l2 = deviation(got, plain, 1.0, (1.0, 1.0)).l2
-        if arithmetic.beyond and l2 > FLOAT16.rtol:
-            return _overflowing(arithmetic.beyond)
-        return Risk(f"it would be off by {relative(l2)}") if l2 > _RUINED else None
-
-
-def _overflowing(beyond: Inner) -> Risk:
-    return Risk(f"its {beyond.means} reaches {number(beyond.value)}")
+        op, beyond = self._node.op, arithmetic.beyond
+        l2 = deviation(got, plain, 1.0, (1.0, 1.0)).l2 if is_float(plain) else float(not np.array_equal(got, plain))
+        if beyond and l2 > FLOAT16.rtol:
+            return Risk("overflows", op, f"its {beyond.means} reaches {number(beyond.value)}")
+        if is_float(plain) and l2 > thresholds.RUINED_INSIDE:
+            return Risk("is ruined", op, f"it would be off by {relative(l2)}")
+        return Risk("nearly overflows", op) if arithmetic.peak * thresholds.NEAR_OVERFLOW > FLOAT16.largest else None
 
 
 def _is_worth_trying(exact: Step) -> bool:

@@ -70,7 +70,7 @@ class Target:
     @property
     def is_device(self) -> bool:
         """False for what --accumulate stands for."""
-        return self != all_in(self.format)
+        return self is not all_in(self.format)
 
     @property
     def flag(self) -> str:

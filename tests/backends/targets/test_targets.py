@@ -73,6 +73,13 @@ def test_fix_sees_a_kernel_s_overflow_behind_an_ordinary_one(tmp_path):
     assert fix(model, normal(1, 2, 16, 16) + 300, tmp_path / "a.onnx", **HALF).keep == ("square", "root", "y")
 
 
+def test_beside_a_sum_that_overflows_one_that_comes_near_is_kept_too(tmp_path):
+    body = """over = GlobalAveragePool(x) half = Div(x, two) near = GlobalAveragePool(half)
+              small = Div(x, many) far = GlobalAveragePool(small) y = Concat<axis = 1>(over, near, far)"""
+    model = parse(f"g (float[1, 4, 40, 40] x) => (float[1, 12, 1, 1] y) {{ {body} }}", two=2, many=16)
+    assert fix(model, pooled_sum()[1], tmp_path / "a.onnx", **HALF, target="webgpu").keep == ("over", "near")
+
+
 def test_the_areas_of_boxes_are_warned_of_and_overflow_under_accumulate():
     assert "would ruin y: its area of a box reaches 160,000" in analyze(*large_boxes(), **HALF).notes[-1]
     assert faults(large_boxes(), **INSIDE) == [("y", "overflow")]
