@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from ..base.phrases import printable
 from ..errors import InputError
 
-_COMMANDS = ("fix", "cut", "view", "hunt", "gradcheck")
+_COMMANDS = ("fix", "cut", "view", "hunt", "gradcheck", "measure")
 _BAD_INPUT, _INTERRUPTED = 2, 130
 
 

@@ -56,6 +56,7 @@ def find(
       bisect-prec view       open a saved report
       bisect-prec hunt       search random inputs for one that fails
       bisect-prec gradcheck  check a gradient output by central differences
+      bisect-prec measure    describe a provider's kernels, for --target
     """
     from ..analysis.refusals import refuse_the_meaningless
     from ..api import open_analysis

@@ -38,7 +38,10 @@ def to_float(analysis: Analysis, path: Path, rewrite: bool = False, narrow_io: S
         raise InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
     changed, rewrites, declined = _rewritten(original) if rewrite else (original, (), ())
     found = changed.without_shares.report
-    repair = Narrowing(Widening(changed.case_of(found), narrow), found, analysis.settings.budget)
+    traced = changed.case_of(found)
+    repair = Narrowing(
+        Widening(traced, narrow, batches=partial(changed.cases, traced)), found, analysis.settings.budget
+    )
     # The data is judged by the original, also if that was rewritten.
     result = fix(repair, _divided(original, report), path)
     constants = (*(constant for each in rewrites for constant in each.constants), *result.constants)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..analysis.case import AS_SUBJECT, Case, Plan
 from ..analysis.locate.outputs import describe_outputs
 from ..backends.emulated.engine import Emulated, Variant
-from ..base.numerics.formats import FLOAT64, Format
+from ..base.numerics.formats import FLOAT16, FLOAT64, Format
 from ..base.search.boundary import find_boundary
 from ..errors import InputError
 from ..graph.forms import float_nodes, formless_nodes, lacks
@@ -17,7 +17,7 @@ from ..graph.model import Node
 from ..graph.runtime.precision import Uniform
 from ..report import OutputResult
 from .beyond.precautions import Precautions
-from .draws import Trial
+from .draws import Cases, Trial
 
 
 @dataclass
@@ -27,6 +27,8 @@ class Widening:
     """The inputs and outputs that do not keep their declared types."""
     unloadable: list[str] = field(default_factory=list)
     """Nodes whose narrow form onnxruntime was seen to refuse."""
+    batches: Cases = tuple
+    """All the data."""
 
     def __post_init__(self) -> None:
         # Both ends of a state take the narrow type, or a session could not feed it back.
@@ -61,7 +63,13 @@ class Widening:
     @cached_property
     def broken_on_targets(self) -> dict[str, list[str]]:
         """For the chosen target, or else for each shipped one, the nodes that its kernels ruin or refuse."""
-        return self.case.emulation.risks.to_keep_wide()
+        emulation = self.case.emulation
+        # The trace has seen its own batch.
+        for case in self.batches() if emulation.watches_risks and self.case.format is FLOAT16 else ():
+            if case is not self.case:
+                for step in case.reference_steps():
+                    emulation.note_risk(step)
+        return emulation.risks.to_keep_wide()
 
     @cached_property
     def candidates(self) -> frozenset[str]:

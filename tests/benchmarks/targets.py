@@ -15,7 +15,7 @@ import numpy as np
 import onnxruntime as ort
 import onnxruntime_ep_webgpu
 
-from bisect_prec.session import Session
+from bisect_prec.api import open_analysis
 from bisect_prec.settings import Settings
 from tests.benchmarks.measure import cost_of, show
 
@@ -34,7 +34,7 @@ def outputs_of(path, feeds, on_webgpu=False):
 
 
 def emulated(path, feeds, target):
-    return Session(path, feeds, Settings(target=target)).case.whole().outputs
+    return open_analysis(path, feeds, Settings(target=target)).case.whole().outputs
 
 
 def error(got, truth):

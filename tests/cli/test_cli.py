@@ -199,7 +199,7 @@ def test_the_fixtures_are_what_their_script_writes(tmp_path):
         assert made.nodes == kept.nodes
 
 
-@pytest.mark.parametrize("command", ["", "fix", "cut", "view", "hunt", "gradcheck"])
+@pytest.mark.parametrize("command", ["", "fix", "cut", "view", "hunt", "gradcheck", "measure"])
 def test_every_flag_is_in_the_docs(command, cli):
     flags = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", cli(*command.split(), "--help").out, re.M))
     assert len(flags) > 3 and flags <= set(re.findall(r"--[\w-]+", (DOCS / "cli.md").read_text("utf-8")))

@@ -177,11 +177,14 @@ class Emulated(Ideal):
     def all_read(self, node: Node, inputs: list[Value]) -> list[Value]:
         return [self.as_read(node, slot, x) for slot, x in enumerate(inputs)]
 
+    @property
+    def watches_risks(self) -> bool:
+        return self.target is None or (self.target.is_device and self.target.format is FLOAT16)
+
     def note_risk(self, exact: Step) -> None:
         """From a step of the reference."""
         node = exact.node
-        is_watched = self.target is None or (self.target.is_device and self.target.format is FLOAT16)
-        if is_watched and not (node.is_size or node.bodies) and self._runs_in(node, FLOAT16):
+        if self.watches_risks and not (node.is_size or node.bodies) and self._runs_in(node, FLOAT16):
             self.risks.see(exact, self.all_read, lambda: self._on_the_cpu(node, exact.inputs, exact.iteration))
 
     def caveats(self) -> Iterator[str]:

@@ -18,8 +18,8 @@ from ...reference.registry import find_operator
 from .products import noisy_product
 
 _IN_FLOAT32 = ("Add", "Sub", "Mul", "Div", "Sqrt")
-# In multiplications. A product of up to so many is summed term by term.
-_ALWAYS_EXACT = 1 << 20
+EXACT_UP_TO = 1 << 20
+"""In multiplications. A product of up to so many is summed term by term, in about 20 ms."""
 _TERMS_AT_ONCE = 1 << 22
 # From so many totals side by side, a loop over the terms is faster than numpy's 16-bit arithmetic.
 _WIDE_ROW = 4096
@@ -53,8 +53,8 @@ def flushed(values: Array, fmt: Format) -> Array:
 class Rounded:
     """The arithmetic of one run of a formula. It remembers the first value that left the format."""
 
-    def __init__(self, fmt: Format, order: Order, flushes: bool = False) -> None:
-        self.format, self.order, self._flushes = fmt, order, flushes
+    def __init__(self, fmt: Format, order: Order, flushes: bool = False, exact_up_to: int = EXACT_UP_TO) -> None:
+        self.format, self.order, self._flushes, self._exact_up_to = fmt, order, flushes, exact_up_to
         self.beyond: Inner | None = None
         self.peak = 0.0
         """The largest magnitude among the values that have a name."""
@@ -97,7 +97,7 @@ class Rounded:
         (rows, depth), columns = a.shape[-2:], b.shape[-1]
         if depth != b.shape[-2]:
             raise ValueError(f"cannot multiply the shapes {list(a.shape)} and {list(b.shape)}")
-        if math.prod(stack) * rows * depth * columns <= _ALWAYS_EXACT:
+        if math.prod(stack) * rows * depth * columns <= self._exact_up_to:
             result = np.empty((*stack, rows, columns), np.float32)
             chosen = np.ones(result.shape, bool)
         else:

@@ -41,7 +41,7 @@ class Hosted:
     def run(self, feeds: Values) -> Values:
         """Raises CannotProbe if the model does not load, and Raised if it raises in the run or crashes at any time."""
         while (outputs := self._child.call(served.run_session, self._number, feeds)) is None:
-            self._open()
+            self.open()
         return dict(outputs)
 
     def optimized(self) -> tuple[list[str], onnx.GraphProto]:
@@ -52,7 +52,7 @@ class Hosted:
             names, content = [], b""
         return names, onnx.ModelProto.FromString(content).graph
 
-    def _open(self) -> None:
+    def open(self) -> None:
         source, job = self._source(), asdict(self._deployment)
         try:
             placed, ignored = self._child.call(served.open_session, self._number, job, *_parts(source), _size(source))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...base.child import Child, Raised
 from ...errors import CannotProbe
 from ...graph.declared import as_fed
-from ...graph.evaluate import Engine, Iteration, Step
+from ...graph.evaluate import Engine, Iteration
 from ...graph.model import Graph, Node, Value
 from ...graph.roles import is_random
 from ...graph.runtime.precision import Uniform
@@ -57,8 +57,10 @@ class OnProvider(Emulated):
             raise ValueError(reason_of(error)) from error
         return [results.get(name) for name in node.outputs]
 
-    def note_risk(self, exact: Step) -> None:
-        """These kernels are the real ones."""
+    @property
+    def watches_risks(self) -> bool:
+        """Its own kernels are the ones that count."""
+        return False
 
     def _engine_for(self, variant: Variant) -> Engine:
         if variant is not Variant.WIDE:

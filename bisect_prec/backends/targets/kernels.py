@@ -11,7 +11,7 @@ from ...errors import Unsupported
 from ...graph.model import Node, Value
 from ...reference.formulas import formula_of
 from ...reference.registry import has_trait, operator_of
-from ..emulated.inside import Inner, Rounded, flushed
+from ..emulated.inside import EXACT_UP_TO, Inner, Rounded, flushed
 from .target import Gap, Target
 
 Reader = Callable[[Node, list[Value]], list[Value]]
@@ -38,7 +38,7 @@ def has_inside(node: Node) -> bool:
 
 class TargetKernels:
     def __init__(self, target: Target) -> None:
-        self.target = target
+        self.target, self.exact_up_to = target, EXACT_UP_TO
         self._unknown: dict[str, None] = {}
         self._without_formula: dict[str, None] = {}
         self._gaps: dict[str, tuple[Node, Gap]] = {}
@@ -48,7 +48,7 @@ class TargetKernels:
         gap, kernel = self.target.gap_for(node, inputs), self.target.kernel_for(node, inputs)
         if not (kernel and kernel.order) or (gap and gap.effect == "runs on the CPU"):
             return None
-        return Rounded(self.target.format, kernel.order, self.target.flushes)
+        return Rounded(self.target.format, kernel.order, self.target.flushes, self.exact_up_to)
 
     def run(
         self, node: Node, inputs: list[Value], read: Reader, in_float32: Callable[[list[Value]], list[Value]]
@@ -99,9 +99,9 @@ class TargetKernels:
         if on_cpu := {node.op: None for node, gap in self._gaps.values() if gap.effect == "runs on the CPU"}:
             yield f"{name} has no kernel for {listed(list(on_cpu), 12)} in this form, and leaves it to the CPU."
         if wrong := [(node, gap) for node, gap in self._gaps.values() if gap.effect == "is wrong"]:
-            yield on_wrong_kernel(name, [node.name for node, _ in wrong], wrong[0][1])
+            yield on_wrong_kernel(name, [node.name for node, _ in wrong], wrong[0][1].note)
 
 
-def on_wrong_kernel(target: str, nodes: list[str], gap: Gap) -> str:
+def on_wrong_kernel(target: str, nodes: list[str], note: str) -> str:
     text = f"When {target} was measured, a node like {listed(nodes, 2)} gave wrong results, which are not emulated."
-    return " ".join(filter(None, [text, gap.note, "Test on the device with --provider."]))
+    return " ".join(filter(None, [text, note, "Test on the device with --provider."]))

@@ -1,9 +1,10 @@
 """Writing the target of a real device: run each probe there, and keep the description that emulates it best."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import onnx
@@ -11,16 +12,16 @@ import onnx
 from ...base.numerics.formats import FLOAT16, Array
 from ...base.phrases import relative
 from ...base.progress import Progress, silent
-from ...errors import CannotProbe
+from ...errors import CannotProbe, InputError
 from ...graph.evaluate import Engine, Run
 from ...graph.load import load_model
-from ...graph.model import Values
 from ...graph.runtime.kernels import Kernels
 from ...graph.runtime.precision import Uniform
 from ...graph.runtime.sessions import runs_opset
 from ...reference.engine import Reference
 from ...reference.formulas import WideStep, formula_of
 from ..emulated.engine import Emulated
+from .device import Device
 from .kernels import has_inside
 from .probes import DESIGNS, NOISE, Probe
 from .target import Gap, Kernel, Target, name_of
@@ -34,17 +35,7 @@ _WRONG = 0.01
 _Entry = TypeVar("_Entry", Kernel, Gap)
 
 
-class Device(Protocol):
-    def takes(self, model: onnx.ModelProto) -> bool:
-        """Whether it has kernels for all the nodes."""
-
-    def run(self, model: onnx.ModelProto, feeds: Sequence[Values]) -> list[Array]:
-        """The first output for each of the feeds. Raises CannotProbe if it raises or crashes."""
-
-
-def measure_target(
-    device: Device, name: str, about: str, probes: Sequence[Probe], progress: Progress = silent
-) -> Target:
+def measure_target(device: Device, probes: Sequence[Probe], progress: Progress = silent) -> Target:
     flushes, usual = _flushes(device), dict[str, Kernel | None]()
     special, gaps = list[Kernel](), list[Gap]()
     for done, probe in enumerate(probes):
@@ -67,12 +58,15 @@ def measure_target(
             if best and not (known and known.order == best.order):
                 special.append(best)
     kernels = _merged([*special, *filter(None, usual.values())])
-    return Target(name, "float16", about, flushes, kernels, _merged(gaps))
+    return Target(device.name, "float16", device.about, flushes, kernels, _merged(gaps))
 
 
 def _flushes(device: Device) -> bool:
     probe, tiny = Probe("Mul", ((4,), (4,))), np.full(4, 2.0**-10, np.float16)
-    return not device.run(probe.model(np.float16), [{"in0": tiny, "in1": tiny}])[0].any()
+    try:
+        return not device.run(probe.model(np.float16), [{"in0": tiny, "in1": tiny}])[0].any()
+    except CannotProbe as error:
+        raise InputError(f"{device.name} cannot multiply in float16 ({error}). Check its driver.") from error
 
 
 def _gap(probe: Probe) -> Gap:
@@ -84,8 +78,10 @@ def _from_a_newer_opset(device: Device, probe: Probe) -> list[Gap]:
     """A provider's kernel for an operator often ends at an older version than onnxruntime's own."""
     for opset in range(probe.opset + 1, onnx.defs.onnx_opset_version() + 1):
         is_new = not probe.domain and onnx.defs.has(probe.op) and _version(probe.op, opset) == opset
-        if is_new and runs_opset("", opset) and not device.takes(replace(probe, opset=opset).model(np.float16)):
-            return [replace(_gap(probe), from_opset=opset)]
+        # The probe itself may not be valid at that version.
+        with contextlib.suppress(CannotProbe):
+            if is_new and runs_opset("", opset) and not device.takes(replace(probe, opset=opset).model(np.float16)):
+                return [replace(_gap(probe), from_opset=opset)]
     return []
 
 
@@ -135,16 +131,17 @@ class _Trial:
 
     def on(self, device: Device) -> list[Array] | Gap:
         probe, gap = self._probe, _gap(self._probe)
-        if not device.takes(probe.model(np.float16)):
-            return gap
         try:
+            if not device.takes(probe.model(np.float16)):
+                return gap
             got = device.run(probe.model(np.float16), [probe.feeds(design, np.float16) for design in DESIGNS])
+            if _error(got[0], self._exact[0]) <= _WRONG:
+                return got
+            (wide,) = device.run(probe.model(np.float32), [probe.feeds(NOISE, np.float32)])
         except CannotProbe as error:
-            return replace(gap, effect="raises", note=str(error)[:160])
-        if _error(got[0], self._exact[0]) > _WRONG:
-            wide = device.run(probe.model(np.float32), [probe.feeds(NOISE, np.float32)])[0]
-            if (error_in_float32 := _error(wide, self._exact[0])) > _WRONG:
-                return replace(gap, effect="is wrong", note=f"It was off by {relative(error_in_float32)} in float32.")
+            return replace(gap, effect="raises", note=f"onnxruntime says: {str(error)[:160]}")
+        if (error_when_wide := _error(wide, self._exact[0])) > _WRONG:
+            return replace(gap, effect="is wrong", note=f"It was off by {relative(error_when_wide)} in float32.")
         return got
 
     def best_fit(self, got: list[Array]) -> Kernel | None:
@@ -194,7 +191,7 @@ class _Trial:
 def _error(got: Array, exact: Array) -> float:
     """Relative L2 where the result fits float16, between that of one rounding and 1."""
     fits = np.abs(exact) < FLOAT16.largest
-    if not exact[fits].any():
+    if got.shape != exact.shape or not exact[fits].any():
         return 1.0
     error = np.linalg.norm(got[fits] - exact[fits]) / np.linalg.norm(exact[fits])
     return float(np.clip(np.nan_to_num(error, nan=1), FLOAT16.unit_roundoff / 2, 1))

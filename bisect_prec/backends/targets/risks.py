@@ -16,10 +16,10 @@ from ...graph.model import Node, Value
 from ...reference.formulas import Order, formula_of
 from ..emulated.inside import Rounded
 from ..emulated.products import typical_size
-from .kernels import Reader, TargetKernels
+from .kernels import Reader, TargetKernels, on_wrong_kernel
 from .target import Target, all_in, shipped
 
-_PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulNBits"})
+_PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "MatMulNBits"})
 # A running total can pass its result by this much.
 _OVERSHOOT = 8
 _SAMPLE = 4096
@@ -56,18 +56,19 @@ class Risks:
 
     def to_keep_wide(self) -> dict[str, list[str]]:
         """By target. Where an operator overflows once, its nodes that come near would on other data."""
-        kept = defaultdict(list)
+        kept = {}
         for target in self._devices:
             found = self._found[target.name]
             overflowing = {risk.op for risk in found.values() if risk.kind == "overflows"}
-            for name, risk in found.items():
-                is_near = risk.kind == "nearly overflows" and risk.op in overflowing
-                if is_near or risk.kind in ("overflows", "is ruined"):
-                    kept[target.name].append(name)
-        return dict(kept)
+            near = [name for name, risk in found.items() if risk.kind == "nearly overflows" and risk.op in overflowing]
+            if names := [*self._broken(target), *near]:
+                kept[target.name] = names
+        return kept
 
     def _broken(self, target: Target) -> dict[str, Risk]:
-        return {name: risk for name, risk in self._found[target.name].items() if risk.kind != "nearly overflows"}
+        return {
+            name: risk for name, risk in self._found[target.name].items() if risk.kind in ("overflows", "is ruined")
+        }
 
     def caveats(self) -> Iterator[str]:
         named = defaultdict(list)
@@ -76,6 +77,10 @@ class Risks:
                 named[_described(found)].append(target.name)
         for what, targets in named.items():
             yield f"The kernels of {' and '.join(targets)} would break {what}. To test that, add --target {targets[0]}."
+        for target in self._devices:
+            wrong = {n: risk for n, risk in self._found[target.name].items() if risk.kind == "is wrong when wide too"}
+            if wrong:
+                yield on_wrong_kernel(target.name, list(wrong), next(iter(wrong.values())).why)
         known = {name for target in self._devices for name in self._broken(target)}
         if others := {name: risk for name, risk in self._broken(all_in(FLOAT16)).items() if name not in known}:
             yield (
@@ -96,7 +101,7 @@ def _risk_on(target: Target, exact: Step, trial: "_Trial | None") -> Risk | None
     arithmetic = TargetKernels(target).arithmetic(exact.node, exact.inputs) if trial else None
     risk = trial.risk(arithmetic.order) if trial and arithmetic else None
     if gap and gap.effect == "is wrong" and not (risk and risk.kind == "overflows"):
-        return Risk("is wrong when wide too", exact.node.op, "such a node gave wrong results when it was measured")
+        return Risk("is wrong when wide too", exact.node.op, gap.note)
     return risk
 
 
@@ -141,7 +146,7 @@ def _is_worth_trying(exact: Step) -> bool:
         return peaks[0] * peaks[-1] * _OVERSHOOT > FLOAT16.largest
     if op not in _PRODUCTS:
         return True
-    factor = next(each for each in exact.inputs[1:] if is_float(each))
+    factor = next(filter(is_float, exact.inputs[1:]), x)
     if not (x.size and factor.size and result.size):
         return False
     term = typical_size(_sample(x), 0).item() * typical_size(_sample(factor), 0).item()

@@ -120,7 +120,7 @@ def all_in(fmt: Format) -> Target:
     """What --accumulate stands for: every formula in the format, with products in blocks as on a tensor core."""
     precision: Any = fmt.name
     names = [name_of(*key) for key in FORMULAS]
-    products = tuple(name for name in names if re.search("MatMul|Gemm|Conv|Attention", name))
+    products = tuple(name for name in names if re.search("MatMul|Gemm|Einsum|Conv|Attention", name))
     kernels = Kernel(products, precision, "assumed", block=16), Kernel(tuple(names), precision, "assumed")
     return Target(precision, precision, kernels=kernels)
 

@@ -38,6 +38,34 @@ def gemm(
     return do("Add", product, do("Mul", c, float(beta))) if c and beta else product
 
 
+@formula("Einsum")
+def einsum(do: Arithmetic, *operands: Term, equation: str) -> Term:
+    """A product of two operands, with its result's letters written out."""
+    given, arrow, wanted = equation.replace(" ", "").partition("->")
+    if len(operands) != 2 or not arrow:
+        raise Unsupported("this form of Einsum")
+    (a, b), (left, right) = operands, given.split(",")
+    # Digits stand for the axes of an ellipsis.
+    digits = "0123456789"[: max(len(a.shape) - len(left) + 3, 0)] if "..." in left else ""
+    left, right, wanted = (letters.replace("...", digits) for letters in (left, right, wanted))
+    sizes = dict(zip(left + right, a.shape + b.shape, strict=False))
+    stack, summed = ([c for c in left if c in right and (c in wanted) == is_kept] for is_kept in (True, False))
+    rows, columns = ([c for c in wanted if c not in other] for other in (right, left))
+
+    def as_matrices(x: Term, letters: str, *groups: list[str]) -> Term:
+        order = [c for group in groups for c in group]
+        if sorted(order) != sorted(set(letters)) or x.shape != tuple(sizes.get(c) for c in letters):
+            raise Unsupported("an Einsum that broadcasts, or sums one operand alone")
+        moved = do("Transpose", x, perm=[letters.index(c) for c in order])
+        return do("Reshape", moved, [math.prod(sizes[c] for c in group) for group in groups])
+
+    if len(set(left)) != len(a.shape) or len(set(right)) != len(b.shape) or not (left and right and wanted):
+        raise Unsupported("an Einsum that takes a diagonal, or has a scalar")
+    y = matmul(do, as_matrices(a, left, stack, rows, summed), as_matrices(b, right, stack, summed, columns))
+    letters = stack + rows + columns
+    return do("Transpose", do("Reshape", y, [sizes[c] for c in letters]), perm=[letters.index(c) for c in wanted])
+
+
 @formula("MatMulNBits", domain=MICROSOFT)
 def matmul_n_bits(
     do: Arithmetic, a: Term, *given: Term | None, K: int, N: int, block_size: int, bits: int = 4, **how: int

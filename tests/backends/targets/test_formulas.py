@@ -125,6 +125,8 @@ STEPS = {
     "MatMul(x, w)": {"w": normal(20, 3)},
     "MatMul(g, w)": {"g": normal(20), "w": normal(2, 20, 3)},
     "MatMul(x, g)": LAST,
+    'Einsum<equation = "bhqd, kbd -> qkhb">(x, w)': {"w": normal(3, 2, 20)},
+    'Einsum<equation = "...qd,...kd->...qk">(x, w)': {"w": normal(2, 4, 3, 20)},
     "Gemm<transB = 1, alpha = 2.0, beta = 0.5>(a, a, c)": {"a": normal(3, 40), "c": normal(3)},
     "Conv<strides = [1, 2]>(image, w, b)": {"image": normal(1, 20, 5, 5), "w": normal(4, 20, 2, 2), "b": normal(4)},
     "LayerNormalization(x, g, b)": LAST,

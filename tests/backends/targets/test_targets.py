@@ -80,6 +80,13 @@ def test_beside_a_sum_that_overflows_one_that_comes_near_is_kept_too(tmp_path):
     assert fix(model, pooled_sum()[1], tmp_path / "a.onnx", **HALF, target="webgpu").keep == ("over", "near")
 
 
+def test_fix_looks_inside_the_kernels_on_every_batch(tmp_path):
+    model = parse("g (float[N, 4, 40, 40] x) => (float[N, 4, 1, 1] y) { y = GlobalAveragePool(x) }")
+    x = np.concatenate([normal(2, 4, 40, 40) + 1, np.full((1, 4, 40, 40), 64, "f4")])
+    assert "from row 2" not in analyze(model, x, **HALF, batch_size=1).notes[0]
+    assert fix(model, x, tmp_path / "a.onnx", **HALF, batch_size=1).keep == ("y",)
+
+
 def test_the_areas_of_boxes_are_warned_of_and_overflow_under_accumulate():
     assert "would ruin y: its area of a box reaches 160,000" in analyze(*large_boxes(), **HALF).notes[-1]
     assert faults(large_boxes(), **INSIDE) == [("y", "overflow")]
@@ -87,9 +94,11 @@ def test_the_areas_of_boxes_are_warned_of_and_overflow_under_accumulate():
 
 def test_a_sound_norm_is_quiet_and_an_unknown_inside_is_named():
     assert not analyze(*single("LayerNormalization(x, g)", X, **LAST), **HALF).notes
-    einsum = single('Einsum<equation = "abcd,d->abc">(x, g)', X, **LAST)
-    assert "no formula for Einsum" in analyze(*einsum, **INSIDE).notes[0]
-    assert "What cuda does inside Einsum is not known" in analyze(*einsum, **HALF, target="cuda").notes[0]
+    local = single("LRN<size = 3>(x)", X)
+    assert "no formula for LRN" in analyze(*local, **INSIDE).notes[0]
+    assert "What cuda does inside LRN is not known" in analyze(*local, **HALF, target="cuda").notes[0]
+    three = single('Einsum<equation = "abcd,d,d->abc">(x, g, b)', X, **LAST)
+    assert "works in float16 inside Einsum, and there is no" in analyze(*three, **HALF, target="webgpu").notes[0]
     newer = single("MaxPool<kernel_shape = [2, 2]>(x)", X, 22)
     assert "leaves it to the CPU" in analyze(*newer, **HALF, target="cuda").notes[0]
 

@@ -25,7 +25,8 @@ from ..cure import Cure, Results
 from ..finding import Evidence, Finding
 from ..inquiry import Inquiry
 
-_AVOID_IT = ("write this step with other operators", REPORT_IT)
+_OTHER_OPERATORS = "write this step with other operators"
+_AVOID_IT = (_OTHER_OPERATORS, REPORT_IT)
 _WIDEN = "keep this node in float32"
 _REDUCE_RANGE = "quantise with reduce_range=True, as this processor adds pairs of int8 products in 16 bits"
 
@@ -127,8 +128,9 @@ def find(at: Inquiry) -> Finding | None:
 def _refused(at: Inquiry) -> Finding | None:
     if not at.ripple.raised:
         return None
-    runs_when_wide = _narrow_format(at) and at.rerun(Variant.WIDE, _as_read(at))
-    remedies = (_WIDEN, REPORT_IT) if runs_when_wide else _AVOID_IT
+    remedies = [_WIDEN] if _narrow_format(at) and at.rerun(Variant.WIDE, _as_read(at)) else [_OTHER_OPERATORS]
+    if not at.case.emulation.target:  # a repro of an emulated refusal would not raise
+        remedies.append(REPORT_IT)
     return at.found("kernel", Refused(at.ripple.raised.reason), *remedies)
 
 

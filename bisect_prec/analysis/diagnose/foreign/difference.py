@@ -57,12 +57,14 @@ class _Watched:
     def __init__(self, engine: Emulated | Saturating) -> None:
         self._engine, self.may_saturate_elsewhere = engine, False
         self.beyond: Inner | None = None
+        self.is_narrow_inside = False
 
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         engine = self._engine
         self.may_saturate_elsewhere |= node.op != "MatMulInteger" and may_saturate(node, [None, *inputs])
-        if isinstance(engine, Emulated) and engine.kernels and not self.beyond:
-            self.beyond = engine.kernels.beyond(node, engine.all_read(node, inputs))
+        if isinstance(engine, Emulated) and engine.kernels and engine.kernels.arithmetic(node, inputs):
+            self.is_narrow_inside = True
+            self.beyond = self.beyond or engine.kernels.beyond(node, engine.all_read(node, inputs))
         return engine.run(node, inputs, iteration)
 
 
@@ -137,17 +139,23 @@ class _Inquiry:
             return None
         as_far_off = None
         for target in (*(each for each in shipped() if each.format is inner), all_in(inner)):
-            engine = _Watched(Emulated(own.reference, Uniform(inner), target=target))
+            emulated = Emulated(own.reference, Uniform(inner), target=target)
+            assert emulated.kernels
+            # Noise of the right size would not give its values, and one layer can take a few seconds.
+            emulated.kernels.exact_up_to = 1 << 27
+            engine = _Watched(emulated)
             result = self._replay.rerun(self._measured.tensor, engine)
             if result is None or result.shape != self._got.shape:
                 continue
             beyond = engine.beyond
             why = f", where its {beyond.means} of {number(beyond.value)} overflows" if beyond else ""
-            kernel = f"{self._figures} A kernel that works in {inner.name} inside"
+            kernel, advice = f"Rounding to {inner.name}", ""
+            if engine.is_narrow_inside:
+                kernel, advice = f"A kernel that works in {inner.name} inside", f" See {target.flag}."
             if self._gives(result):
-                return Difference("rounding", f"{kernel} gives these values{why}. See {target.flag}.")
+                return Difference("rounding", f"{self._figures} {kernel} gives these values{why}.{advice}")
             if not as_far_off and self._l2(result) >= self._l2(self._got) / thresholds.TRIAL_SLACK:
-                as_far_off = Difference("unknown", f"{kernel} is as far off{why}. See {target.flag}.")
+                as_far_off = Difference("unknown", f"{self._figures} {kernel} is as far off{why}.{advice}")
         return as_far_off
 
     def _gives(self, result: Array | None) -> bool:
