@@ -171,6 +171,8 @@ class _Trial:
         if self.node.op.endswith("Normalization"):
             yield replace(plain, works_in="float16", wide=("variance",))
             yield replace(plain, works_in="float16", wide=("statistics",))
+        if self._probe.when == "int8 activations":
+            yield from (replace(plain, works_in="float16", block=32, int8_block=size) for size in (32, 64, 128, 256))
         for wide in choices:
             narrow = replace(plain, works_in="float16", wide=wide)
             yield from (replace(narrow, block=block, lanes=lanes) for block in _BLOCKS for lanes in _LANES)

@@ -32,12 +32,13 @@ class Kernel:
     block: int | None = 1
     lanes: int = 1
     wide: tuple[WideStep, ...] = ()
+    int8_block: int | None = None
     note: str = ""
 
     @property
     def order(self) -> Order | None:
         """None if it works in float32, where the order hardly matters."""
-        return None if self.works_in == "float32" else Order(self.block, self.lanes, self.wide)
+        return None if self.works_in == "float32" else Order(self.block, self.lanes, self.wide, self.int8_block)
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,7 @@ def _parsed(content: Any) -> Target:
     for kernel in target.kernels:
         if kernel.works_in not in (target.precision, "float32"):
             raise ValueError(f"its kernels must work in {target.precision} or float32")
-        if not 1 <= kernel.lanes <= _MOST_LANES or (kernel.block is not None and kernel.block < 1):
+        blocks = [block for block in (kernel.block, kernel.int8_block) if block is not None]
+        if not 1 <= kernel.lanes <= _MOST_LANES or min(blocks, default=1) < 1:
             raise ValueError(f"a block must be at least 1, and the lanes between 1 and {_MOST_LANES:,}")
     return target

@@ -23,6 +23,8 @@ class Order(NamedTuple):
     lanes: int = 1
     wide: tuple[WideStep, ...] = ()
     """The parts of a formula that are computed in float32, so that only their results are rounded."""
+    int8_block: int | None = None
+    """MatMulNBits rounds its activations to int8 first, with one scale for so many of them."""
 
     def layout(self, terms: int) -> tuple[int, int, int]:
         """Steps, lanes and block, whose product holds this many terms."""

@@ -70,14 +70,22 @@ def einsum(do: Arithmetic, *operands: Term, equation: str) -> Term:
 def matmul_n_bits(
     do: Arithmetic, a: Term, *given: Term | None, K: int, N: int, block_size: int, bits: int = 4, **how: int
 ) -> Term:
-    """The weights are made real and rounded first. The activations stay floats at any accuracy level."""
+    """The weights are made real and rounded first."""
     codes, scales, zero_points, groups, bias = (*given, None, None, None)[:5]
     if not (codes and scales and codes.values.size) or how.get("weight_prepacked"):
         raise Unsupported("this form of the weights")
+    if do.order.int8_block:
+        a = do.constant(_on_int8_grids(a.values, min(do.order.int8_block, K)))
     zero_values, group_values = (term.values if term else None for term in (zero_points, groups))
     parts = weight_rows(codes.values, scales.values, zero_values, group_values, K, N, block_size, bits)
     y = do("Concat", *(matmul(do, a, do.constant(rows.T)) for _, rows in parts), axis=-1)
     return do("Add", y, bias) if bias else y
+
+
+def _on_int8_grids(x: Array, block: int) -> Array:
+    largest = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[-1], block), axis=-1)
+    steps = np.repeat(np.where(largest > 0, largest / 127, 1), block, axis=-1)[..., : x.shape[-1]]
+    return np.asarray(np.rint(x / steps) * steps)
 
 
 @formula("Conv")

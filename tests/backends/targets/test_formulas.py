@@ -67,6 +67,14 @@ def test_a_mean_of_65536_terms_is_divided_by_infinity():
     assert emulated(*single("ReduceMean(x)", np.full((1, 65536), 0.25, "f4")), target="cuda").item() == 0
 
 
+def test_int8_activations_share_a_step_with_the_outlier_of_their_block():
+    x, ones = np.full((4, 256), 0.25, "f4"), np.full((1, 8, 16), 0x99, "u1")
+    x[:, 0] = 127
+    step = "com.microsoft.MatMulNBits<K = 256, N = 1, block_size = 32, accuracy_level = 4>(x, ones, scales)"
+    got = emulated(*single(step, x, ones=ones, scales=np.ones((1, 8), "f4")), target="webgpu")
+    assert got.ravel().tolist() == [127 + 128 * 0.25] * 4
+
+
 def product_errors(a, b):
     """Of the emulation and of a plain loop, for a product that is too large to be emulated term by term."""
     a, b = a.astype("f2"), b.astype("f2")
