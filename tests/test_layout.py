@@ -17,7 +17,7 @@ LAYERS = [
     "api session extras repair analysis",
     "judge programs backends",
     "reference",
-    "data graph",
+    "data graph folders",
     "report",
     "base errors settings __version__",
 ]

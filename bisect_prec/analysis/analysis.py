@@ -16,8 +16,10 @@ from ..base.files import digest_of
 from ..base.jsonform import to_json
 from ..base.progress import Progress, silent
 from ..data.dataset import DataSource
+from ..folders.layout import folder_of
+from ..folders.load import open_model
 from ..graph.limits import Limits
-from ..graph.load import ModelSource, load_model
+from ..graph.load import ModelSource
 from ..graph.model import Model
 from ..programs.datasets import SteppedData, open_data
 from ..report import Report, Setup, Source
@@ -73,8 +75,10 @@ class Analysis:
         # tensor's pages to the system, and faulting them in again takes a quarter of the run.
         np.empty(31 << 20, np.uint8)
         limits = Limits(settings.max_elements, settings.max_iterations, settings.max_depth)
-        self.model = model if isinstance(model, Model) else load_model(model, limits)
-        self._origin = origin or self.model.path
+        decodes = bool(settings.decode)
+        self.folder = None if isinstance(model, Model) else folder_of(model, decodes)
+        self.model = model if isinstance(model, Model) else open_model(model, limits, decodes)
+        self._origin = origin or (self.folder.first_file if self.folder else self.model.path)
         reference = reference_of(self.model, settings)
         self.dataset = open_data(data, reference, settings, self._origin)
         self.study = replace(prepare(self.model, self.dataset, settings, reference), in_detail=in_detail)
@@ -88,7 +92,7 @@ class Analysis:
         """By default on the same model and data."""
         given = self._data if data is None else data
         other = Analysis(model or self.model, given, settings, self.progress, lent=self._lent, origin=self._origin)
-        other._source = model or self._source
+        other._source, other.folder = model or self._source, self.folder
         return other
 
     @property
@@ -99,6 +103,11 @@ class Analysis:
         other += Path(source).glob("**/output_*.pb") if os.path.isdir(source) else ()
         truth = filter(None, [path_of(self.settings.truth)])
         return [*self.model.files, *truth, *self.dataset.files, *self.study.files, *other]
+
+    @property
+    def notes(self) -> list[str]:
+        """On how the model and the data were read."""
+        return [*(self.folder.notes if self.folder else ()), *self.dataset.notes]
 
     @cached_property
     def survey(self) -> Survey:
@@ -126,7 +135,7 @@ class Analysis:
     @cached_property
     def report(self) -> Report:
         report = self._with_rewrites(self.survey.described(self.investigation.report))
-        report = replace(report, notes=(*self.dataset.notes, *report.notes), setup=self._setup())
+        report = replace(report, notes=(*self.notes, *report.notes), setup=self._setup())
         return self._unless_unloadable(report)
 
     def _with_rewrites(self, report: Report) -> Report:
@@ -147,7 +156,8 @@ class Analysis:
         settings, libraries = self.settings, self.study.backend.deployment.libraries
         if settings.is_deployed or settings.against or isinstance(self._source, Model):
             return report
-        if not (reason := refusal_of(self._source, libraries)):
+        stored = list(self.folder.files.values()) if self.folder else [self._source]
+        if not (reason := next(filter(None, (refusal_of(each, libraries) for each in stored)), None)):
             return report
         note = f"onnxruntime's CPU provider cannot load this model as stored: {reason}"
         is_open = report.verdict == "pass" and not settings.precision
@@ -177,6 +187,7 @@ class Analysis:
     def _setup(self) -> Setup:
         tolerance, facts = self.study.judge.tolerance, self.study.backend.facts
         files = [path for path in self.input_files[:_MAX_SOURCES] if path.is_file()]
+        named = self.folder.given if self.folder else self.model.path
         return Setup(
             subject=facts.name,
             precision=facts.precision,
@@ -184,7 +195,7 @@ class Analysis:
             format=tolerance.format.name,
             rtol=tolerance.rtol,
             atol=tolerance.atol,
-            model=str(self.model.path) if self.model.path else None,
+            model=str(named) if named else None,
             data=None if self.settings.has_truth_in_memory else self.dataset.arguments,
             folder=os.getcwd(),
             options=to_json(self.settings.changed()),

@@ -24,8 +24,8 @@ from ..base.phrases import listed
 from ..base.progress import Progress
 from ..data.dataset import Dataset
 from ..errors import InputError, blaming_the_data
+from ..folders.load import open_model
 from ..graph.convert import Precision
-from ..graph.load import load_model
 from ..graph.model import Model
 from ..graph.roles import is_quantized
 from ..graph.runtime.kernels import ROOM, ROOM_FOR_STEPS, Kernels
@@ -79,7 +79,7 @@ def prepare(model: Model, dataset: Dataset, settings: Settings, reference: Refer
     if settings.target:
         files.append(path_of(settings.target))
     if settings.reference:
-        original = load_model(settings.reference, model.limits)
+        original = open_model(settings.reference, model.limits, bool(settings.decode))
         check_opsets(original)
         with blaming_the_data():
             backend, oracle = beside(backend, original, next(dataset.calls(settings.batch_size)))

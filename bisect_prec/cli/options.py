@@ -13,7 +13,10 @@ from ..errors import InputError
 from ..judge.metrics import METRICS
 from ..settings import FLAGS, Form, Settings, flag_of
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False, readable=False)]
+Model = Annotated[
+    Path,
+    typer.Argument(metavar="MODEL", help="An ONNX file, or an exported folder.", show_default=False, readable=False),
+]
 Data = Annotated[
     list[str] | None,
     typer.Argument(

@@ -46,7 +46,8 @@ def test_missing_and_swapped_arguments(cli, tmp_path):
     refused(cli("fxi", model), "The commands are fix")
     refused(cli(model, model), "is a model, not data")
     refused(cli(tmp_path / "none.onnx"), "No such file")
-    refused(cli(tmp_path), "directory")
+    (tmp_path / "empty").mkdir()
+    refused(cli(tmp_path / "empty"), "no .onnx file")
     refused(cli(model, tmp_path / "none.npy"), "no data file")
 
 

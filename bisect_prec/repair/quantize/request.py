@@ -6,8 +6,9 @@ from pathlib import Path
 from ...backends.emulated.calibrated import Calibrator
 from ...base.phrases import listed
 from ...errors import InputError
+from ...folders.load import open_model
 from ...graph.limits import Limits
-from ...graph.load import ModelSource, load_model
+from ...graph.load import ModelSource
 from ...graph.model import Model
 from ...settings import Settings
 from .recipe import Recipe
@@ -39,7 +40,8 @@ def request_of(model: ModelSource, settings: Settings, scheme: str | None, symme
     if scheme not in (None, "static", "dynamic"):
         raise InputError(f"There is no scheme {scheme}. Choose static or dynamic.")
     limits = Limits(settings.max_elements, settings.max_iterations, settings.max_depth)
-    given = load_model(model, limits) if settings.reference and precision in ("", "int8", "int4") else None
+    may_repair = settings.reference and precision in ("", "int8", "int4")
+    given = open_model(model, limits, bool(settings.decode)) if may_repair else None
     if given and has_grids(given):
         recipe = recipe_of(given)
         if scheme not in (None, recipe.scheme) or precision not in ("", f"int{recipe.bits}"):

@@ -1,0 +1,1 @@
+"""Folders as Optimum, transformers.js and onnxruntime-genai export them."""
