@@ -174,6 +174,11 @@ def test_help_and_version_load_no_numerical_library(arguments):
     assert "bisect-prec" in done.stdout and "numpy" not in done.stderr and "onnx" not in done.stderr
 
 
+def test_the_help_describes_the_arguments_and_shows_no_markup(cli):
+    done = cli("--help")
+    assert "MODEL An ONNX" in done.words and "[DATA]" in done.out and "\\[" not in done.out
+
+
 @pytest.mark.slow
 def test_a_pass_loads_nothing_that_diagnoses_or_repairs():
     files = ROOT / "fixtures/rms_norm.onnx", ROOT / "fixtures/rms_norm.npy"
