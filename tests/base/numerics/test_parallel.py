@@ -91,7 +91,7 @@ def test_error_statistics_over_many_blocks():
 def test_a_weight_in_tiles_gives_the_bits_of_a_whole_session(rows, monkeypatch):
     monkeypatch.setattr(tiles, "HUGE", 1000)
     monkeypatch.setattr(tiles, "_TILE", 1000)
-    monkeypatch.setattr(kernels, "_CACHED_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(kernels.Kernels, "keeps", lambda *_: False)
     model = parse("g (float[N, 700] x) => (float[N, 769] y) { y = MatMul(x, w) }", w=normal(700, 769))
     feeds = {"x": normal(rows, 700, seed=1)}
     (wanted,) = create_session(model, session_options()).run(None, feeds)
