@@ -25,6 +25,7 @@ from ..programs.datasets import SteppedData, open_data
 from ..report import Report, Setup, Source
 from ..settings import Settings
 from .case import Case
+from .categories import check_categories
 from .investigation import Investigation
 from .locate.screen import Runner, run_here, screen
 from .prepare import OpenOther, against, prepare, reference_of
@@ -81,6 +82,7 @@ class Analysis:
         self._origin = origin or (self.folder.first_file if self.folder else self.model.path)
         reference = reference_of(self.model, settings)
         self.dataset = open_data(data, reference, settings, self._origin)
+        check_categories(self.dataset, reference)
         self.study = replace(prepare(self.model, self.dataset, settings, reference), in_detail=in_detail)
         if settings.against:
             self.study = against(self.study, self.dataset, settings, lent.open_other, self.tell)

@@ -15,8 +15,8 @@ _MISSING = ["", "na", "n/a", "#n/a", "#na", "<na>", "null", "none"]
 
 
 class Column:
-    def __init__(self, name: str, cells: Any, table: str, first_row: int) -> None:
-        self.name, self._table, self._first_row = name, table, first_row
+    def __init__(self, name: str, cells: Any, table: str, first_row: int, decimal_mark: str = ".") -> None:
+        self.name, self._table, self._first_row, self._mark = name, table, first_row, decimal_mark
         self._cells = cells.cast(cells.type.value_type) if pa.types.is_dictionary(cells.type) else cells
         if self._cells.type in (pa.string(), pa.string_view()):
             self._cells = self._cells.cast(pa.large_string())
@@ -60,23 +60,33 @@ class Column:
     def has_no_number(self) -> bool:
         if not self._is_text:
             return bool(pa.types.is_temporal(self._cells.type))
-        return not any(map(is_number, pc.unique(_plain(self._cells)).drop_null().to_pylist() or ["0"]))
+        return not any(map(is_number, pc.unique(self._plain()).drop_null().to_pylist() or ["0"]))
 
     def is_padded(self) -> bool:
         return self._is_text and bool(pc.any(pc.not_equal(pc.utf8_trim_whitespace(self._cells), self._cells)).as_py())
 
     def _floats(self) -> Array:
-        with suppress(pa.ArrowException):
-            return self._cells.cast(pa.float64(), safe=False).to_numpy()
+        if self._mark == ".":
+            with suppress(pa.ArrowException):
+                return self._cells.cast(pa.float64(), safe=False).to_numpy()
         if not self._is_text:
             raise self._error(f"holds {self._cells.type}, not numbers. Convert it.")
-        cells = _plain(self._cells)
+        cells = self._plain()
         if _are_numbers(cells):
             return cells.cast(pa.float64()).to_numpy()
         row = bisect.bisect_left(range(len(cells)), True, key=lambda last: not _are_numbers(cells[: last + 1]))
-        raise self._cell_error(
-            row, "a number. Write numbers as in -1234.5, and encode dates and categories as for training."
-        )
+        advice = f"Write numbers as in -1234{self._mark}5, and encode dates and categories as for training."
+        raise self._cell_error(row, f"a number. {advice}")
+
+    def _plain(self) -> Any:
+        """Unpadded, with a decimal point, and with the words for missing, true and false as null, 1 and 0."""
+        cells = pc.utf8_lower(pc.utf8_trim_whitespace(self._cells))
+        if self._mark == ",":
+            # Beside decimal commas, a point may group thousands. So it is made into something that is no number.
+            cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+        for words, meaning in (_MISSING, None), (["true"], "1"), (["false"], "0"):
+            cells = pc.if_else(pc.is_in(cells, pa.array(words, cells.type)), pa.scalar(meaning, cells.type), cells)
+        return cells
 
     def _cell_error(self, row: int, wanted: str) -> InputError:
         value = self._cells[row].as_py()
@@ -97,11 +107,3 @@ def _are_numbers(cells: Any) -> bool:
     except pa.ArrowInvalid:
         return False
     return True
-
-
-def _plain(cells: Any) -> Any:
-    """Without padding, and with the usual words for missing, true and false as null, 1 and 0."""
-    cells = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
-    for words, meaning in (_MISSING, None), (["true"], "1"), (["false"], "0"):
-        cells = pc.if_else(pc.is_in(cells, pa.array(words, cells.type)), pa.scalar(meaning, cells.type), cells)
-    return cells

@@ -101,6 +101,13 @@ class Dataset:
         """For data that is a table, the names of the columns that feed each input."""
         return {} if self.parts[0].table is None else self._table(self.parts[0]).columns
 
+    def column_name(self, name: str, place: int | None) -> str:
+        """What the user calls an input, or one column of it."""
+        columns = self.columns.get(name, [])
+        if place is None:
+            return columns[0] if len(columns) == 1 else name
+        return columns[place] if place < len(columns) > 1 else f"{name}[:, {place}]"
+
     def samples(self) -> Iterator[Batch]:
         """Each array as it is, however many rows it has. A large table comes in pieces."""
         for part in self.parts:

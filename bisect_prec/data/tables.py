@@ -1,5 +1,6 @@
 """CSV, TSV, Parquet and DataFrames, through pyarrow's readers. Import it only when there is a table."""
 
+import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,8 +17,10 @@ from ..base.phrases import counted, listed
 from ..errors import InputError
 from .arrays import table_format
 from .columns import Column, is_number
+from .dialect import HEAD_BYTES, WINDOWS, Dialect, dialect_of
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs"}
 # A spreadsheet runs text that begins like this, so it is saved behind an apostrophe, and read without it.
 FORMULA = r"'*[=+\-@\t\r]"
 _PARQUET_ROWS = 1 << 13
@@ -29,11 +32,12 @@ class Table:
     def __init__(self, source: Path | Any, note: Callable[[str], None] = lambda text: None) -> None:
         self.label = str(source) if isinstance(source, Path) else "The table"
         self._source, self._note = source, note
-        self._delimiter = DELIMITERS.get(table_format(source) or "") if isinstance(source, Path) else None
+        self._dialect: Dialect | None = None
         self._indices: list[str] = []
         self._ranges: list[dict[str, Any]] = []
         with self._reading():
-            self.names: list[str] = self._header() if self._delimiter else self._stored_names()
+            self._dialect = self._sniffed()
+            self.names: list[str] = self._header() if self._dialect else self._stored_names()
 
     def is_index(self, position: int) -> bool:
         """Whether a column only numbers the rows, as pandas and R save them, or is a spreadsheet's margin."""
@@ -42,18 +46,32 @@ class Table:
 
     def pieces(self, positions: Sequence[int], rows: int | None = None) -> Iterator[list[Column]]:
         """These columns, so many rows at a time."""
-        first = 0
+        first, mark = 0, self._dialect.decimal_mark if self._dialect else "."
         with self._reading():
             for piece in _regrouped((batch.select(positions) for batch in self._with_ranges(self._batches())), rows):
-                cells = map(_without_apostrophes, piece.columns) if self._delimiter else piece.columns
-                yield [Column(self.names[p], x, self.label, first) for p, x in zip(positions, cells, strict=True)]
+                cells = map(_without_apostrophes, piece.columns) if self._dialect else piece.columns
+                yield [Column(self.names[p], x, self.label, first, mark) for p, x in zip(positions, cells, strict=True)]
                 first += len(piece)
         if not first:
             raise InputError(f"{self.label} has no rows. Save the data again.")
 
     def separator_advice(self) -> str:
-        separator = "tabs" if self._delimiter == "\t" else "commas"
-        return f"Its first line must name the columns, with {separator} between them." * bool(self._delimiter)
+        if self._dialect is None:
+            return ""
+        return f"A line must name the columns, with {_SEPARATORS[self._dialect.delimiter]} between them."
+
+    def _sniffed(self) -> Dialect | None:
+        """None for a table that is not text."""
+        suffix = table_format(self._source) if isinstance(self._source, Path) else None
+        if suffix not in DELIMITERS:
+            return None
+        with pa.input_stream(str(self._source)) as stream:
+            dialect = dialect_of(stream.read(HEAD_BYTES), "\t" if suffix == ".tsv" else None)
+        if dialect.encoding == WINDOWS:
+            self._note(f"{self.label} is not UTF-8, and was read as {WINDOWS}.")
+        if dialect.title_lines:
+            self._note(f"Left out of {self.label}: {counted(dialect.title_lines, 'line')} above the header.")
+        return dialect
 
     def _stored_names(self) -> list[str]:
         if isinstance(self._source, Path):
@@ -79,7 +97,7 @@ class Table:
             yield batch
 
     def _batches(self) -> Iterator[Any]:
-        if self._delimiter:
+        if self._dialect:
             yield from self._without_empty_rows(self._lines(len(self.names)))
         elif isinstance(self._source, Path):
             with pa.OSFile(str(self._source)) as stream:
@@ -90,12 +108,14 @@ class Table:
 
     def _lines(self, width: int) -> Any:
         """The header is read as a row, so that names may repeat. The first `width` columns stay text."""
+        assert self._dialect
+        encoding, delimiter, title_lines, _ = self._dialect
         return pyarrow.csv.open_csv(
             str(self._source),
-            pyarrow.csv.ReadOptions(autogenerate_column_names=True, use_threads=False),
-            pyarrow.csv.ParseOptions(
-                delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=_skip_blank
+            pyarrow.csv.ReadOptions(
+                autogenerate_column_names=True, use_threads=False, encoding=encoding, skip_rows=title_lines
             ),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=_skip_blank),
             pyarrow.csv.ConvertOptions(column_types={f"f{position}": pa.string() for position in range(width)}),
         )
 
@@ -105,7 +125,9 @@ class Table:
         named = [name for name in names if name]
         if "\0" in "".join(names):
             raise self._not_utf8()
-        if all(map(is_number, named)) and (not named or named != list(map(str, range(len(named))))):
+        if all(is_number(name.replace(",", ".")) for name in named) and (
+            not named or named != list(map(str, range(len(named))))
+        ):
             raise InputError(f"{self.label} has no header: it begins with {listed(names)}. {self.separator_advice()}")
         return names
 
@@ -134,12 +156,12 @@ class Table:
             yield
         except MemoryError:
             raise
-        except (pa.ArrowException, OSError, ValueError, TypeError, KeyError, OverflowError) as error:
+        except (pa.ArrowException, csv.Error, OSError, ValueError, TypeError, KeyError, OverflowError) as error:
             reason = " ".join(map(str, error.args))
-            if self._delimiter and ("UTF8" in reason or "\0" in reason):
+            if self._dialect and (isinstance(error, UnicodeError) or "UTF8" in reason or "\0" in reason):
                 raise self._not_utf8() from error
             advice = "Save it again." if isinstance(self._source, Path) else "Give each column one name and one type."
-            if self._delimiter and isinstance(error, pa.ArrowInvalid):
+            if self._dialect and isinstance(error, pa.ArrowInvalid):
                 advice = f"{self.separator_advice()} Every row must have as many cells."
             raise InputError(f"{self.label} cannot be read ({reason[:200]}). {advice}") from error
 

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import re
 import subprocess
 import sys
 
@@ -27,6 +28,7 @@ BY_NAME = parse(
 )
 MATRIX = parse("g (float[N, 3] X) => (float[N, 3] y) { y = Mul(X, X) }")
 CLEAN = "net_income,age,city\n1.5,30,Zürich\n300,41,NA\n,52,007\n"
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 VALUES = {"net_income": [[1.5], [300], [np.nan]], "age": [30, 41, 52], "city": [["Zürich"], ["NA"], ["007"]]}
 FRAME = pd.DataFrame({"City": ["Zürich", "NA", "007"], "age": [30, 41, 52], "net income": [1.5, 300, None]})
 
@@ -55,8 +57,15 @@ def read(data, model=BY_NAME):
         CLEAN.replace("net_income,age,city", " Net Income ,AGE,City"),
         CLEAN.replace("1.5,30", ' 1.5E+00 ,"30.0"').replace("\n,", "\n#N/A,"),
         ',city,note,age,net_income\n0,Zürich,"a,\nb",30,1.5\n1,NA,,41,300\n2,007,3,52,nan',
+        EUROPEAN.encode("cp1252"),
+        EUROPEAN.replace(";", "\t").encode("utf-16"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace("1.5", '"1,5"'),
+        "\ufeffsep=;\r\n" + EUROPEAN,
+        "Sales, 2024\n\n" + EUROPEAN,
+        '"Sales\nby city",,\n,,\n' + CLEAN,
     ],
-    ids=["clean", "Excel", "margins", "names", "numbers", "order and spare columns"],
+    ids=range(13),
 )
 def test_a_csv_as_people_save_it(content, file):
     np.testing.assert_equal(read(file(content))[0], VALUES)
@@ -91,6 +100,8 @@ def test_one_matrix_takes_the_columns_in_order(file):
     ("content", "note"),
     [
         (CLEAN + ",,\n", "1 empty row"),
+        ("Report\n\n" + CLEAN, "2 lines above the header"),
+        (CLEAN.encode("cp1252"), "was read as Windows-1252"),
         (CLEAN.replace(",NA", ", NA"), "column city has spaces"),
         (CLEAN + "301.5,123,Total\n", "looks like a total"),
     ],
@@ -102,14 +113,15 @@ def test_what_may_not_be_meant_is_noted(content, note, file):
 @pytest.mark.parametrize(
     ("content", "model", "message"),
     [
-        (CLEAN.replace(",", ";"), BY_NAME, "It has net_income;age;city.*commas"),
-        (CLEAN.replace(",", ";").replace("1.5", "1,5"), BY_NAME, "Row #2.*commas"),
-        ("Report\n" + CLEAN, BY_NAME, "first line must name the columns"),
+        (CLEAN.replace(",", "|"), BY_NAME, "It has net_income.age.city.*commas"),
+        (EUROPEAN.replace("300", "1.300"), BY_NAME, "net_income has '1.300' in data row 1.*as in -1234,5"),
+        (CLEAN.replace(",", ";").replace("1.5", "1.500"), BY_NAME, "net_income has '1.500' in data row 0"),
+        (EUROPEAN + "1;2\n", BY_NAME, "Row #5.*semicolons"),
         (CLEAN.replace("300", '"1,300"'), BY_NAME, "net_income has '1,300' in data row 1"),
         (CLEAN.replace("41", ""), BY_NAME, "age has no value in data row 1.*whole number"),
         (CLEAN.replace("41", "41.5"), BY_NAME, "age has '41.5'"),
-        (CLEAN.encode("cp1252"), BY_NAME, "save it as CSV UTF-8"),
-        (CLEAN.encode("utf-16"), BY_NAME, "save it as CSV UTF-8"),
+        (CLEAN.encode("utf-16-le"), BY_NAME, "save it as CSV UTF-8"),
+        ("1,5;2;3\n4;5;6\n", MATRIX, "has no header"),
         ("net_income,Age,AGE,city\n1,2,3,x\n", BY_NAME, "2 columns that could be age: Age, AGE"),
         ("net_income,years,city\n1,2,x\n", BY_NAME, "no column for the input age"),
         ("net_income,age,city\n", BY_NAME, "has no rows"),
@@ -117,7 +129,7 @@ def test_what_may_not_be_meant_is_noted(content, note, file):
         ("1.5,2,3\n4,5,6\n", MATRIX, "has no header"),
         ("a,b,c,label\n1,2,3,0\n", MATRIX, r"takes 3 columns, and .* has 4 \(a, b, c, label\)"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_an_ambiguous_file_is_refused(content, model, message, file):
     with pytest.raises(InputError, match=message):
@@ -190,6 +202,24 @@ def test_symptoms_keep_the_table_s_own_names_and_text(cli, file, tmp_path):
     data = file(CLEAN.replace("net_income", "Net income").replace(",NA", ",=1+1"))
     assert cli(model, data, "--precision", "float16", "--save-symptoms", tmp_path / "s.csv").code == 1
     assert (tmp_path / "s.csv").read_text("utf-8-sig") == '"Net income","age","city"\n300,41,"\'=1+1"\n'
+
+
+@pytest.mark.parametrize("zeros", [0, 1])
+def test_an_unknown_category_is_named_with_its_row_and_column(zeros, file, monkeypatch):
+    monkeypatch.setattr(table_feeds, "_PIECE_CELLS", 4)
+    model = parse(
+        f"""g (string[N, 2] X) => (float[N, 1, 2] y) <int64[1] second = {{1}}> {{
+            city = Gather<axis = 1>(X, second)
+            y = ai.onnx.ml.OneHotEncoder<cats_strings = ["Bern", "Chur"], zeros = {zeros}>(city)
+        }}"""
+    )
+    data = file("born,lives\nGenf,Bern\nSion,Chur\nSion,Chur\nGenf,Genf\nBern,Zug\n")
+    named = "the column lives has 'Genf' in data row 3 .from 0., and the model knows only 'Bern', 'Chur'"
+    if zeros:
+        assert re.search(f"{named}.* in 2 rows", " ".join(analyze(model, data).notes))
+    else:
+        with pytest.raises(InputError, match=named):
+            analyze(model, data)
 
 
 def test_a_dataframe_in_the_api():

@@ -138,23 +138,23 @@ class TruthSurvey(Survey):
         except OutOfBudget:
             return truth, False
         unexplained = blame.export & ~explained
-        gaps = [self._name(*column) for column in blame.sample.missing_in(unexplained)] if unexplained.any() else []
+        gaps = (
+            [self.dataset.column_name(*column) for column in blame.sample.missing_in(unexplained)]
+            if unexplained.any()
+            else []
+        )
         return replace(truth, columns=columns, unexplained=int(unexplained.sum()), missing=tuple(gaps)), True
 
     def _columns(self, blame: _Blame, by_export: Array) -> tuple[tuple[ColumnHarm, ...], Array]:
         """The most harmful first, with the rows that they explain."""
         columns, explained, suspects = list[ColumnHarm](), np.zeros_like(by_export), (blame.inputs | by_export).sum()
         for name, place in blame.sample.columns() if suspects else ():
-            harm, rows = Column(blame.sample, name, place).harm(self._name(name, place), blame.inputs, by_export)
+            harm, rows = Column(blame.sample, name, place).harm(
+                self.dataset.column_name(name, place), blame.inputs, by_export
+            )
             if rows.sum() >= _LEAST_SHARE * suspects:
                 columns, explained = [*columns, harm], explained | rows
         return tuple(sorted(columns, key=lambda column: -column.rounded - column.within_steps)), explained
-
-    def _name(self, name: str, place: int | None) -> str:
-        columns = self.dataset.columns.get(name, [])
-        if len(columns) == 1 and place is None:
-            return columns[0]
-        return name if place is None else columns[place] if place < len(columns) > 1 else f"{name}[:, {place}]"
 
     def _gap(self, outcome: Outcome) -> Gap:
         if outcome.raised:
