@@ -43,8 +43,8 @@ LOST_BY_CHANCE = 2
 """Noise of e turns about e of the values into zero. Whatever the format, this share may be, and this many more."""
 LOST_FROM = 1e-6
 LOST_UP_TO = 0.5
-"""In root mean squares of its column. Smaller values are a tail, which underflows in sound models too. If larger
-ones are lost, the whole column is small, and is judged as a column."""
+"""In root mean squares of its column, or as a probability. Smaller values are a tail, which sound models lose too.
+If larger ones are lost, the whole column is small, and is judged as a column."""
 FEW_COLUMNS = 8
 """Fewer columns are different quantities, such as a mean and a deviation. More are samples of one."""
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..base import thresholds
 from ..base.numerics.error import are_real, as_tensor, counted_positions, finite_magnitudes, unravel
 from ..base.numerics.formats import Array, is_float, widen
 from ..base.phrases import shape_text
@@ -179,7 +180,8 @@ class Judge:
                 worst = _largest(lost, pair)
         if table.floors is not None and name not in expected.scales.cancelled:
             ruined = ruined_probabilities(distance, table)
-            excused = Excused(int(np.count_nonzero(ruined)), _largest(ruined, pair))
+            lost_values = pair.magnitude[ruined]
+            excused = Excused(lost_values.size, int((lost_values > thresholds.LOST_FROM).sum()), _largest(ruined, pair))
         return Judgement(
             (),
             (pair.got.shape, pair.got.shape),

@@ -29,6 +29,8 @@ class Excused(NamedTuple):
     """The probabilities that are ruined, which their floor excuses."""
 
     ruined: int
+    beyond_the_tail: int
+    """Those among them that are not tiny."""
     largest: Worst | None
 
 
@@ -156,7 +158,8 @@ def _all_excused(placed: list[tuple[Excused, int]]) -> Excused | None:
         return None
     largest = (_moved(part.largest, row) for part, row in placed if part.largest)
     ruined = sum(part.ruined for part, _ in placed)
-    return Excused(ruined, max(largest, key=lambda element: abs(element.reference), default=None))
+    beyond_the_tail = sum(part.beyond_the_tail for part, _ in placed)
+    return Excused(ruined, beyond_the_tail, max(largest, key=lambda element: abs(element.reference), default=None))
 
 
 def _moved(element: Worst, rows: int) -> Worst:

@@ -88,6 +88,9 @@ class Zeros(NamedTuple):
 
 
 def ruined_probabilities(distance: Array, table: Table) -> Array:
-    """Those that have no digit left."""
-    values, floored = table.values.reshape(distance.shape), table.floored.reshape(distance.shape)
-    return np.asarray(floored & (distance > thresholds.NO_DIGIT_LEFT * np.abs(values)) & (values != 0))
+    """Those under their floor that have no digit left."""
+    assert table.floors is not None
+    magnitudes = np.abs(table.values)
+    is_small = table.floored & (magnitudes > 0) & (magnitudes < table.floors)
+    is_ruined = distance.reshape(magnitudes.shape) > thresholds.NO_DIGIT_LEFT * magnitudes
+    return np.asarray(is_small & is_ruined).reshape(distance.shape)

@@ -70,7 +70,7 @@ def _excuse(name: str, excused: Excused, report: Report) -> str:
     shown = f"{_element(example.index, report)} it gives {instead_of(example.got, example.reference)}"
     lost = f"{percent(excused.ruined)} of its values have no digit left: at" if excused.ruined else "At"
     return (
-        f"{name} passes only as a probability, which is measured against at least {number(excused.floor)}. "
+        f"{name} is a probability, so its errors are measured against at least {number(excused.floor)}. "
         f"{lost} {shown}. If such small values matter, add --atol 0."
     )
 

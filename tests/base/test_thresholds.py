@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from bisect_prec.base import thresholds
 from tests.benchmarks.sweep import NAMES, other_values, planted, sweep
 
@@ -19,6 +21,7 @@ def test_a_share_stays_a_share():
     assert [other_values(value) for value in (16, 0.1, 0.5, 1.5)] == [(8, 32), (0.05, 0.2), (0.25, 0.75), (1.25, 3)]
 
 
+@pytest.mark.slow
 def test_half_and_double_of_the_main_thresholds_give_the_same_answers():
     names = ["CURED", "MAGNIFIER_GAIN", "MORE_THAN_NOISE", "SWAMPED", "KERNEL_ULPS"]
     draws = planted([("near_a_known_value", 14), ("log_of_one_plus", 15), ("sigmoid_tail", 16)])

@@ -81,13 +81,14 @@ def test_a_pass_says_what_the_scale_of_a_probability_excused_and_its_flag_fails(
     assert cli(*arguments, "--atol", 0).code == 1
 
 
-def test_nothing_is_said_of_the_tail_of_a_softmax_or_of_a_sum_that_is_zero_on_paper():
+def test_nothing_is_said_of_a_far_tail_or_of_a_sum_that_is_zero_on_paper():
     softmax = parse("g (float[N, 50] x) => (float[N, 50] y) { y = Softmax(x) }")
     centred = parse(
         """g (float[N, 50] x) => (float[N, 1] y) {
             mean = ReduceMean<axes = [1]>(x)  centred = Sub(x, mean)  y = ReduceMean<axes = [1]>(centred)
         }"""
     )
-    for model in softmax, centred:
-        report = analyze(model, normal(20, 50, scale=8), precision="float16")
+    background = parse("g (float[N, 50] x) => (float[N, 50] y) { low = Sub(x, far) y = Sigmoid(low) }", far=20)
+    for model, precision in (softmax, "float16"), (centred, "float16"), (background, "float32"):
+        report = analyze(model, normal(20, 50, scale=8), precision=precision)
         assert (report.verdict, report.outputs[0].excused) == ("pass", None)

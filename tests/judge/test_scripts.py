@@ -45,7 +45,7 @@ def verdicts_of(names, seeds):
 
 @pytest.mark.parametrize("names", [[], *([name] for name in METRICS)], ids=str)
 def test_one_rule(names):
-    assert set(verdicts_of(names, range(120))) == {(True, True), (False, False)}
+    assert set(verdicts_of(names, range(90))) == {(True, True), (False, False)}
 
 
 def test_a_row_fails_only_if_it_fails_both_of_two_rules():

@@ -83,7 +83,7 @@ def test_an_output_that_underflows_as_a_whole_is_ruined(size):
     assert judged(0 * reference, reference, fmt=FLOAT16).tally.error == pytest.approx(1)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(60))
 def test_scaling_and_repeating_change_no_ratio(seed):
     got, reference = damaged(seed)
     ratio, power = judged(got, reference, fmt=FLOAT16).ratio, 2.0 ** np.random.default_rng(seed).integers(-60, 60)

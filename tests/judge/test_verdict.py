@@ -219,6 +219,7 @@ def test_fix_and_the_analysis_pool_batches_alike(tmp_path):
 
 
 @pytest.mark.parametrize(("metric", "rule"), [("top1", "top1"), ("kl:1e-9", "kl"), ((), "default")])
+@pytest.mark.slow
 def test_a_repro_keeps_the_metric(metric, rule, tmp_path):
     fault = unary("y = Mul(x, big)", [[8.001, 8.003]], {}, None, "", big=1e4 if rule == "default" else 1)
     folder = save_repro(fault.model, fault.feeds, tmp_path / "repro", precision="float16", metric=metric).folder

@@ -68,12 +68,14 @@ def _soundness(judgement: Judgement) -> Soundness | None:
 
 
 def _excused(judgement: Judgement, judge: Judge, fmt: Format | None) -> Excused | None:
-    """A tail that is too small for the output's format is lost in every sound model, so it is no news."""
-    if judgement.excused is None or judgement.worst is None or judgement.ratio > 1:
+    """Every sound model loses the far tail, and what the output's format cannot hold, so those are no news."""
+    excused, compared = judgement.excused, max(judgement.compared, 1)
+    if excused is None or judgement.worst is None or judgement.ratio > 1:
         return None
-    ruined, largest = judgement.excused.ruined / max(judgement.compared, 1), judgement.excused.largest
-    could_be_held = bool(fmt and largest and abs(largest.reference) >= fmt.smallest_subnormal)
-    if judgement.l2 <= judge.limits.whole and not (could_be_held and ruined > thresholds.LOST_SHARE):
+    ruined, largest = excused.ruined / compared, excused.largest
+    could_be_held = fmt and largest and abs(largest.reference) >= fmt.smallest_subnormal
+    are_many = could_be_held and excused.beyond_the_tail / compared > thresholds.LOST_SHARE
+    if not are_many and judgement.l2 <= judge.limits.whole:
         return None
     shown = largest or judgement.worst
     return Excused(thresholds.PROBABILITY_FLOOR, ruined, element(shown.position, shown.got, shown.reference, fmt))
