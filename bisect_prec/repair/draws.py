@@ -121,7 +121,8 @@ def some_rows(batch: Batch, chosen: Array, dataset: Dataset) -> Batch:
 
 
 def nudged(given: Draw, seeds: Iterable[int]) -> Unseen:
-    """A copy that is no different, or that float64 cannot run, is left out."""
+    """A batch that cannot be nudged stays as it is, since a pooled metric needs them all. A copy must differ."""
+    differing = set[int]()
 
     def copy(seed: int) -> Iterator[Case]:
         for count, case in enumerate(given.cases()):
@@ -130,9 +131,13 @@ def nudged(given: Draw, seeds: Iterable[int]) -> Unseen:
             moved |= {name: _reordered(feeds, name, rng) for name in _token_inputs(case.model, feeds)}
             other = Case(case.study, replace(case.batch, feeds=moved), case.progress)
             if any(x is not feeds[name] for name, x in moved.items()) and _is_defined(other):
+                differing.add(seed)
                 yield other
+            else:
+                yield case
 
-    return Unseen("nudged", [draw for seed in seeds if (draw := Draw(partial(copy, seed))).head])
+    draws = {seed: Draw(partial(copy, seed)) for seed in seeds}
+    return Unseen("nudged", [draw for seed, draw in draws.items() if seed in differing])
 
 
 def calls_of(cases: Iterable[Case], most: int) -> Iterator[Case]:
