@@ -55,3 +55,9 @@ def loud_channel():
         third=normal(5, 4, 1, 1, seed=3),
     )
     return model, {"x": normal(8, 3, 10, 10)}
+
+
+def one_pass_norm():
+    body = """square = Mul(x, x)  moment = ReduceMean<axes = [-1]>(square)  mean = ReduceMean<axes = [-1]>(x)
+        centre = Mul(mean, mean)  variance = Sub(moment, centre)  size = Abs(variance)  y = MatMul(size, w)"""
+    return parse(f"g (float[N, 32] x) => (float[N, 8] y) {{ {body} }}", w=normal(1, 8, seed=1))

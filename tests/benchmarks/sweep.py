@@ -20,8 +20,8 @@ from bisect_prec.base import thresholds
 from tests.analysis.diagnose import conversions
 from tests.analysis.diagnose.families import FAMILIES, NOISY, draw
 from tests.backends import test_foreign as foreign
-from tests.models import save
-from tests.quantized import attention, cnn, loud_channel, quantized
+from tests.models import normal, parse, save
+from tests.quantized import attention, cnn, loud_channel, one_pass_norm, quantized
 
 NAMES = [name for name in vars(thresholds) if name.isupper()]
 
@@ -105,6 +105,9 @@ def converted(root):
         path, data, original = quantized(folder(), model, feeds)
         yield f"int8 {name}", partial(analyze, path, data, reference=original)
         yield f"int8 {name} on larger data", partial(analyze, path, {key: 6 * x for key, x in feeds.items()})
+    yield "int8 one-pass variance", partial(analyze, one_pass_norm(), normal(64, 32) + np.float32(20), precision="int8")
+    gate = parse("g (float[2] x) => (float[2] y) { y = ThresholdedRelu(x) }")
+    yield "float16 gate", partial(analyze, gate, np.float32([1.0001, 2]), precision="float16")
 
 
 def recorded(root):

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.analysis.diagnose.conversions import (
@@ -18,7 +19,7 @@ from tests.analysis.diagnose.conversions import (
     network,
 )
 from tests.models import normal, parse
-from tests.quantized import quantized
+from tests.quantized import cnn, quantized
 
 # Each mistake in float16 and in one quantised form, and a weight's layout in all forms.
 PLANTED = [(mistake, form) for i, mistake in enumerate(MISTAKES) for form in ("float16", FORMS[1 + i % 4])]
@@ -38,6 +39,14 @@ def test_a_changed_attribute_is_named_and_the_figure_is_that_of_the_node(tmp_pat
     fc0 = FEEDS["x"] @ W0 + B0
     error = np.linalg.norm(0.29 * np.minimum(fc0, 0)) / np.linalg.norm(np.maximum(fc0, 0.3 * fc0))
     assert f"off by {error:.0%}" in culprit.evidence and "alpha 0.01 instead of 0.3 in act" in culprit.evidence
+
+
+def test_a_flipped_filter_is_named_although_a_relu_went_into_the_grid(tmp_path):
+    (right, feeds), (wrong, _) = cnn(), cnn()
+    weight = next(tensor for tensor in wrong.graph.initializer if tensor.name == "w2")
+    weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight)[..., ::-1, ::-1].copy(), "w2"))
+    culprit = beside(right, converted("QOperator", wrong, tmp_path, feeds), tmp_path, feeds).culprit
+    assert (culprit.node, culprit.cause) == ("c2", "conversion") and "w2 in another order" in culprit.evidence
 
 
 def test_a_clamp_that_the_format_did_not_need_is_a_conversion(tmp_path):

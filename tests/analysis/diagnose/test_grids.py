@@ -10,7 +10,7 @@ from onnxruntime import quantization
 from bisect_prec import analyze
 from bisect_prec.reference import run_reference
 from tests.models import normal, parse, rms_norm, save
-from tests.quantized import attention, cnn, loud_channel, quantized
+from tests.quantized import attention, cnn, loud_channel, one_pass_norm, quantized
 
 FORMS = [quantization.QuantFormat.QDQ, quantization.QuantFormat.QOperator]
 
@@ -109,12 +109,6 @@ def test_a_zero_over_zero_that_a_grid_made_is_not_blamed_on_float32():
     faults = analyze(model, x, precision="int8").faults
     assert {fault.cause for fault in faults} == {"quantization"}
     assert any("to 0, and unit (Div) then gives NaN, from 0 / 0" in fault.evidence for fault in faults)
-
-
-def one_pass_norm():
-    body = """square = Mul(x, x)  moment = ReduceMean<axes = [-1]>(square)  mean = ReduceMean<axes = [-1]>(x)
-        centre = Mul(mean, mean)  variance = Sub(moment, centre)  size = Abs(variance)  y = MatMul(size, w)"""
-    return parse(f"g (float[N, 32] x) => (float[N, 8] y) {{ {body} }}", w=normal(1, 8, seed=1))
 
 
 def test_a_cancellation_in_the_float_part_of_an_int8_model_is_named(tmp_path):

@@ -188,7 +188,9 @@ class _Matcher:
             if later not in theirs or later in self.ours.producer or theirs[later].shape != sample.shape:
                 break
             before, after = (_distance(sample.values, theirs[name].values) for name in (tensor, later))
-            if not after < thresholds.CURED * before:
+            # The signs show a folded Relu even where the values are far off.
+            is_rectified = readers[0].op == "Relu" and sample.values.min() == 0 > theirs[tensor].values.min()
+            if not (is_rectified or after < thresholds.CURED * before):
                 break
             tensor = later
         return tensor
