@@ -54,6 +54,7 @@ class Options(TypedDict, total=False):
     steps: int | None
     decode: int | None
     prompt: str | Sequence[str]
+    chat: bool
     strict: bool
     exhaustive: bool
     rank: bool
@@ -115,6 +116,7 @@ class Settings:
         (), _STEPS, "texts", "TEXT", "For --decode, with a tokenizer.json beside MODEL."
     )
 
+    chat: bool = _option(False, _DATA, "switch", "", "Put each text through the folder's chat template.")
     seed: int = _option(0, _DATA, "count", "N", "For random inputs and random operators.")
     input_shapes: Mapping[str, Sequence[int]] = _option(
         {}, _DATA, "shapes", "NAME:[D,...]", "The shape of a random input."

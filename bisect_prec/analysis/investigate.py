@@ -27,7 +27,7 @@ def investigate(
 ) -> Investigation:
     case, shown = screening.case, screening.worst[0]
     traced = outlined(case) if case.backend.implementation else trace(case)
-    check_judge(case)
+    check_judge(case, bool(settings.mask))
     outcome = screening.outcome or traced.outcome
     needs_rows = case.study.in_detail or outcome.fails or screening.batches > 1 or screening.padded
     rows = independent_rows(case) if needs_rows else None
@@ -78,7 +78,7 @@ def investigate(
         notes=(
             *notes.on_batches(screening, shown, rows),
             *([notes.PARTLY_STRICT] if is_partial else []),
-            *notes.on_left_out(outcome, case, settings.truth is not None),
+            *notes.on_left_out(outcome, case, settings),
             *notes.on_single_kernels(traced),
             *case.backend.caveats(),
             *report.notes,

@@ -87,7 +87,7 @@ def prepare(model: Model, dataset: Dataset, settings: Settings, reference: Refer
         if not judge.outputs:
             raise InputError("The reference model has none of the outputs that --judge names. Judge another one.")
         files += original.files
-    return Study(backend, oracle, judge, settings.mask, tuple(files))
+    return Study(backend, oracle, judge, settings.mask or dataset.mask, tuple(files))
 
 
 def against(study: Study, data: Dataset, settings: Settings, open_other: OpenOther | None, progress: Progress) -> Study:

@@ -21,8 +21,8 @@ Data = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="DATA",
-        help="A .npy, .npz, .csv, .tsv or .parquet file, NAME=file.npy for each input, a folder or glob of samples, "
-        "ONNX test data, or Polygraphy's inputs. Without it, the inputs are random.",
+        help="A .npy, .npz, .csv, .tsv or .parquet file, NAME=file.npy for each input, texts, images or audio, a "
+        "folder or glob of samples, ONNX test data, or Polygraphy's inputs. Without it, the inputs are random.",
         show_default=False,
     ),
 ]
@@ -69,7 +69,7 @@ _REPEATED: dict[Form, Callable[[list[str], str], Any]] = {
     "ranges": _lists(float, "x:[-1,1]"),
 }
 
-STEPPING = ("state", "steps", "decode", "prompt")
+STEPPING = ("state", "steps", "decode", "prompt", "chat")
 JUDGING = ("precision", "accumulate", "target", "rtol", "atol", "metric", "judge", "unordered", "mask", "calibration")
 GENERATING = ("seed", "input_shapes", "val_range")
 LOADING = ("plugins", "custom_ops", "max_elements", "max_iterations", "max_depth")

@@ -206,5 +206,6 @@ def _refusal(start: bytes, path: Path) -> InputError:
         load = 'numpy.loadtxt(sys.argv[1], ndmin=2, encoding="utf-8-sig")'
         return convert("is text. If it is a table with a header, name it .csv or .tsv. Or convert it:", "numpy", load)
     return InputError(
-        f"{path} is not a .npy, .npz, .csv, .tsv, .parquet, .pb or Polygraphy .json file. Save the data as one."
+        f"{path} is not a .npy, .npz, .csv, .tsv, .parquet, .pb or Polygraphy .json file, nor a known kind of image "
+        "or audio. Save the data as one."
     )

@@ -62,6 +62,9 @@ class Column:
             return bool(pa.types.is_temporal(self._cells.type))
         return not any(map(is_number, pc.unique(self._plain()).drop_null().to_pylist() or ["0"]))
 
+    def is_text(self) -> bool:
+        return self._is_text and not _are_numbers(self._plain())
+
     def is_padded(self) -> bool:
         return self._is_text and bool(pc.any(pc.not_equal(pc.utf8_trim_whitespace(self._cells), self._cells)).as_py())
 

@@ -19,7 +19,9 @@ from ..graph.program import ONCE, Program
 from ..settings import Settings
 from .fit import fit_sample, shape_error
 from .generate import InputSpace
-from .sources import Part, parts_of
+from .media.reader import Media
+from .media.texts import MASK
+from .sources import Part, parts_of, text_part
 
 if TYPE_CHECKING:
     from .table_feeds import TableFeeds
@@ -59,10 +61,12 @@ class Batch:
 
 
 class Dataset:
-    def __init__(self, source: DataSource, model: Model, settings: Settings) -> None:
+    def __init__(self, source: DataSource, model: Model, settings: Settings, origin: Path | None = None) -> None:
+        """`origin` is the user's model file, beside which a tokenizer or a preprocessor may lie."""
         self.model = model
         self.notes: dict[str, None] = {}
-        self._batch_size = settings.batch_size
+        self._row_unit = math.lcm(*filter(None, (settings.batch_size, *map(self.fixed_rows, model.graph.inputs))))
+        self.media = Media(model, origin or model.path, settings, self._row_unit, self.note)
         self._last_table: tuple[Part, TableFeeds] | None = None
         items = [] if source is None else source if isinstance(source, list | tuple) else [source]
         paths = [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
@@ -74,11 +78,14 @@ class Dataset:
         elif settings.input_shapes or settings.val_range:
             raise InputError("--input-shapes and --val-range are for generated inputs. Leave out them or the data.")
         elif self.arguments:
-            self.parts = parts_of(self.arguments, model, self.note)
+            self.parts = parts_of(self.arguments, model, self.media, self.note)
         elif all(isinstance(item, np.ndarray | Mapping) or is_frame(item) for item in items):
-            self.parts = [_in_memory(item, i, len(items)) for i, item in enumerate(items)]
+            self.parts = [_in_memory(item, i, len(items), self.media) for i, item in enumerate(items)]
         else:
             raise InputError("Give the data as paths, a numpy array, a DataFrame, or a dict of arrays by input name.")
+        self.has_text = any(part.is_text for part in self.parts)
+        if settings.chat and not (self.has_text or settings.prompt):
+            self.note("--chat changed nothing, as the data is not text.")
 
     def _generated(self, settings: Settings) -> Part:
         space = InputSpace(self.model, settings.input_shapes, settings.val_range)
@@ -91,7 +98,12 @@ class Dataset:
 
     @property
     def files(self) -> list[Path]:
-        return list(dict.fromkeys(path for part in self.parts for path in part.files))
+        return list(dict.fromkeys(path for part in self.parts for path in (*part.side_files, *part.files)))
+
+    @property
+    def mask(self) -> str | None:
+        """The input that marks the padding which was added here."""
+        return MASK if self.has_text and self.media.can_mask else None
 
     def note(self, text: str) -> None:
         self.notes[text] = None
@@ -111,8 +123,7 @@ class Dataset:
     def samples(self) -> Iterator[Batch]:
         """Each array as it is, however many rows it has. A large table comes in pieces."""
         for part in self.parts:
-            labelled = _numbered(part) if part.table is None else ((part.label, x) for x in self._pieces(part))
-            for label, sample in labelled:
+            for label, sample in self._labelled(part):
                 yield Batch(fit_sample(sample, label, self.model, self.note), label)
 
     def calls(self, batch_size: int | None) -> Iterator[Values]:
@@ -126,9 +137,11 @@ class Dataset:
             self._last_table = part, TableFeeds(part.table, self.model, self.note)
         return self._last_table[1]
 
-    def _pieces(self, part: Part) -> Iterator[Values]:
-        sizes = (self._batch_size, *map(self.fixed_rows, self.model.graph.inputs))
-        return self._table(part).samples(math.lcm(*filter(None, sizes)))
+    def _labelled(self, part: Part) -> Iterator[tuple[str, Any]]:
+        if part.table is None and not part.is_text:
+            return _numbered(part)
+        pieces = part.read() if part.is_text else self._table(part).samples(self._row_unit)
+        return ((part.label, piece) for piece in pieces)
 
     def split(self, sample: Batch, batch_size: int | None) -> Iterator[Batch]:
         """Cut a sample into the model's fixed batch size, or else into `batch_size` rows."""
@@ -164,8 +177,11 @@ def is_frame(item: object) -> bool:
     return hasattr(item, "__arrow_c_stream__")
 
 
-def _in_memory(item: Any, position: int, count: int) -> Part:
-    return Part(f"sample {position}" if count > 1 else "The data", lambda: [item], (), item if is_frame(item) else None)
+def _in_memory(item: Any, position: int, count: int, media: Media) -> Part:
+    label = f"sample {position}" if count > 1 else "The data"
+    if is_frame(item) and media.is_text(item):
+        return text_part(item, label, media)
+    return Part(label, lambda: [item], (), item if is_frame(item) else None)
 
 
 def _numbered(part: Part) -> Iterator[tuple[str, Any]]:

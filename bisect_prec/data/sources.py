@@ -14,6 +14,7 @@ from ..errors import InputError
 from ..graph.model import Model
 from .arrays import Sample, polygraphy_array, read_json, read_proto, read_sample, read_samples, table_format
 from .fit import Note
+from .media.reader import Media, is_signal
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 
@@ -24,9 +25,19 @@ class Part(NamedTuple):
     files: tuple[Path, ...] = ()
     table: Path | Any = None
     """A table's file or DataFrame, which is read in place of `read`."""
+    is_text: bool = False
+    """Then its samples are the batches of one list of rows."""
+    side_files: tuple[Path, ...] = ()
+    """Those of the tokenizer or the preprocessor."""
 
 
-def parts_of(arguments: Sequence[str], model: Model, note: Note) -> list[Part]:
+def text_part(source: Path | Any, label: str, media: Media) -> Part:
+    files = (source,) if isinstance(source, Path) else ()
+    side_files = tuple(media.tokenizer.files) if media.takes_tokens else ()
+    return Part(label, partial(media.texts, source, label), files, is_text=True, side_files=side_files)
+
+
+def parts_of(arguments: Sequence[str], model: Model, media: Media, note: Note) -> list[Part]:
     named = [_split_name(argument, model) for argument in arguments]
     if any(named) and not all(named):
         raise InputError("Give every data file as NAME=file.npy, or none of them.")
@@ -35,15 +46,19 @@ def parts_of(arguments: Sequence[str], model: Model, note: Note) -> list[Part]:
     for argument, pair in zip(arguments, named, strict=True):
         name, pattern = pair or ("", argument)
         for path in _expand(pattern):
-            folders += [path] * path.is_dir()
-            found = _parts_in_folder(path, model) if path.is_dir() else [_part_of(path, model)]
+            if path.is_dir():
+                folders.append(path)
+            found = _parts_in_folder(path, model, media) if path.is_dir() else [_part_of(path, model, media)]
             if not found:
-                raise InputError(f"{path} holds no .npy, .npz, input_N.pb, .json or table files. Check the path.")
+                raise InputError(
+                    f"{path} holds no .npy, .npz, input_N.pb, .json or table files. Check the path. "
+                    "Images and audio need a preprocessor_config.json beside the model."
+                )
             parts += found
             files.setdefault(name, []).extend(file for part in found for file in part.files)
     parts = _by_name(files, model) if any(named) else parts
     read = {file for part in parts for file in part.files}
-    if left := [path for folder in folders for path in _left_in(folder, read)]:
+    if left := [path for folder in folders for path in _left_in(folder, read, media)]:
         note(f"Not read: {listed(left)}. To add them, give them as DATA too.")
     return parts
 
@@ -74,7 +89,11 @@ def in_natural_order(paths: list[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))
 
 
-def _part_of(path: Path, model: Model) -> Part:
+def _part_of(path: Path, model: Model, media: Media) -> Part:
+    if is_signal(path):
+        return Part(str(path), partial(media.signal, path), (path,), side_files=tuple(media.preprocessor_files))
+    if media.is_text(path):
+        return text_part(path, str(path), media)
     if table_format(path):
         return Part(str(path), list, (path,), table=path)
     if path.suffix.lower() == ".json":
@@ -99,33 +118,43 @@ def _entries(folder: Path) -> list[Path]:
     return in_natural_order([p for p in folder.glob("[!.]*") if not (p.is_dir() and any(map(p.samefile, above)))])
 
 
-def _rank(path: Path) -> int | None:
+def _rank(path: Path, media: Media) -> int | None:
     """A folder is read for its best kind of file: a table or a .json beside arrays is more likely their labels."""
-    kinds = [path.suffix.lower() in _ARRAY_SUFFIXES, bool(table_format(path)), path.suffix.lower() == ".json"]
+    suffix = path.suffix.lower()
+    kinds = [
+        suffix in _ARRAY_SUFFIXES,
+        is_signal(path) and bool(media.preprocessor_files),
+        bool(table_format(path)),
+        suffix == ".txt" and media.is_text(path),
+        suffix == ".json",
+    ]
     return kinds.index(True) if any(kinds) and not path.is_dir() else None
 
 
-def _parts_in_folder(folder: Path, model: Model) -> list[Part]:
+def _parts_in_folder(folder: Path, model: Model, media: Media) -> list[Part]:
     entries = _entries(folder)
     if sets := [path for path in entries if path.match("test_data_set_*") and path.is_dir()]:
-        return [part for path in sets for part in _parts_in_folder(path, model)]
+        return [part for path in sets for part in _parts_in_folder(path, model, media)]
     if protos := numbered_protos(folder, "input"):
         return [Part(str(folder), lambda: [_read_numbered(protos, model)], tuple(protos))]
-    ranks = {path: rank for path in entries if (rank := _rank(path)) is not None}
+    ranks = {path: rank for path in entries if (rank := _rank(path, media)) is not None}
     best = min(ranks.values(), default=None)
     files = [path for path, rank in ranks.items() if rank == best]
     by_stem = {path.stem: [path] for path in files if path.suffix == ".npy"}
     if len(model.graph.inputs) > 1 and by_stem.keys() >= set(model.graph.inputs):
         return _by_name(by_stem, model)
-    below = [part for path in entries if path.is_dir() and best != 0 for part in _parts_in_folder(path, model)]
-    return below or [_part_of(path, model) for path in files]
+    folders = [path for path in entries if path.is_dir() and best != 0]
+    below = [part for path in folders for part in _parts_in_folder(path, model, media)]
+    if files and is_signal(files[0]):
+        return [*(_part_of(path, model, media) for path in files), *(p for p in below if is_signal(p.files[0]))]
+    return below or [_part_of(path, model, media) for path in files]
 
 
-def _left_in(folder: Path, read: set[Path]) -> Iterator[Path]:
+def _left_in(folder: Path, read: set[Path], media: Media) -> Iterator[Path]:
     for path in _entries(folder):
         if path.is_dir():
-            yield from _left_in(path, read)
-        elif path not in read and (_rank(path) is not None or path.match("input_*.pb")):
+            yield from _left_in(path, read, media)
+        elif path not in read and (_rank(path, media) is not None or path.match("input_*.pb")):
             yield path
 
 

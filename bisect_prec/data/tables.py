@@ -39,6 +39,10 @@ class Table:
             self._dialect = self._sniffed()
             self.names: list[str] = self._header() if self._dialect else self._stored_names()
 
+    @property
+    def is_text(self) -> bool:
+        return self._dialect is not None
+
     def is_index(self, position: int) -> bool:
         """Whether a column only numbers the rows, as pandas and R save them, or is a spreadsheet's margin."""
         name = self.names[position]

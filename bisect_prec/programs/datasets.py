@@ -13,6 +13,7 @@ from onnx import helper
 
 from ..base.phrases import counted, listed, shape_text
 from ..data.dataset import Batch, Dataset, DataSource
+from ..data.media.tokenizer import Tokenizer, open_tokenizer
 from ..errors import InputError, NodeError, blaming_the_data
 from ..graph.evaluate import Run
 from ..graph.model import Model, Value, Values
@@ -23,7 +24,6 @@ from .decoding import Decoding
 from .feedback import described, misfit, parse_states, shape_fits, shape_of, with_optional, without_states
 from .stepped import Stepped
 from .stream import Stream
-from .text import Tokenizer
 
 
 def open_data(source: DataSource, reference: Reference, settings: Settings, origin: Path | None) -> Dataset:
@@ -39,8 +39,8 @@ def open_data(source: DataSource, reference: Reference, settings: Settings, orig
         return Prompts(source, Decoder(model, reference), settings, origin)
     decoder = Decoder(model, reference)
     if why or not settings.input_shapes.keys().isdisjoint(decoder.filled):
-        return Dataset(source, model, settings)
-    return Uncached(source, decoder, settings)
+        return Dataset(source, model, settings, origin)
+    return Uncached(source, decoder, settings, origin)
 
 
 def _check(model: Model, settings: Settings) -> None:
@@ -56,8 +56,8 @@ def _check(model: Model, settings: Settings) -> None:
 class Uncached(Dataset):
     """What the data lacks is filled in as for the first step."""
 
-    def __init__(self, source: DataSource, decoder: Decoder, settings: Settings) -> None:
-        super().__init__(source, with_optional(decoder.model, decoder.filled), settings)
+    def __init__(self, source: DataSource, decoder: Decoder, settings: Settings, origin: Path | None) -> None:
+        super().__init__(source, with_optional(decoder.model, decoder.filled), settings, origin)
         self._decoder = decoder
 
     def samples(self) -> Iterator[Batch]:
@@ -107,17 +107,18 @@ class Prompts(SteppedData):
         texts = [settings.prompt] if isinstance(settings.prompt, str) else settings.prompt
         has_data = source is not None and not (isinstance(source, list | tuple) and not source)
         if bool(texts) == has_data:
-            raise InputError(f"--decode takes its prompts from either a file with {TOKENS}, or --prompt TEXT.")
-        with suppress(*([] if texts else [InputError])):
-            self.tokenizer = Tokenizer(origin)
-        if texts and self.tokenizer:
+            raise InputError(f"--decode takes its prompts from either a file with texts or {TOKENS}, or --prompt TEXT.")
+        if texts:
+            self.tokenizer = open_tokenizer(origin, settings.chat)
             source = [{TOKENS: np.array([self.tokenizer.encode(text)], np.int64)} for text in texts]
-        super().__init__(source, with_optional(decoder.model, decoder.filled), settings)
+        super().__init__(source, with_optional(decoder.model, decoder.filled), settings, origin)
         self.arguments = () if texts else self.arguments
+        with suppress(InputError):  # tokens need no tokenizer, but are shown as text if there is one
+            self.tokenizer = self.tokenizer or self.media.tokenizer
 
     @property
     def files(self) -> list[Path]:
-        return [*super().files, *([self.tokenizer.path] if self.tokenizer else [])]
+        return list(dict.fromkeys((*(self.tokenizer.files if self.tokenizer else ()), *super().files)))
 
     def courses(self) -> Iterator[Batch]:
         """One for each row, with room for the tokens that the reference will choose."""

@@ -107,10 +107,11 @@ def _too_tight(judgement: Judgement, rtol: float, atol: float, fmt: Format) -> s
     )
 
 
-def check_judge(case: Case) -> None:
+def check_judge(case: Case, asked_for_mask: bool) -> None:
     """What can be refused only once the outputs' shapes are known."""
     outputs = {name: as_tensor(value) for name, value in case.judged.items()}
-    if case.mask is not None and not any(mask_applies(case.mask, x.shape) for x in outputs.values()):
+    is_masked = any(mask_applies(case.mask, x.shape) for x in outputs.values())
+    if asked_for_mask and case.mask is not None and not is_masked:
         raise InputError(
             f"The mask {case.study.mask} has the shape {list(case.mask.shape)}, and no output begins with "
             "it. Leave out --mask."

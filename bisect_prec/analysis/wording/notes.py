@@ -8,6 +8,7 @@ from ...base.phrases import counted, listed, percent, relative
 from ...graph.model import Model, Node
 from ...judge.judgement import Outcome
 from ...report import Probe
+from ...settings import Settings
 from ..case import Case
 from ..locate.screen import Placed, Screening
 from ..locate.trace import Trace
@@ -35,19 +36,21 @@ def on_batches(screening: Screening, shown: Placed, rows: int | None) -> Iterato
         yield f"Failing samples: {listed([label for label, fails in screening.samples.items() if fails])}."
 
 
-def on_left_out(outcome: Outcome, case: Case, has_truth: bool = False) -> Iterator[str]:
+def on_left_out(outcome: Outcome, case: Case, settings: Settings) -> Iterator[str]:
     """All that the verdict does not cover."""
     ignored = [name for name in case.model.graph.outputs if name not in case.judge.outputs]
     if ignored and not case.program.states:
         yield f"Not judged: {listed(ignored)}."
     totals = {name: math.prod(j.shapes[1]) for name, j in outcome.judgements.items()}
     counts = {name: j.counted for name, j in outcome.judgements.items()}
-    if case.study.mask:
-        hidden = [f"{percent(1 - counts[n] / total)} of {n}" for n, total in totals.items() if counts[n] < total]
-        yield f"--mask {case.study.mask} left out {listed(hidden) or 'nothing'}."
+    hidden = [f"{percent(1 - counts[n] / total)} of {n}" for n, total in totals.items() if counts[n] < total]
+    if settings.mask:
+        yield f"--mask {settings.mask} left out {listed(hidden) or 'nothing'}."
+    elif case.study.mask and hidden:
+        yield f"Left out as padding: {listed(hidden)}."
     for name, judgement in outcome.judgements.items():
         share = percent(1 - judgement.compared / max(counts[name], 1))
-        if has_truth and judgement.compared < counts[name]:
+        if settings.truth is not None and judgement.compared < counts[name]:
             yield f"{share} of {name} is missing or infinite in the truth, and only the same value passes there."
         elif 0 < judgement.compared < counts[name]:
             yield f"{share} of {name} is NaN or infinite in float64 too, so its digits were not compared."
