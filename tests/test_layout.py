@@ -14,7 +14,10 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     "__init__ __main__ cli testing quantizing",
     "views",
-    "api session extras repair analysis",
+    "api",
+    "extras",
+    "repair",
+    "analysis",
     "judge programs backends",
     "reference",
     "data graph folders",
