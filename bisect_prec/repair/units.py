@@ -58,7 +58,8 @@ def levels(model: Model, report: Report, shares: Mapping[Node, float], costs: Ma
     for name in sorted(costs, key=worth):
         new, left = units[name] - kept, left - shares.get(model.by_name[name], 0)
         before, cost, kept = cost, cost + sum(costs[each] for each in new), kept | new
-        added += [frozenset(new)] * bool(new)
+        if new:
+            added.append(frozenset(new))
         if any(before < step <= cost for step in _COSTS) or (new and len(kept) == len(costs)):
             found.append(Level(tuple(added), math.sqrt(max(left, 0)) if shares else 0.0))
             added = []
@@ -76,7 +77,8 @@ def _unit_of(node: Node, model: Model) -> set[str]:
         writer = pending.pop()
         readers = (reader for name in writer.outputs if name for reader in model.consumers.get(name, ()))
         for reader in readers:
-            pending += [reader] * (reader.name not in found and _moves(reader))
+            if reader.name not in found and _moves(reader):
+                pending.append(reader)
             found.add(reader.name)
     for name in node.inputs:
         chain: list[str] = []

@@ -135,7 +135,7 @@ def _errors(fix: Fix, before: str = "as it was", run: str = "with real rounding 
         return
     copies = f"{unseen.copies} nudged {'copies' if unseen.copies > 1 else 'copy'} of the data"
     data = copies if unseen.on == "nudged" else "the quarter of the data that was held out of the search"
-    size = f"{_times(unseen.ratio)}{' at most' * (unseen.on == 'nudged')}"
+    size = f"{_times(unseen.ratio)}{' at most' if unseen.on == 'nudged' else ''}"
     yield Paragraph("", f"{size if unseen.ratio < float('inf') else 'It fails'} on {data}.")
 
 

@@ -1,6 +1,6 @@
 """The cost of an analysis on a provider, in plain sessions of the same float16 model.
 
-    python -m tests.benchmarks.provider MODEL.onnx DATA.npz [PROVIDER]
+python -m tests.benchmarks.provider MODEL.onnx DATA.npz [PROVIDER]
 """
 
 import subprocess

@@ -49,7 +49,7 @@ class Backward:
                 weights = (
                     x for name, x in zip(step.node.inputs, step.inputs, strict=True) if name in case.model.weights
                 )
-                size += _STEP_BYTES * bool(fed_back) + sum(
+                size += (_STEP_BYTES if fed_back else 0) + sum(
                     x.nbytes for x in (*step.outputs, *weights) if isinstance(x, np.ndarray)
                 )
         self.outputs: Values = self._run.outputs

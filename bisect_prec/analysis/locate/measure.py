@@ -45,7 +45,7 @@ def _brief(attribute: Any) -> str:
     if isinstance(attribute, np.ndarray):
         attribute = attribute.ravel()[:9].tolist()
     if isinstance(attribute, list):
-        return f"[{', '.join(map(_brief, attribute[:8]))}{', …' * (len(attribute) > 8)}]"
+        return f"[{', '.join(map(_brief, attribute[:8]))}{', …' if len(attribute) > 8 else ''}]"
     return number(attribute, 6) if isinstance(attribute, float) else str(attribute)[:80]
 
 

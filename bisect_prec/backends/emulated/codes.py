@@ -72,7 +72,7 @@ class StoredGrids(NamedTuple):
     def name(self) -> str:
         if self.activations and self.weights in ((), self.activations):
             return " and ".join(self.activations)
-        activations = f" with {' and '.join(self.activations)} activations" * bool(self.activations)
+        activations = f" with {' and '.join(self.activations)} activations" if self.activations else ""
         return f"{' and '.join(self.weights)} weights{activations}"
 
     def are_tested(self, has_original: bool) -> bool:
@@ -87,7 +87,7 @@ class StoredGrids(NamedTuple):
         if self.is_calibrated:
             untested.append("whether a grid that clips stands for a folded Clip")
         text = f"Not tested: {', and '.join(untested)}. To count that, pass the original model with --reference."
-        return (text,) * bool(untested)
+        return (text,) if untested else ()
 
 
 def grids_of(model: Model) -> StoredGrids:

@@ -48,7 +48,7 @@ class Hosted:
         """The optimisers that ran, and the graph that they left. Either may be unknown, and so empty."""
         try:
             names, content = self._child.call(served.optimized, asdict(self._deployment), *_parts(self._source()))
-        except Crashed:
+        except (Crashed, CannotProbe):
             names, content = [], b""
         return names, onnx.ModelProto.FromString(content).graph
 

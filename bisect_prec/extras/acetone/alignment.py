@@ -123,7 +123,8 @@ def _computing_nodes(model: Model) -> list[Node]:
     for node in model.graph.nodes:
         if varying.intersection(node.reads) and node.op not in ("Shape", "Size"):
             varying.update(node.outputs)
-            nodes += [node] * (model.types.get(node.outputs[0]) in FLOAT_TYPES)
+            if model.types.get(node.outputs[0]) in FLOAT_TYPES:
+                nodes.append(node)
     return nodes
 
 

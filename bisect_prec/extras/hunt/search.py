@@ -116,7 +116,8 @@ def _try_seeds(trials: Trials, seeds: range, seconds: float, progress: Progress)
         worst = sorted([*worst, trial], key=lambda candidate: candidate.badness, reverse=True)[:_STARTS]
     if not worst and trial.raised:
         raise InputError(
-            f"float64 has no answer for {'any of ' * (tried > 1)}{counted(tried, 'seed')}. For seed {seeds[0]}: {why} "
+            f"float64 has no answer for {'any of ' if tried > 1 else ''}{counted(tried, 'seed')}. "
+            f"For seed {seeds[0]}: {why} "
             "Set --input-shapes and --val-range to what the model takes."
         )
     rate = len(failing) / (tried - len(undefined)) if worst else None

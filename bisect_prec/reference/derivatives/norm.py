@@ -142,7 +142,7 @@ def _skip(
     # The sum's bias is the last input. Only the centred norm has a bias of its own before it.
     terms = (0, 1, 3 + centre)
     total = add(x, skip, *biases[centre:])
-    norm = _normalise(at.inner(terms, 2, (3,) * centre), total, gamma, (total.ndim - 1,), epsilon, centre)
+    norm = _normalise(at.inner(terms, 2, (3,) if centre else ()), total, gamma, (total.ndim - 1,), epsilon, centre)
 
     def backward(g: Array, g_mean: Array | None = None, g_r: Array | None = None, g_sum: Array | None = None) -> BySlot:
         found = renumber(norm(g, g_mean if centre else None, g_r), 0, 2, 3)

@@ -84,7 +84,7 @@ def _static(model: Model, layers: Sequence[Layer], chosen: Collection[Node], rec
         calibrate_method=Member("CalibrationMethod", method.capitalize()) if method != "minmax" else None,
         extra_options=_given(
             ActivationSymmetric=recipe.symmetric,
-            OpTypesToExcludeOutputQuantization=["MatMul", "Gemm"] * recipe.float_products,
+            OpTypesToExcludeOutputQuantization=["MatMul", "Gemm"] if recipe.float_products else [],
             CalibPercentile=float(parameter or 0) if method == "percentile" else None,
             # One batch at a time, or a histogram holds every tensor of all the data.
             CalibStridedMinMax=int(method != "minmax"),
@@ -137,12 +137,15 @@ def script_of(calls: Sequence[Call], model: str, data: str, output: str) -> str:
         )
     functions = {call.function for call in calls}
     helpers = [name for name in ("calibration_data", "prepared") if any(x.startswith(name) for x in (model, data))]
-    imports = [
-        *["import onnx"] * (model.startswith("onnx.") or "save" in functions),
-        *["from onnxruntime import quantization as q"] * bool(functions - {BLOCKS, "save"}),
-        *[f"from onnxruntime.quantization.matmul_nbits_quantizer import {BLOCKS}"] * (BLOCKS in functions),
-        *[f"from bisect_prec.quantizing import {', '.join(helpers)}"] * bool(helpers),
-    ]
+    imports = []
+    if model.startswith("onnx.") or "save" in functions:
+        imports.append("import onnx")
+    if functions - {BLOCKS, "save"}:
+        imports.append("from onnxruntime import quantization as q")
+    if BLOCKS in functions:
+        imports.append(f"from onnxruntime.quantization.matmul_nbits_quantizer import {BLOCKS}")
+    if helpers:
+        imports.append(f"from bisect_prec.quantizing import {', '.join(helpers)}")
     return "\n".join([*imports, *lines]) + "\n"
 
 

@@ -52,7 +52,8 @@ def layers_of(model: Model, recipe: Recipe, fed: Collection[str] = ()) -> list[L
         # Beside another reader, the float copy would stay in the file too.
         if name not in fed and not (is_table and len(nodes) < len(model.consumers[name])):
             steps = (*_steps(model, recipe, nodes, is_table), FLOAT)
-            layers += [Layer(name, tuple(nodes), math.prod(model.weights[name].shape), steps)] * (len(steps) > 1)
+            if len(steps) > 1:
+                layers.append(Layer(name, tuple(nodes), math.prod(model.weights[name].shape), steps))
     return layers
 
 
@@ -83,7 +84,10 @@ def _steps(model: Model, recipe: Recipe, nodes: list[Node], is_table: bool) -> l
         return steps
     # A table has 8 bits from the dynamic quantiser, with a zero point.
     in_blocks = recipe.bits == 4 and model.opsets[""] >= TABLE_OPSET
-    return [4] * in_blocks + [8] * (not recipe.symmetric and all(node.op == "Gather" for node in nodes))
+    widths = [4] if in_blocks else []
+    if not recipe.symmetric and all(node.op == "Gather" for node in nodes):
+        widths.append(8)
+    return widths
 
 
 def quantized_nodes(model: Model, layers: Sequence[Layer], recipe: Recipe) -> dict[Node, int]:
