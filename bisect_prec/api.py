@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Unpack
 
 from .analysis.analysis import Analysis, Lent
 from .analysis.refusals import refuse_the_meaningless
-from .base.files import check_writable
 from .base.progress import Progress, silent
 from .data.dataset import DataSource
 from .errors import InputError
-from .graph.export import check_replaceable, data_file_of
+from .folders.layout import folder_of
 from .graph.load import ModelSource
 from .graph.model import Model
 from .report import Report
@@ -95,24 +94,25 @@ def run_fix(
     report: Path | None = None,
 ) -> Fix:
     """Quantise, or convert to a float format. `report` is a file that the caller will write afterwards."""
+    from .repair.output import Output
     from .repair.quantize.quantizer import quantize
     from .repair.quantize.request import request_of
     from .repair.to_float import to_float
 
     refuse_the_meaningless(settings, fix=True)
+    target = Output.of(output, folder_of(model, bool(settings.decode)))
     request = request_of(model, settings, scheme, symmetric)
     if request is None:
         refuse_the_meaningless(settings, rewrite=rewrite)
         analysis = open_analysis(model, data, settings, progress)
-        check_writable([output, report], analysis.input_files)
-        return to_float(analysis, output, rewrite, narrow_io)
+        target.check(analysis.input_files, report)
+        return to_float(analysis, target, rewrite, narrow_io)
     if rewrite or narrow_io:
         flag = "--rewrite" if rewrite else "--narrow-io"
         raise InputError(f"{flag} is for float16 and bfloat16. Add --precision float16, or leave it out.")
     analysis = open_analysis(request.original, data, request.float_settings, progress)
-    check_writable([output, data_file_of(output), report], [*analysis.input_files, *request.files])
-    check_replaceable(output)
-    return quantize(analysis, request, output)
+    target.check([*analysis.input_files, *request.files], report)
+    return quantize(analysis, request, target)
 
 
 def _path(value: str | os.PathLike[str], name: str) -> Path:

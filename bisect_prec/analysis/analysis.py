@@ -198,6 +198,7 @@ class Analysis:
             rtol=tolerance.rtol,
             atol=tolerance.atol,
             model=str(named) if named else None,
+            is_folder=self.folder is not None,
             data=None if self.settings.has_truth_in_memory else self.dataset.arguments,
             folder=os.getcwd(),
             options=to_json(self.settings.changed()),

@@ -15,7 +15,9 @@ def fix(
     data: Data = None,
     *,
     settings: Settings,
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT.onnx", help="The model to write.")],
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="OUT.onnx", help="The model to write, or a folder for a folder.")
+    ],
     rewrite: Annotated[
         bool, typer.Option("--rewrite", help="Also change the graph, so that fewer nodes stay wide.")
     ] = False,

@@ -115,7 +115,8 @@ def _choose(folder: Path) -> list[Path]:
     plain = [file for file in choices if not _role_and_variant(file)[1]]
     if len(choices) == 1:
         return choices
-    if len(plain) == 1 and len({_role_and_variant(file)[0] for file in choices}) == 1:
+    roles = {_role_and_variant(file)[0] for file in choices}
+    if len(plain) == 1 and (len(roles) == 1 or roles == {FIRST, MERGED}):
         return [*plain, *(file for file in choices if file not in plain)]
     raise InputError(
         f"{folder} holds several models. Name one in its place: {listed([command([str(x)]) for x in choices], 12)}"

@@ -1,10 +1,13 @@
 """MODEL, which is a file, a folder or a proto, to a Model."""
 
+from ..base.phrases import listed
 from ..errors import InputError
 from ..graph.limits import Limits
 from ..graph.load import ModelSource, load_model
 from ..graph.model import Model
-from .layout import WHOLE, Folder, folder_of
+from .joined import LOGITS, TOKEN_NAMES, join
+from .layout import FIRST, MERGED, WHOLE, Folder, folder_of
+from .merged import branches_of
 
 
 def open_model(source: ModelSource, limits: Limits, decodes: bool) -> Model:
@@ -13,6 +16,15 @@ def open_model(source: ModelSource, limits: Limits, decodes: bool) -> Model:
 
 
 def load_folder(folder: Folder, limits: Limits) -> Model:
-    if WHOLE not in folder.files:
-        raise InputError(f"{folder.given} holds an encoder and its decoder. Name one file.")
-    return load_model(folder.files[WHOLE], limits)
+    if WHOLE in folder.files:
+        return load_model(folder.files[WHOLE], limits)
+    parts: dict[str, Model] = {}
+    for role, file in folder.files.items():
+        parts |= branches_of(file, limits) if role == MERGED else {role: load_model(file, limits)}
+    first = parts[FIRST].graph
+    if LOGITS not in first.outputs or set(TOKEN_NAMES).isdisjoint(first.inputs):
+        raise InputError(
+            f"The decoder in {folder.given} does not go from {TOKEN_NAMES[0]} to {LOGITS}: it takes "
+            f"{listed(first.inputs)}, and gives {listed(first.outputs)}. Name one file, and leave out --decode."
+        )
+    return join(parts)

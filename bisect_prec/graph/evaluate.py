@@ -75,10 +75,11 @@ class Run:
     def copy(self) -> "Run":
         return Run(self.model, dict(self.values), self.position, self.usual_trips)
 
-    def steps(self, rule: Rule, stop: int | None = None) -> Iterator[Step]:
+    def steps(self, rule: Rule, stop: int | None = None, call: Iteration = ()) -> Iterator[Step]:
+        """`call` numbers this run among those of a program."""
         stop = len(self.model.graph.nodes) if stop is None else stop
         while self.position < stop:
-            self.position = yield from self._next(self.position, stop, self.values, rule, ())
+            self.position = yield from self._next(self.position, stop, self.values, rule, call)
 
     def _next(self, start: int, stop: int, values: Values, rule: Rule, call: Iteration) -> Generator[Step, None, int]:
         """Run the main graph's node at `start`, or the region that begins there. Gives the position after it."""

@@ -27,8 +27,9 @@ class Exported:
     proto: onnx.ModelProto
     held: dict[str, Weight]
 
-    def save(self, path: Path, embedded_bytes: int = EMBEDDED_BYTES) -> None:
-        """Weights go one at a time into `path`.data if they add up to more than `embedded_bytes`."""
+    def save(self, path: Path, embedded_bytes: int = EMBEDDED_BYTES, data_name: str | None = None) -> None:
+        """Weights go one at a time into a data file if they add up to more than `embedded_bytes`."""
+        data = path.with_name(data_name) if data_name else data_file_of(path)
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)
         tensors = [tensor for tensor in proto.graph.initializer if tensor.name in self.held]
@@ -36,12 +37,12 @@ class Exported:
             for tensor in tensors:
                 tensor.CopyFrom(numpy_helper.from_array(self.held[tensor.name].read(), tensor.name))
         else:
-            with data_file_of(path).open("wb") as stream:
+            with data.open("wb") as stream:
                 for tensor in tensors:
                     offset = stream.seek(-stream.tell() % 4096, 1)
                     length = stream.write(np.ascontiguousarray(self.held[tensor.name].read()).view(np.uint8).data)
                     del tensor.external_data[:]
-                    for key, value in ("location", data_file_of(path).name), ("offset", offset), ("length", length):
+                    for key, value in ("location", data.name), ("offset", offset), ("length", length):
                         tensor.external_data.add(key=key, value=str(value))
         path.write_bytes(proto.SerializeToString())
 

@@ -26,9 +26,12 @@ _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, on
 
 
 def load_model(source: ModelSource, limits: Limits | None = None) -> Model:
-    limits = limits or Limits()
     proto = proto_of(source)
-    path = None if isinstance(source, onnx.ModelProto) else Path(source)
+    return load_proto(proto, None if isinstance(source, onnx.ModelProto) else Path(source), limits or Limits())
+
+
+def load_proto(proto: onnx.ModelProto, path: Path | None, limits: Limits) -> Model:
+    """`path` is the file that holds its large weights."""
     label = path or "The model"
     if not proto.graph.output or not proto.opset_import:
         raise InputError(f"{label} has no graph outputs or no opset. It is cut short, or is not ONNX.")

@@ -124,6 +124,8 @@ class Model:
     """The element type of every tensor, or of a sequence's tensors."""
     overridable: tuple[str, ...] = ()
     """Weights that the file also lists as inputs."""
+    joined: tuple[Path, ...] = ()
+    """The files of a model that is made of several."""
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -166,7 +168,7 @@ class Model:
     def files(self) -> list[Path]:
         """The model's file and its external data."""
         external = (weight.file for weight in self.weights.values())
-        return [path for path in dict.fromkeys((self.path, *external)) if path]
+        return [path for path in dict.fromkeys((self.path, *self.joined, *external)) if path]
 
     def ancestors(self, tensors: Iterable[str], stop_at: Callable[[str], bool] | None = None) -> list[Node]:
         """The nodes of the main graph that these tensors need, in order."""

@@ -28,6 +28,11 @@ class Program:
         return {}
 
     @property
+    def links(self) -> list[tuple[str, str]]:
+        """The pairs of inputs and outputs that stand for one another, and so must have one type."""
+        return list(self.states.items())
+
+    @property
     def has_rows(self) -> bool:
         """Whether the first axis of the feeds and the outputs may be a batch of samples."""
         return True

@@ -1,6 +1,7 @@
 """A decoder with a key-value cache, by the names that Optimum and onnxruntime-genai give its inputs."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,13 +11,14 @@ from onnx import helper
 from ..base.numerics.formats import Array
 from ..base.phrases import listed
 from ..errors import InputError, blaming_the_data
+from ..folders.merged import BRANCH
 from ..graph.evaluate import Iteration, Run
 from ..graph.model import Model, Node, Value, Values
 from ..reference.engine import Reference
 from .feedback import as_flags, described, likely_states, shape_of
 
-TOKENS, MASK, BRANCH = "input_ids", "attention_mask", "use_cache_branch"
-_DERIVED = (MASK, "position_ids", "cache_position", BRANCH)
+TOKENS, MASK = "input_ids", "attention_mask"
+DERIVED = (MASK, "position_ids", "cache_position", BRANCH, "num_logits_to_keep", "logits_to_keep")
 _PAST = re.compile(r"past(_key_values)?(?=[._])")
 
 
@@ -41,9 +43,9 @@ def _length_axis(name: str, model: Model) -> int | None:
 def obstacle(model: Model) -> str | None:
     """Why the model is no such decoder."""
     caches, inputs = caches_of(model), model.graph.inputs
-    others = [name for name in inputs if name not in (TOKENS, *_DERIVED, *caches)]
+    others = [name for name in inputs if name not in (TOKENS, *DERIVED, *caches)]
     if crossed := [name for name in inputs if "encoder" in name]:
-        return f"it reads an encoder's results ({listed(crossed, 3)})"
+        return f"it reads an encoder's results ({listed(crossed, 3)}), and no encoder_model.onnx goes with it"
     if TOKENS not in inputs or not caches:
         lacking = "no pair of past_key_values.* and present.*" if TOKENS in inputs else f"no input {TOKENS}"
         return f"it has {lacking}. Its inputs are {listed(inputs, 8)}"
@@ -58,7 +60,7 @@ def obstacle(model: Model) -> str | None:
 
 
 def not_recognised(model: Model, why: str) -> InputError:
-    reals = [name for name in model.graph.inputs if name not in (TOKENS, *_DERIVED) and "encoder" not in name]
+    reals = [name for name in model.graph.inputs if name not in (TOKENS, *DERIVED) and "encoder" not in name]
     pairs = {name: present for name, present in caches_of(model).items() if name in reals}
     flags = as_flags(pairs or likely_states(model, reals))
     advice = "Give each step's inputs as a sample, and feed the state back:"
@@ -67,6 +69,23 @@ def not_recognised(model: Model, why: str) -> InputError:
         + (advice if flags else "Export it with a cache, or feed an output back with --state OUT=IN."),
         flags,
     )
+
+
+def token_inputs(model: Model, kinds: Mapping[str, str], tokens: Array, past: int, mask: Array | None = None) -> Values:
+    """Those that follow from the tokens. `kinds` gives each input's usual name."""
+    rows, count = tokens.shape
+    mask = np.ones((rows, past + count), int) if mask is None else mask
+    arrays = {
+        TOKENS: tokens,
+        MASK: mask,
+        "position_ids": np.maximum(np.cumsum(mask, -1, dtype=int) - 1, 0)[:, -count:],
+        "cache_position": np.arange(past, past + count),
+    }
+    numbers = {BRANCH: past > 0, "num_logits_to_keep": count, "logits_to_keep": count}
+    values = {name: arrays[kind] for name, kind in kinds.items() if kind in arrays}
+    for name in (name for name, kind in kinds.items() if kind in numbers):
+        values[name] = np.full((1,) * len(shape_of(name, model) or ()), numbers[kinds[name]])
+    return {name: x.astype(helper.tensor_dtype_to_np_dtype(model.types[name])) for name, x in values.items()}
 
 
 @dataclass(frozen=True)
@@ -92,16 +111,7 @@ class Decoder:
 
     def inputs(self, tokens: Array, past: int, mask: Array | None = None) -> Values:
         """All but the caches, for tokens that follow `past` others."""
-        rows, count = tokens.shape
-        mask = np.ones((rows, past + count), int) if mask is None else mask
-        values = {
-            TOKENS: tokens,
-            MASK: mask,
-            "position_ids": np.maximum(np.cumsum(mask, -1, dtype=int) - 1, 0)[:, -count:],
-            "cache_position": np.arange(past, past + count),
-            BRANCH: np.full((1,) * len(shape_of(BRANCH, self.model) or ()), past > 0),
-        }
-        return {name: x.astype(self._dtype(name)) for name, x in values.items() if name in self.model.graph.inputs}
+        return token_inputs(self.model, {name: name for name in self.model.graph.inputs}, tokens, past, mask)
 
     def empty(self, rows: int = 1) -> Values:
         shapes = self._shapes.items()

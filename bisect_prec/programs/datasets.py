@@ -15,13 +15,16 @@ from ..base.phrases import counted, listed, shape_text
 from ..data.dataset import Batch, Dataset, DataSource
 from ..data.media.tokenizer import Tokenizer, open_tokenizer
 from ..errors import InputError, NodeError, blaming_the_data
+from ..folders.joined import is_joined
 from ..graph.evaluate import Run
 from ..graph.model import Model, Value, Values
 from ..reference.engine import Reference
 from ..settings import Settings
 from .cache import MASK, TOKENS, Decoder, not_recognised, obstacle
 from .decoding import Decoding
+from .encoded import Encoded, EncoderDecoder
 from .feedback import described, misfit, parse_states, shape_fits, shape_of, with_optional, without_states
+from .generation import Generation
 from .stepped import Stepped
 from .stream import Stream
 
@@ -32,6 +35,8 @@ def open_data(source: DataSource, reference: Reference, settings: Settings, orig
     _check(model, settings)
     if settings.state:
         return StreamData(source, reference, settings)
+    if settings.decode and is_joined(model):
+        return Sources(source, EncoderDecoder(model, reference), settings, origin)
     why = obstacle(model)
     if settings.decode:
         if why:
@@ -85,23 +90,25 @@ class SteppedData(Dataset):
 
     def samples(self) -> Iterator[Batch]:
         for course in self.courses():
-            yield Batch(
-                next(course.program.calls(self.model, course.feeds, lambda node: self._reference)), course.label
-            )
+            calls = course.program.calls(self._reference.model, course.feeds, lambda node: self._reference)
+            yield Batch(next(calls), course.label)
 
     def calls(self, batch_size: int | None) -> Iterator[Values]:
         for course in self.courses():
             program = course.program
             assert isinstance(program, Stepped)
-            run = program.start(self.model, course.feeds)
+            run = program.start(self._reference.model, course.feeds)
             for step in range(program.count):
-                yield run.values | program.inputs(course.feeds, step)
+                yield program.whole_call(run, lambda node: self._reference)
                 deque(run.call(lambda node: self._reference), maxlen=0)
-                program.follow(course.feeds, step, run.last)
+                if not program.follow(course.feeds, step, run.last):
+                    break
 
 
 class Prompts(SteppedData):
-    def __init__(self, source: DataSource, decoder: Decoder, settings: Settings, origin: Path | None) -> None:
+    def __init__(
+        self, source: DataSource, decoder: Decoder | EncoderDecoder, settings: Settings, origin: Path | None
+    ) -> None:
         self.decoder, self._count, self._reference = decoder, settings.decode or 1, decoder.reference
         self.tokenizer: Tokenizer | None = None
         texts = [settings.prompt] if isinstance(settings.prompt, str) else settings.prompt
@@ -115,6 +122,9 @@ class Prompts(SteppedData):
         self.arguments = () if texts else self.arguments
         with suppress(InputError):  # tokens need no tokenizer, but are shown as text if there is one
             self.tokenizer = self.tokenizer or self.media.tokenizer
+        self.generation = Generation.beside(origin)
+        if ignored := self.generation.ignored:
+            self.note(f"Each token is the likeliest one. The folder's {listed(ignored)} played no part.")
 
     @property
     def files(self) -> list[Path]:
@@ -122,7 +132,11 @@ class Prompts(SteppedData):
 
     def courses(self) -> Iterator[Batch]:
         """One for each row, with room for the tokens that the reference will choose."""
-        program, numbers = Decoding(decoder=self.decoder, count=self._count), itertools.count()
+        assert isinstance(self.decoder, Decoder)
+        program = Decoding(
+            decoder=self.decoder, generation=self.generation, logits=self.decoder.logits, count=self._count
+        )
+        numbers = itertools.count()
         for sample in Dataset.samples(self):
             rows = sample.feeds[TOKENS]
             mask = sample.feeds.get(MASK, np.ones(rows.shape))
@@ -135,8 +149,45 @@ class Prompts(SteppedData):
                 label = f"prompt {next(numbers)}"
                 if not live.any():
                     raise InputError(f"There are no tokens in {label}. Give at least one.")
-                tokens = np.pad(row[live != 0], (0, self._count - 1))[None]
-                yield Batch(self.decoder.empty() | {TOKENS: tokens}, label, program=program)
+                feeds = self.decoder.empty() | {TOKENS: row[live != 0][None]}
+                yield Batch(program.with_room(feeds), label, program=program)
+
+
+class Sources(Prompts):
+    """What an encoder reads: texts, sounds or images."""
+
+    decoder: EncoderDecoder
+
+    def courses(self) -> Iterator[Batch]:
+        return (replace(course, feeds={name: x.copy() for name, x in course.feeds.items()}) for course in self._courses)
+
+    @cached_property
+    def _courses(self) -> list[Batch]:
+        """One for each row. Finding its language takes a run of the encoder."""
+        pair, courses = self.decoder, list[Batch]()
+        program = Encoded(
+            pair=pair, generation=self.generation, logits=pair.logits, tokens=pair.tokens, count=self._count
+        )
+        for sample in Dataset.samples(self):
+            if len({np.shape(x)[:1] for x in sample.feeds.values()} - {(0,)}) != 1:
+                raise InputError(f"The inputs in {sample.label} do not have the same rows. Give one for each prompt.")
+            for row in range(_rows_of(sample.feeds)):
+                label = f"prompt {len(courses)}"
+                source = self._unpadded({name: x[row : row + 1] for name, x in sample.feeds.items()}, label)
+                courses.append(Batch(program.started(source), label, program=program))
+        return courses
+
+    def _unpadded(self, source: Values, label: str) -> Values:
+        if MASK not in self.decoder.filled:
+            return source
+        dtype = helper.tensor_dtype_to_np_dtype(self.model.types[MASK])
+        mask = source.get(MASK, np.ones(next(iter(source.values())).shape[:2], dtype))
+        if not mask.any():
+            raise InputError(f"There are no tokens in {label}. Give at least one.")
+        source = source | {MASK: mask}
+        if TOKENS not in source or isinstance((shape_of(TOKENS, self.model) or (None,))[-1], int):
+            return source
+        return {name: x[:, mask[0] != 0] if x.shape == mask.shape else x for name, x in source.items()}
 
 
 class StreamData(SteppedData):

@@ -10,7 +10,7 @@ import numpy as np
 from ..base.numerics.error import as_tensor
 from ..base.numerics.formats import Array
 from ..errors import InputError
-from ..graph.evaluate import Rule, Run, Step
+from ..graph.evaluate import Iteration, Rule, Run, Step
 from ..graph.model import Model, Value, Values
 from ..graph.program import Program, Rounding, Watch
 
@@ -32,8 +32,29 @@ class Stepped(Program):
         """Those that are not fed back."""
         raise NotImplementedError
 
-    def follow(self, feeds: Values, step: int, outputs: Values) -> None:
-        """Hears what the reference gave in its first run, and may write the inputs of the next step."""
+    def parts(self, model: Model, step: int) -> list[Model]:
+        """What this step runs, in order."""
+        return [model]
+
+    def handed_on(self, outputs: Values) -> Values:
+        """The inputs that these outputs of a part become."""
+        return {name: outputs[output] for name, output in self.states.items()}
+
+    def results(self, outputs: Values) -> Values:
+        """A step's outputs by the names that they are judged under."""
+        return outputs
+
+    def whole_call(self, run: "SteppedRun", rule: Rule) -> Values:
+        """A value for every input of the model, at the step that is next."""
+        return run.values | self.inputs(run.feeds, run.step)
+
+    def follow(self, feeds: Values, step: int, outputs: Values) -> bool:
+        """Hears what a first run gave, and may write the inputs of the next step. False if there is to be none."""
+        return True
+
+    def ended(self, feeds: Values, count: int) -> tuple[Values, Self]:
+        """The feeds and the program, if a first run stopped after so many steps."""
+        return feeds, replace(self, count=count)
 
     def first(self, count: int) -> Self:
         """With fewer steps, on the same feeds."""
@@ -57,7 +78,10 @@ class Stepped(Program):
         return self.whole or self
 
     def start(self, model: Model, feeds: Values) -> "SteppedRun":
-        return SteppedRun(model, {name: feeds[name] for name in self.states}, feeds=feeds, program=self)
+        return SteppedRun(model, self.state_in(feeds), feeds=feeds, program=self)
+
+    def state_in(self, values: Values) -> Values:
+        return {name: values[name] for name in self.states if name in values}
 
     def mask_at(self, feeds: Values, mask: str, steps: Iterable[int]) -> Array | None:
         """With a row for each of these steps, if it keeps its shape."""
@@ -75,7 +99,7 @@ class Stepped(Program):
         for step in range(self.count):
             if step:
                 deque(run.call(rule), maxlen=0)
-            yield run.values | self.inputs(feeds, step)
+            yield self.whole_call(run, rule)
 
     def as_deployed(self, model: Model, feeds: Values, rule: Rule, declared: Rounding, watch: Watch) -> Values:
         run = replace(self.start(model, declared(feeds)), carry=declared)
@@ -107,22 +131,22 @@ class SteppedRun(Run):
 
     def call(self, rule: Rule) -> Iterator[Step]:
         """The nodes of one step."""
-        graph, step = self.model.graph, self.step
-        values = self.values | self.program.inputs(self.feeds, step)
-        self._iterations = 0
+        program, step, outputs = self.program, self.step, Values()
+        known = self.values | program.inputs(self.feeds, step)
         self.companions.clear()
-        position = 0
-        while position < len(graph.nodes):
-            position = yield from self._next(position, len(graph.nodes), values, rule, (step,))
-        self.last = {name: self._read(name, values) for name in graph.outputs}
-        fed = self.carry(self.last) if self.carry else self.last
-        self.values = {name: fed[output] for name, output in self.program.states.items()}
+        for part in program.parts(self.model, step):
+            taken = {*part.graph.inputs, *part.overridable}
+            run = Run(part, {name: x for name, x in known.items() if name in taken}, usual_trips=self.usual_trips)
+            yield from run.steps(rule, call=(step,))
+            outputs |= (made := run.outputs)
+            known |= program.handed_on(self.carry(made) if self.carry else made)
+        self.last, self.values = program.results(outputs), program.state_in(known)
         for name in (name for name, rows in self.program.kept.items() if step in rows):
             self._keep(name, False, self.last[name])
             if name in self.companions:
                 self._keep(name, True, self.companions[name])
         self.step += 1
-        self.position = len(graph.nodes) if self.step == self.program.count else 0
+        self.position = len(self.model.graph.nodes) if self.step == self.program.count else 0
 
     def row_of(self, output: Value) -> Array:
         whole = as_tensor(output)
@@ -132,7 +156,7 @@ class SteppedRun(Run):
         key = name, is_companion
         self._rows[key] = self.program.kept[name][self.step], self.row_of(value), self._rows.get(key)
 
-    def steps(self, rule: Rule, stop: int | None = None) -> Iterator[Step]:
+    def steps(self, rule: Rule, stop: int | None = None, call: Iteration = ()) -> Iterator[Step]:
         while self.step < self.program.count:
             yield from self.call(rule)
 

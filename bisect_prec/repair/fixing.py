@@ -1,14 +1,15 @@
 """The one loop of `fix`: choose on a part of the data, write the file, and prove it before it appears."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from ..base.files import new_file
 from ..report.fix import Fix, Verified
 from . import wording
 from .converted import Written
 from .draws import Division
+from .output import Output
 
 Choice = TypeVar("Choice")
 
@@ -39,14 +40,13 @@ class _Rejected(Exception):
     """Leaves a new file's block without moving the file into place."""
 
 
-def fix(repair: Repair[Choice], data: Division, path: Path) -> Fix:
+def fix(repair: Repair[Choice], data: Division, output: Output) -> Fix:
     """Verified means: the written file, opened again, passes on all the given data and on some that was not seen."""
     for _ in range(_ROUNDS):
         if (choice := repair.choose(data)) is None:
             return repair.nothing()
         try:
-            with new_file(path) as scratch:
-                written = repair.write(choice, scratch)
+            with output.filled(partial(repair.write, choice)) as written:
                 ratio = data.given.ratio(written.trial, in_full=True)
                 unseen = data.held_out or data.nudged(_FEW_COPIES if ratio < 0.5 else _COPIES)
                 other = max((draw.ratio(written.trial, in_full=True) for draw in unseen.draws), default=0.0)
@@ -54,9 +54,14 @@ def fix(repair: Repair[Choice], data: Division, path: Path) -> Fix:
                     raise _Rejected
                 result = repair.result(choice, written)
                 verified = Verified(unseen.kind, len(unseen.draws), other) if unseen.draws else None
-                notes = (*result.notes, *wording.on_little_data(data))
+                notes = (*result.notes, *output.notes, *wording.on_little_data(data))
                 return replace(
-                    result, path=str(path), ratio_after=ratio, bytes_after=written.bytes, unseen=verified, notes=notes
+                    result,
+                    path=str(output.path),
+                    ratio_after=ratio,
+                    bytes_after=written.bytes,
+                    unseen=verified,
+                    notes=notes,
                 )
         except _Rejected:
             data.see([*unseen.draws, data.given] if ratio > 1 else unseen.draws)

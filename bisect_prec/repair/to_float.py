@@ -10,9 +10,7 @@ import numpy as np
 from ..analysis.analysis import Analysis
 from ..analysis.case import Case
 from ..analysis.refusals import refuse_the_meaningless
-from ..base.files import check_writable, new_file
 from ..errors import InputError
-from ..graph.export import check_replaceable, data_file_of
 from ..report import Report
 from ..report.fix import Fix, Rewrite
 from .beyond.reach import unreached
@@ -20,6 +18,7 @@ from .converted import narrow_interface, raised_for
 from .draws import PARTS, Division, Draw, calls_of
 from .fixing import fix
 from .narrowing import Narrowing
+from .output import Output
 from .rewrite import rewritten
 from .widen import Widening
 
@@ -28,8 +27,8 @@ _REWRITE_ROUNDS = 4
 _CALLS = 16
 
 
-def to_float(analysis: Analysis, path: Path, rewrite: bool = False, narrow_io: Sequence[str] = ()) -> Fix:
-    original, notes = _convertible(analysis, path)
+def to_float(analysis: Analysis, output: Output, rewrite: bool = False, narrow_io: Sequence[str] = ()) -> Fix:
+    original, notes = _convertible(analysis, output)
     narrow = narrow_interface(original.model, original.study.backend.facts, narrow_io)
     report = original.without_shares.report
     unchecked = [node.name for node in report.nodes if node.unchecked]
@@ -43,33 +42,32 @@ def to_float(analysis: Analysis, path: Path, rewrite: bool = False, narrow_io: S
         Widening(traced, narrow, batches=partial(changed.cases, traced)), found, analysis.settings.budget
     )
     # The data is judged by the original, also if that was rewritten.
-    result = fix(repair, _divided(original, report), path)
+    result = fix(repair, _divided(original, report), output)
     constants = (*(constant for each in rewrites for constant in each.constants), *result.constants)
     untried = unreached(call for case in original.cases() for call in case.calls()) if result.path else ()
     result = replace(result, rewrites=rewrites, declined=declined, constants=constants, unreached=untried)
     if analysis.settings.strict:
         notes.append("`fix` judges the outputs alone, so strict was not applied.")
-    notes = [*original.dataset.notes, *original.study.backend.facts.caveats, *notes, *original.survey.limits()]
+    notes = [*original.notes, *original.study.backend.facts.caveats, *notes, *original.survey.limits()]
     return _completed(result, analysis, report, notes)
 
 
 def save_converted(analysis: Analysis, path: Path, keep: Collection[str]) -> Fix:
     """Write the model with exactly these nodes wide. The result says whether it passes."""
-    raised, notes = _convertible(analysis, path)
+    output = Output.of(path, analysis.folder)
+    raised, notes = _convertible(analysis, output)
     widening = Widening(raised.case)
     repair, chosen = Narrowing(widening, analysis.report, 0), widening.candidates & set(keep)
-    with new_file(path) as scratch:
-        written = repair.write(chosen, scratch)
+    with output.filled(partial(repair.write, chosen)) as written:
         ratio = Draw(raised.cases).ratio(written.trial, in_full=True)
         result = replace(repair.result(chosen, written), path=str(path), ratio_after=ratio, bytes_after=written.bytes)
     return _completed(result, analysis, analysis.report, notes)
 
 
-def _convertible(analysis: Analysis, path: Path) -> tuple[Analysis, list[str]]:
+def _convertible(analysis: Analysis, output: Output) -> tuple[Analysis, list[str]]:
     """At an opset that has the precision."""
     refuse_the_meaningless(replace(analysis.settings, truth=None), fix=True)
-    check_writable([path, data_file_of(path)], analysis.input_files)
-    check_replaceable(path)
+    output.check(analysis.input_files)
     model, notes = raised_for(analysis.model, analysis.study.backend.facts)
     return (analysis if model is analysis.model else analysis.changed(analysis.settings, model)), notes
 

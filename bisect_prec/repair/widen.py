@@ -33,9 +33,10 @@ class Widening:
     def __post_init__(self) -> None:
         # Both ends of a state take the narrow type, or a session could not feed it back.
         self.narrow_io = narrow = dict(self.narrow_io)
-        for ends in self.case.program.states.items():
-            if fmt := next(filter(None, map(narrow.get, ends)), None):
-                narrow.update(dict.fromkeys(ends, fmt))
+        links = self.case.program.links
+        while half := [ends for ends in links if (ends[0] in narrow) != (ends[1] in narrow)]:
+            for ends in half:
+                narrow.update(dict.fromkeys(ends, narrow.get(ends[0]) or narrow[ends[1]]))
 
     @cached_property
     def formless(self) -> list[str]:

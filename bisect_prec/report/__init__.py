@@ -277,6 +277,16 @@ class StepResult:
 
 
 @dataclass(frozen=True)
+class Texts:
+    """What each side writes after a prompt, when it reads its own tokens."""
+
+    sample: int
+    reference: str
+    subject: str
+    """It ends where its logits choose no token."""
+
+
+@dataclass(frozen=True)
 class Comparison:
     """Another implementation against onnxruntime and float64, at its first tensor that differs."""
 
@@ -373,6 +383,8 @@ class Setup:
     """What the whole model was emulated in. None if it ran as stored in several types, or deployed."""
     on_grids: bool = False
     """Whether the subject rounds to integer grids."""
+    is_folder: bool = False
+    """Whether `model` stands for a folder, and so `fix` writes one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -404,6 +416,8 @@ class Report:
     """If so, the first entry of a node's iteration is its step. Tokens may have been searched in one pass."""
     prompts: tuple[str, ...] = ()
     """As text, if there is a tokenizer."""
+    texts: tuple[Texts, ...] = ()
+    """For the first few prompts on which a token changes."""
     comparison: Comparison | None = None
     truth: Truth | None = None
     notes: tuple[str, ...] = ()

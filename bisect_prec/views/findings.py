@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from ..base.phrases import command, counted, instead_of, listed, number, percent, relative, shape_text, told_apart
-from ..report import Culprit, Doubt, Excused, NodeResult, OutputResult, Report, Soundness
+from ..report import Culprit, Doubt, Excused, NodeResult, OutputResult, Report, Setup, Soundness
 from ..settings import Settings, flags_of
 from .marks import news_of_a_crossing, ulps_apart
 from .steps import place_of_step, sentences
@@ -290,6 +290,11 @@ def _comparison(report: Report) -> Iterator[Paragraph]:
         yield Paragraph("  errors", ", ".join(errors))
 
 
+def _output_name(setup: Setup, kind: str) -> str:
+    model = PurePath(setup.model or "")
+    return f"{model.name or 'model'}-{kind}" if setup.is_folder else f"{model.stem}.{kind}.onnx"
+
+
 def next_command(report: Report) -> str | None:
     """`fix` where a wider format can help, and otherwise a repro."""
     setup, options = report.setup, dict(report.setup.options)
@@ -301,7 +306,7 @@ def next_command(report: Report) -> str | None:
     inputs = [setup.model, *setup.data]
     if options.get("reference"):
         can_repair = setup.on_grids and not (precision or options.keys() & {"strict", "truth"})
-        output = f"{PurePath(setup.model).stem}.repaired.onnx"
+        output = _output_name(setup, "repaired")
         return command(["bisect-prec", "fix", *inputs, *flags_of(options), "-o", output]) if can_repair else None
     can_fix = setup.precision in ("float32", "float16", "bfloat16", "int8") and not options.get("strict")
     if precision != "int8" and report.culprit.cause == "quantization":
@@ -309,7 +314,7 @@ def next_command(report: Report) -> str | None:
     if can_fix and precision and not report.lossy_inputs and (report.truth is None or is_arithmetic(report.truth)):
         options.pop("truth", None)
         rewrite = ["--rewrite"] if any(fault.can_rewrite for fault in report.faults) else []
-        output = f"{PurePath(setup.model).stem}.{'fixed' if precision == 'float32' else precision}.onnx"
+        output = _output_name(setup, "fixed" if precision == "float32" else precision)
         words = ["fix", *inputs, "--precision", precision, *flags_of(options), *rewrite, "-o", output]
     else:
         words = [*inputs, *(["--precision", precision] if precision else []), *flags_of(options), "--repro", "repro"]

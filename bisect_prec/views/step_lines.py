@@ -8,7 +8,7 @@ from rich.text import Text
 from ..base.phrases import number, printable
 from ..report import Report
 from .marks import BARS, plain
-from .steps import curve_of, generated, is_decoding, mark_of, marked, token_text
+from .steps import both_texts, curve_of, generated, is_decoding, mark_of, marked, token_text
 
 _AXIS, _WIDEST_BAR, _PROMPT_END = 10, 4, 60
 _STYLES = {None: "green", "fails": "red", "damage": "red", "near tie": "yellow"}
@@ -47,9 +47,12 @@ def text_lines(report: Report, console: Console, width: int, most: int | None = 
     for prompt, steps in list(generated(report))[:most]:
         end = prompt if len(prompt) <= _PROMPT_END else "…" + prompt[-_PROMPT_END:]
         pieces = ((marked(step), f"bold {_STYLES[step.change]}" if step.change else "") for step in steps)
-        body = Text.assemble((printable(end), "dim"), *pieces).wrap(console, max(width - _AXIS, 20))
         label = f"Text {steps[0].sample}" if steps and report.prompts[1:] else "Text"
-        lines += [Text.assemble((("" if i else label).ljust(_AXIS), "bold"), line) for i, line in enumerate(body)]
+        rows = [(label, Text.assemble((printable(end), "dim"), *pieces))]
+        rows += [(side, Text(printable(text))) for side, text in both_texts(report, steps)]
+        for label, text in rows:
+            body = text.wrap(console, max(width - _AXIS, 20))
+            lines += [Text.assemble((("" if i else label).ljust(_AXIS), "bold"), line) for i, line in enumerate(body)]
     return lines
 
 

@@ -144,6 +144,13 @@ def generated(report: Report) -> Iterator[tuple[str, Sequence[StepResult]]]:
         yield prompt, [step for step in report.steps if step.sample == sample]
 
 
+def both_texts(report: Report, steps: Sequence[StepResult]) -> Iterator[tuple[str, str]]:
+    """For the prompt of these steps, each with its label."""
+    for texts in (texts for texts in report.texts if steps and texts.sample == steps[0].sample):
+        yield "  right", texts.reference.strip()
+        yield "  it says", texts.subject.strip() or "(nothing)"
+
+
 def marked(step: StepResult) -> str:
     """Such as [blue→red], which needs no colour. A space that both begin with stays outside."""
     right, wrong = step.text or "", step.subject_text or "?"

@@ -144,7 +144,8 @@ def test_prompts_are_read_and_shown_as_text(cli, tmp_path):
     chosen = [next_logits(other, [*PROMPT, *tokens[:step]]).argmax() for step in range(12)]
     text = " ".join(f"w{a}" if a == b else f"[w{a}→w{b}]" for a, b in zip(tokens, chosen, strict=True))
     done = cli(model, "--prompt", "w3 w17 w5", "--prompt", "w9", "--decode", 12, "--reference", original)
-    assert "→" in text and f"Text 0 w3 w17 w5 {text} Text 1 w9" in done.words
+    right, own = (" ".join(f"w{token}" for token in greedy(x, PROMPT, 12).argmax(1)) for x in (weights, other))
+    assert "→" in text and f"Text 0 w3 w17 w5 {text} right {right} it says {own} Text 1 w9" in done.words
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Mapping
 
 from ...backends.emulated.engine import Variant
+from ...folders.joined import in_its_file
 from ...graph.model import Model, Node
 from ...reference.registry import operator_of
 from ...report import NodeResult
@@ -39,5 +40,5 @@ def extreme_of(result: NodeResult) -> float:
 
 
 def site_of(result: NodeResult) -> Hashable:
-    """Its line of source or, without one, its name in any layer."""
-    return result.op, result.source or re.sub(r"_?\d+", "", result.name)
+    """Its line of source or, without one, its name in any layer, and in either of two decoders."""
+    return result.op, result.source or re.sub(r"_?\d+", "", in_its_file(result.name))

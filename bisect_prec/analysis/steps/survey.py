@@ -1,6 +1,7 @@
 """From the walk through every step to the case that is searched for the cause, and back to the report."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -11,13 +12,15 @@ from ...base.numerics.error import deviation
 from ...base.phrases import counted, listed, percent, relative
 from ...base.progress import Progress
 from ...data.dataset import Batch, Dataset
-from ...errors import InputError
+from ...data.media.tokenizer import Tokenizer
+from ...errors import InputError, NodeError
+from ...folders.merged import BRANCH
 from ...graph.program import Program
-from ...programs.cache import BRANCH, TOKENS
+from ...programs.cache import TOKENS
 from ...programs.datasets import Prompts, SteppedData
-from ...programs.decoding import Decoding, OnePass
+from ...programs.decoding import Decoding, Generating, OnePass
 from ...programs.stepped import Stepped
-from ...report import Noise, Report, StepResult
+from ...report import Noise, Report, StepResult, Texts
 from ...settings import Settings
 from ..case import Case, Study
 from ..investigation import Investigation
@@ -35,19 +38,23 @@ _TRACED_NODES, _LEAST_TRACED, _MOST_TRACED = 12_000, 4, 200
 _LONG_STREAM, _ENOUGH_ERROR = 2_000, 0.2
 # Float64 in steps and in one pass differ by far less, and so does a float32 kernel that stands in for it.
 _SAME = 1e-4
+# The subject writes its own text for this many of the prompts on which a token changes.
+_MOST_TEXTS = 3
 
 
 class StepSurvey(Survey):
     def __init__(self, study: Study, dataset: Dataset, settings: Settings, runner: Runner, progress: Progress) -> None:
         assert isinstance(dataset, SteppedData)
-        fed = {output for course in dataset.courses() for output in course.program.states.values()}
-        if lacking := sorted(fed.difference(study.backend.model.graph.outputs)):
+        courses = list(dataset.courses())
+        fed = {output for course in courses for _, output in course.program.links}
+        needed = {output for course in courses for output in course.program.states.values()}
+        if lacking := sorted(needed.difference(study.backend.model.graph.outputs)):
             raise InputError(f"The reference model has no output {listed(lacking)}. Pass one with the same state.")
         self._notes = list[str]()
         ignored = [name for name in study.backend.model.graph.outputs if name not in study.judge.outputs]
         if ignored := [name for name in ignored if not (settings.decode and name in fed)]:
             self._notes.append(f"Not judged: {listed(ignored)}.")
-        self._walk = found = walk(study, dataset.courses(), progress)
+        self._walk = found = walk(study, courses, progress)
         super().__init__(found.study, dataset, settings, runner, progress)
         self._failing = next((step for step in found.steps if step.ratio > 1), None)
         self._programs = [self._searched(_stepped(course), sample) for sample, course in enumerate(found.courses)]
@@ -105,7 +112,7 @@ class StepSurvey(Survey):
         most = min(max(_TRACED_NODES // len(self.study.backend.model.nodes), _LEAST_TRACED), _MOST_TRACED)
         if count > most and not self.settings.strict:
             program = replace(program, traced=frozenset({*_spread(list(range(count)), most), *needed}))
-        if isinstance(program, Decoding):
+        if isinstance(program, Generating):
             return program.keeping_all(names)
         shapes, kept = self._walk.shapes[:count], {}
         for name in names:
@@ -178,7 +185,7 @@ class StepSurvey(Survey):
     def limits(self) -> list[str]:
         count, program = len(self._walk.steps), self._programs[0]
         partial = [f"{name} at {len(rows):,}" for name, rows in program.kept.items() if len(rows) < count]
-        if isinstance(program, Decoding) or not partial:
+        if isinstance(program, Generating) or not partial:
             return []
         return [f"Of {counted(count, 'step')}, the searches saw {listed(partial, 3)}."]
 
@@ -196,26 +203,48 @@ class StepSurvey(Survey):
             yield f"Every step was judged{cure}. The nodes' figures are from {seen}."
 
     def described(self, report: Report) -> Report:
-        steps, prompts = self._walk.steps, list[str]()
+        steps, prompts, texts = self._walk.steps, list[str](), list[Texts]()
         first = self._failing
         if isinstance(self.dataset, Prompts):
             first = min((step for step in steps if step.change), key=lambda step: step.step, default=None)
             if self.dataset.tokenizer:
                 steps = list(self._with_text(steps, self.dataset))
-                prompts = [self.dataset.tokenizer.decode(self._tokens(i, 0)) for i in range(len(self._programs))]
+                prompts = [self._prompt(sample, self.dataset.tokenizer) for sample in range(len(self._programs))]
+                changed = list(dict.fromkeys(step.sample for step in steps if step.change))
+                texts = [self._texts(sample, self.dataset.tokenizer) for sample in changed[:_MOST_TEXTS]]
         return replace(
             report,
             steps=tuple(steps),
             first_divergent_step=first.step if first else None,
             steps_were_searched=self.screening.case.program.is_stepped,
             prompts=tuple(prompts),
+            texts=tuple(texts),
             notes=(*self._notes, *self._on_the_steps(report), *report.notes),
         )
 
     def _tokens(self, sample: int, step: int) -> list[int]:
         """All that this step has read."""
-        tokens = self._walk.courses[sample].feeds[TOKENS][0]
-        return list(tokens[: len(tokens) - self._programs[sample].count + 1 + step].tolist())
+        course = self._walk.courses[sample]
+        return list(_generating(course).read_by(course.feeds, step)[0].tolist())
+
+    def _prompt(self, sample: int, tokenizer: Tokenizer) -> str:
+        """An encoder's text comes before what its decoder starts with."""
+        course, start = self._walk.courses[sample], tokenizer.decode(self._tokens(sample, 0))
+        if _generating(course).tokens == TOKENS or TOKENS not in course.feeds:
+            return start
+        return f"{tokenizer.decode(course.feeds[TOKENS][0].tolist())} {start}"
+
+    def _texts(self, sample: int, tokenizer: Tokenizer) -> Texts:
+        course, backend, most = self._walk.courses[sample], self.study.backend, self.settings.decode or 1
+        program, rule = _generating(course), backend.rule(lambda node: backend.emulation)
+        own = list[int]()
+        with suppress(NodeError):
+            for token in program.generate(backend.model, course.feeds, rule, most):
+                self.progress("Writing its own text", len(own), most)
+                own.append(token)
+        right = self._tokens(sample, program.count - 1)[program.prompt_length(course.feeds) :]
+        right += [step.token or 0 for step in self._walk.steps if (step.sample, step.step) == (sample, len(right))]
+        return Texts(sample, tokenizer.decode(right), tokenizer.decode(own))
 
     def _with_text(self, steps: Iterable[StepResult], data: Prompts) -> Iterator[StepResult]:
         assert data.tokenizer
@@ -227,6 +256,11 @@ class StepSurvey(Survey):
 
 def _stepped(course: Batch) -> Stepped:
     assert isinstance(course.program, Stepped)
+    return course.program
+
+
+def _generating(course: Batch) -> Generating:
+    assert isinstance(course.program, Generating)
     return course.program
 
 

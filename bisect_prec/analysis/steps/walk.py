@@ -18,7 +18,7 @@ from ...graph.model import Value, Values
 from ...judge.judge import Expected
 from ...judge.judgement import Outcome, pooled
 from ...judge.scales import Scales, tail_of
-from ...programs.decoding import Decoding
+from ...programs.decoding import Generating
 from ...programs.engines import Widened
 from ...programs.stepped import Stepped
 from ...report import StepResult
@@ -108,7 +108,7 @@ def _pairs(found: Walk, course: Batch, sample: int, reference: Engine, progress:
     model, tail, is_running = backend.model, tail_of(backend.model), True
     exact, rounded = program.start(model, course.feeds), program.start(model, course.feeds)
     rule = backend.rule(lambda node: backend.emulation)
-    for step in range(program.count):
+    for step in itertools.takewhile(lambda step: step < found.courses[sample].program.count, itertools.count()):
         progress("Running the steps", sample * program.count + step, len(found.courses) * program.count)
         scales, result, before = Scales(), StepResult(step, sample), (exact.values, rounded.values)
         try:
@@ -117,7 +117,9 @@ def _pairs(found: Walk, course: Batch, sample: int, reference: Engine, progress:
                     scales.see(each, model, reference, tail)
         except InputError as error:
             raise InputError(f"At step {step:,} of {course.label}: {error}") from error
-        program.follow(course.feeds, step, exact.last)
+        if not program.follow(course.feeds, step, exact.last):
+            feeds, ended = program.ended(course.feeds, step + 1)
+            found.courses[sample] = replace(course, feeds=feeds, program=ended)
         if not is_running:
             continue
         wanted = {name: widen(exact.row_of(exact.last[name])) for name in names}
@@ -128,9 +130,10 @@ def _pairs(found: Walk, course: Batch, sample: int, reference: Engine, progress:
             got: Values | NodeError = {name: rounded.row_of(rounded.last[name]) for name in names}
         except NodeError as error:
             got, is_running = error, False
-        if isinstance(program, Decoding):
-            logits = None if isinstance(got, NodeError) else got[names[0]]
-            result = with_tokens(result, logits, wanted[names[0]], backend.facts.usual_format)
+        if isinstance(program, Generating):
+            allowed = program.generation.allowed
+            logits = None if isinstance(got, NodeError) else allowed(got[names[0]], step)
+            result = with_tokens(result, logits, allowed(wanted[names[0]], step), backend.facts.usual_format)
         elif step and step + 1 == program.count and is_running:
             sides = before[0], exact.values, before[1], rounded.values
             found.stalled = {name: _stalled(*(side[name] for side in sides)) for name in program.states}

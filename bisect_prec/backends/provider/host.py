@@ -96,7 +96,8 @@ def quickest_runs(child: Child, deployment: Deployment, paths: Sequence[Path], f
 class AsFile(Fusing):
     """Runs another file with the same interface in the place of the whole model."""
 
-    session: Hosted
+    session: Callable[[Model], Hosted]
+    """For the model, or for a part that a program runs by itself."""
 
     def __call__(self, node: Node) -> Engine:
         raise NotImplementedError
@@ -106,7 +107,7 @@ class AsFile(Fusing):
 
     def run(self, model: Model, region: Graph, values: Values, iteration: Iteration) -> Values:
         try:
-            return self.session.run(as_fed(values, model))
+            return self.session(model).run(as_fed(values, model))
         except (Raised, CannotProbe) as error:
             raise blaming_a_node(error, region) from error
 

@@ -31,6 +31,7 @@ from .. import wording
 from ..converted import Written
 from ..draws import PARTS, Division
 from ..fixing import fix
+from ..output import Output
 from .calls import BLOCKS, script_of
 from .effects import Effects, effects_of
 from .layers import float_elements, layers_of, quantized_nodes
@@ -63,13 +64,13 @@ _DATA_SETTINGS = (
 )
 
 
-def quantize(analysis: Analysis, request: Request, path: Path) -> Fix:
+def quantize(analysis: Analysis, request: Request, output: Output) -> Fix:
     """The analysis is of the float original, in the session that the files are judged in."""
     check_original(analysis.model, request.given)
     with tempfile.TemporaryDirectory(prefix="bisect-prec-") as folder:
-        repair = _Quantizing(analysis, request, Path(folder).resolve(), path)
+        repair = _Quantizing(analysis, request, Path(folder).resolve(), output)
         try:
-            return repair.refusal() or fix(repair, repair.data, path)
+            return repair.refusal() or fix(repair, repair.data, output)
         finally:
             repair.close()
 
@@ -83,14 +84,14 @@ def _parts_of(analysis: Analysis, settings: Settings) -> Parts:
 class _Quantizing:
     """The repair for int8 and int4."""
 
-    def __init__(self, original: Analysis, request: Request, scratch: Path, path: Path) -> None:
-        self._request, self._path, recipe = request, path, request.recipe
+    def __init__(self, original: Analysis, request: Request, scratch: Path, output: Output) -> None:
+        self._request, self._path, recipe = request, output.file, request.recipe
         self._model = model = source_of(original.model, opset := opset_for(original.model, recipe))
         self._analysis = original if model is original.model else original.changed(original.settings, model)
         self._backend = self._analysis.study.backend
         self._parts = _parts_of(self._analysis, request.settings)
         self.data = self._parts.data
-        self._notes = [*self._analysis.dataset.notes]
+        self._notes = [*self._analysis.notes]
         if opset != (stored := original.model.opsets.get("", 13)):
             self._notes.append(f"The opset was raised from {stored} to {opset}, for int{recipe.bits}.")
         layers = layers_of(model, recipe, self._parts.seen[0].batch.feeds)
@@ -106,7 +107,8 @@ class _Quantizing:
         self._elements = float_elements(model) or 1
         self._budget = Budget("Trying quantised files", request.settings.budget, original.progress)
         # onnx would write a name such as m.json as text.
-        name = path.resolve().name + (".onnx" if is_text(path.resolve()) else "")
+        path = Path("model.onnx") if output.like else output.path.resolve()
+        name = path.name + (".onnx" if is_text(path) else "")
         # Static ranges fit their own calibration data best.
         self._goal = NOISE_MARGIN if recipe.scheme == "static" else MARGIN
         self._trials = Trials(self._backend, self._layers, self._parts, scratch / name, self._budget)
@@ -251,7 +253,7 @@ class _Quantizing:
             repaired=bool(self._request.given),
             seconds_before=before or None,
             seconds_after=after or None,
-            script=self._script(recipe),
+            script=self._script(recipe) if self._path else "",
         )
         return replace(self._written(recipe), quantized=how, curve=self._curve(recipe))
 

@@ -4,15 +4,19 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from ...analysis.case import Case
 from ...backends.backend import Backend
-from ...backends.provider.host import AsFile, Hosted
+from ...backends.provider.host import AsFile, Hosted, Source
 from ...base.child import Raised
 from ...base.search.budget import Budget
+from ...folders.joined import parts_of
 from ...graph.export import export
+from ...graph.load import load_model
+from ...graph.model import Model
 from ...graph.runtime.sessions import reason_of
 from ...judge.judgement import Outcome, pooled
 from ..draws import Draw
@@ -84,8 +88,19 @@ class Trials:
         codes = write(self._backend.child, calls, self.source, path, batches)
         return File(path, calls, codes, sum(file.stat().st_size for file in path.parent.iterdir()))
 
+    def _stored(self, path: Path, part: Model) -> Source:
+        """What stands for this part of the model in a file."""
+        if part is self._model:
+            return path
+        role = next(role for role, own in parts_of(self._model).items() if own is part)
+        return export(parts_of(load_model(path, part.limits))[role])
+
     def outcome(self, path: Path, cases: Iterable[Case]) -> Outcome:
-        outcomes, rule = [], AsFile(Hosted(self._backend.child, self._backend.deployment, lambda: path))
+        @cache
+        def session(part: Model) -> Hosted:
+            return Hosted(self._backend.child, self._backend.deployment, lambda: self._stored(path, part))
+
+        outcomes, rule = [], AsFile(session)
         for case in cases:
             outcomes.append(replace(case.as_deployed(self._model, rule), outputs=None))
             if outcomes[-1].raised:

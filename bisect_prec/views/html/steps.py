@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ...base.phrases import number, printable
 from ...report import Report
-from ..steps import about_step, curve_of, generated, is_decoding, mark_of, token_text
+from ..steps import about_step, both_texts, curve_of, generated, is_decoding, mark_of, token_text
 
 _COLUMNS, _TOP, _BOTTOM = 400, 10, 150
 _COLOURS = {None: "green", "fails": "red", "damage": "red", "near tie": "yellow"}
@@ -60,6 +60,8 @@ def _tokens(report: Report) -> Iterator[str]:
             for step in steps
         )
         yield f'<p class="generated"><span class="dim">{_text(prompt)}</span>{"".join(pieces)}</p>'
+        for label, text in both_texts(report, steps):
+            yield f'<p class="generated"><span class="dim">{label.strip()}:</span> {_text(text)}</p>'
     if not is_decoding(report):
         return
     heads = ("prompt", "step", "KL", "margin", "reference", "subject", "change")
