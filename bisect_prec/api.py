@@ -99,7 +99,7 @@ def run_fix(
     from .repair.quantize.request import request_of
     from .repair.to_float import to_float
 
-    refuse_the_meaningless(settings, fix=True)
+    refuse_the_meaningless(settings, fix=True, fix_in_steps=settings.is_stepped)
     target = Output.of(output, folder_of(model, bool(settings.decode)))
     request = request_of(model, settings, scheme, symmetric)
     if request is None:
@@ -107,6 +107,7 @@ def run_fix(
         analysis = open_analysis(model, data, settings, progress)
         target.check(analysis.input_files, report)
         return to_float(analysis, target, rewrite, narrow_io)
+    refuse_the_meaningless(settings, quantize=True)
     if rewrite or narrow_io:
         flag = "--rewrite" if rewrite else "--narrow-io"
         raise InputError(f"{flag} is for float16 and bfloat16. Add --precision float16, or leave it out.")

@@ -186,6 +186,12 @@ class Analysis:
             return iter([case])
         return (Case(case.study, batch, self.tell) for batch in self.survey.batches())
 
+    def cases_to_pass(self, like: Case) -> Iterator[Case]:
+        """Those that a written model is verified on: against the truth, if there is one."""
+        if self.settings.truth is None:
+            return self.cases(like)
+        return (Case(like.study, batch, self.tell) for batch in self.survey.batches_to_pass())
+
     def _setup(self) -> Setup:
         tolerance, facts = self.study.judge.tolerance, self.study.backend.facts
         files = [path for path in self.input_files[:_MAX_SOURCES] if path.is_file()]

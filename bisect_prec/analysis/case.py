@@ -161,7 +161,7 @@ class Case:
                     self._usual_trips[step.node] = max(step.path[1], self._usual_trips.get(step.node, 0))
                 yield step
         scales.floors, mask = run.kept_companions, self.program.counted(self.batch.feeds, self.study.mask)
-        self._target = self._target or Expected(run.outputs, scales, mask, self.batch.real_rows)
+        self._target = self._target or Expected(self.batch.truth or run.outputs, scales, mask, self.batch.real_rows)
 
     @property
     def target(self) -> Expected:

@@ -19,12 +19,14 @@ _NEVER_TOGETHER: tuple[tuple[Collection[str], Collection[str], str], ...] = (
     (["against"], ["save_tensors"], "its tensors are in its own recording"),
     (["against"], ["fix"], "a written model runs in onnxruntime, not in another implementation"),
     (["truth"], ["strict"], "the library shows no inner tensors"),
-    (["truth"], ["fix"], "a model is verified against float64, so analyse the written one with its truth"),
+    (["truth"], ["quantize"], "a quantised model is verified against its original"),
+    (["truth"], ["fix_in_steps"], "a model in steps is verified against float64"),
     (["decode"], ["state", "steps"], "decoding finds the cache and counts the steps itself"),
     (_STEPS, ["scheduler"], "each step waits for the one before it"),
     (_STEPS, ["save_symptoms"], "a step fails only after those before it, so no rows can be saved"),
     (["reference"], ["rewrite"], "a rewrite changes the original, so pass that as MODEL"),
 )
+_ACTIONS = {"fix": "`fix`", "quantize": "`fix` for integers", "fix_in_steps": "`fix` in steps"}
 _NEVER_WITHOUT = (
     ("prompt", "decode", "is for generating. Add --decode N, for N tokens"),
     ("only", "save_tensors", "chooses what --save-tensors saves. Add --save-tensors FILE.npz"),
@@ -44,4 +46,4 @@ def refuse_the_meaningless(settings: Settings, **actions: object) -> None:
 
 
 def _word(name: str) -> str:
-    return "`fix`" if name == "fix" else flag_of(name)
+    return _ACTIONS.get(name) or flag_of(name)

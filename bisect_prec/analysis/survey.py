@@ -29,6 +29,10 @@ class Survey:
         """In a form that gives all of their outputs."""
         return self.batches()
 
+    def batches_to_pass(self) -> Iterator[Batch]:
+        """With whatever the verdict holds them to."""
+        return self.batches()
+
     @cached_property
     def screening(self) -> Screening:
         return screen(self.study, self.batches, self.progress, self.runner, self.settings.strict)

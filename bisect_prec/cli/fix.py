@@ -9,7 +9,9 @@ from ..settings import Settings
 from .options import DEPLOYING, GENERATING, JUDGING, LOADING, STEPPING, Data, Json, Model, with_settings
 
 
-@with_settings(*JUDGING, *DEPLOYING, *STEPPING, "reference", "budget", "batch_size", "scheduler", *GENERATING, *LOADING)
+@with_settings(
+    *JUDGING, *DEPLOYING, *STEPPING, "truth", "reference", "budget", "batch_size", "scheduler", *GENERATING, *LOADING
+)
 def fix(
     model: Model,
     data: Data = None,
@@ -36,6 +38,7 @@ def fix(
     """Convert a model to --precision, with few nodes kept wide, and verify the file on unseen data.
 
     int8 and int4 use onnxruntime's quantisers. With --reference, a quantised MODEL is repaired in its own scheme.
+    With --truth, an exported pipeline gets its preprocessing in float64, to meet the library's own outputs.
 
     Ctrl-C keeps the best set found so far. Exit codes: 0 written, 1 nothing can pass, 2 inconclusive or bad input.
     """

@@ -47,6 +47,8 @@ class Batch:
     first_row: int = 0
     """Its place in all the data, once that has been screened."""
     program: Program = ONCE
+    truth: Values | None = None
+    """A library's outputs for these rows, to be judged against in place of the reference's."""
 
     def rows_of(self, outputs: Values) -> int | None:
         """The length of the first axis, if these outputs and at least one input agree on it."""

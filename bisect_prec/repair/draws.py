@@ -93,7 +93,9 @@ class Division:
         self.seen, self.held_out = [Draw(sides[0].__iter__)], Unseen("held out", [Draw(sides[1].__iter__)])
 
     def nudged(self, copies: int) -> Unseen:
-        """New copies every time."""
+        """New copies every time. Nobody knows a library's results for those."""
+        if self.given.head[0].batch.truth:
+            return Unseen("nudged", [])
         return nudged(self.given, list(itertools.islice(self._seeds, copies)))
 
     def see(self, draws: list[Draw]) -> None:
@@ -117,7 +119,8 @@ def free_rows(batch: Batch, dataset: Dataset) -> int:
 
 def some_rows(batch: Batch, chosen: Array, dataset: Dataset) -> Batch:
     names = [name for name in batch.inputs_with(len(chosen)) if dataset.fixed_rows(name) is None]
-    return replace(batch, feeds=batch.feeds | {name: batch.feeds[name][chosen] for name in names})
+    truth = batch.truth and {name: x[chosen] for name, x in batch.truth.items()}
+    return replace(batch, feeds=batch.feeds | {name: batch.feeds[name][chosen] for name in names}, truth=truth)
 
 
 def nudged(given: Draw, seeds: Iterable[int]) -> Unseen:

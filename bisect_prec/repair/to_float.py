@@ -15,6 +15,7 @@ from ..report import Report
 from ..report.fix import Fix, Rewrite
 from .beyond.reach import unreached
 from .converted import narrow_interface, raised_for
+from .doubling.repair import Doubling
 from .draws import PARTS, Division, Draw, calls_of
 from .fixing import fix
 from .narrowing import Narrowing
@@ -35,6 +36,11 @@ def to_float(analysis: Analysis, output: Output, rewrite: bool = False, narrow_i
     if report.undefined or unchecked:
         why = report.undefined or f"{unchecked[0]} has no float64 reference."
         raise InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
+    if report.truth and report.verdict == "fail" and original.study.backend.facts.name == "float32":
+        doubling = Doubling(original.case_of(report), report.rows, analysis.settings.budget)
+        result = fix(doubling, _divided(original, report), output)
+        if result.path or report.truth.by_inputs or report.truth.by_export:  # which wide nodes alone cannot cure
+            return _completed(result, analysis, report, original.notes)
     changed, rewrites, declined = _rewritten(original) if rewrite else (original, (), ())
     found = changed.without_shares.report
     traced = changed.case_of(found)
@@ -91,7 +97,7 @@ def _calls(analysis: Analysis) -> Iterator[Case]:
 def _divided(analysis: Analysis, report: Report) -> Division:
     """A metric of all rows together needs them all, and rows that the model mixes cannot be parted."""
     case = analysis.case_of(report)
-    data = Division(Draw(partial(analysis.cases, case)))
+    data = Division(Draw(partial(analysis.cases_to_pass, case)))
     is_pooled = any(metric.is_pooled for metrics in case.judge.outputs.values() for metric in metrics)
     if not is_pooled and (len(data.given.head) >= PARTS or (report.rows or 0) >= 2 * PARTS):
         data.hold_out(analysis.dataset, analysis.settings.seed)

@@ -94,6 +94,23 @@ class Quantized:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Doubled:
+    """How a pipeline was brought to agree with its library."""
+
+    inputs: tuple[str, ...]
+    """Those that are float64 now."""
+    digits: int
+    """How many constants got digits beyond float32's, fitted to the truth."""
+    rows: int | None
+    wrong_before: int
+    wrong_after: int
+    """Rows or, if there are none, batches."""
+    labels_changed: int | None
+    held_out: tuple[int, int, int] | None
+    """Of the rows that the first search did not see: how many there are, and how many were wrong before and after."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Fix:
     format: int = FORMAT
     path: str | None = None
@@ -125,6 +142,7 @@ class Fix:
     doubt: Doubt | None = None
     """Set if float64 is no truth to verify against."""
     quantized: Quantized | None = None
+    doubled: Doubled | None = None
 
     def to_json(self) -> str:
         return json.dumps(to_json(self), allow_nan=False)

@@ -11,7 +11,7 @@ from ..report import Culprit, Doubt, Excused, NodeResult, OutputResult, Report, 
 from ..settings import Settings, flags_of
 from .marks import news_of_a_crossing, ulps_apart
 from .steps import place_of_step, sentences
-from .truth import is_arithmetic, truth_sentences
+from .truth import is_arithmetic, is_rounding, truth_sentences
 
 
 class Paragraph(NamedTuple):
@@ -298,12 +298,18 @@ def _output_name(setup: Setup, kind: str) -> str:
 def next_command(report: Report) -> str | None:
     """`fix` where a wider format can help, and otherwise a repro."""
     setup, options = report.setup, dict(report.setup.options)
-    if not setup.model or setup.data is None or not report.culprit or options.get("against"):
+    if not setup.model or setup.data is None or options.get("against"):
         return None
     precision = options.pop("precision", None) or setup.precision
     for name in "exhaustive", "rank", "budget":
         options.pop(name, None)
     inputs = [setup.model, *setup.data]
+    is_plain = setup.subject == "float32" and not options.keys() & {"state", "decode", "reference"}
+    if report.truth and is_rounding(report.truth) and is_plain:
+        output = f"{PurePath(setup.model).stem}.fixed.onnx"
+        return command(["bisect-prec", "fix", *inputs, *flags_of(options), "-o", output])
+    if not report.culprit:
+        return None
     if options.get("reference"):
         can_repair = setup.on_grids and not (precision or options.keys() & {"strict", "truth"})
         output = _output_name(setup, "repaired")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from ..base.phrases import counted, listed, number, percent, told_apart
-from ..report.fix import Fix, Quantized, Rewrite
+from ..report.fix import Doubled, Fix, Quantized, Rewrite
 from .findings import Paragraph, doubts
 from .marks import plain
 
@@ -22,6 +22,9 @@ def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
         return
     if fix.quantized:
         yield from _quantized(fix, fix.quantized)
+        return
+    if fix.doubled:
+        yield from _doubled(fix, fix.doubled)
         return
     passes = fix.ratio_after is not None and fix.ratio_after <= 1
     verdict = "FAIL" if not passes else "INCONCLUSIVE" if fix.doubt else "PASS"
@@ -121,6 +124,35 @@ def _quantized(fix: Fix, how: Quantized) -> Iterator[Paragraph]:
     yield from (Paragraph("Note", note) for note in fix.notes)
     if how.script:
         yield Paragraph("Again", "This Python writes the same model:")
+
+
+def _doubled(fix: Fix, how: Doubled) -> Iterator[Paragraph]:
+    yield Paragraph("PASS", f"Wrote {fix.path}, with {counted(len(fix.keep), 'node')} in float64.")
+    wrong = f"{how.wrong_before:,} of {counted(how.rows, 'row')}" if how.rows else counted(how.wrong_before, "batch")
+    text = f"Against the library, {wrong} failed as it was, and {how.wrong_after or 'none'} in the written file."
+    if how.labels_changed is not None:
+        text += f" That changes {counted(how.labels_changed, 'label') if how.labels_changed else 'no label'}."
+    yield Paragraph("Rows", text)
+    if how.held_out:
+        rows, before, after = how.held_out
+        text = (
+            f"Of {counted(rows, 'row')} held out of the search, {before:,} failed before and {after or 'none'} after."
+        )
+        if not fix.unseen:
+            text += " The search then took them in, so expect about that share to fail on new rows."
+        yield Paragraph("", text)
+    else:
+        yield Paragraph("", "No rows were held out of the search, so other data was not tried.")
+    if how.inputs:
+        yield Paragraph("Inputs", f"Feed {listed(how.inputs, 8)} as float64 now, without rounding to float32 first.")
+    if how.digits:
+        yield Paragraph(
+            "Digits",
+            f"The export had rounded its constants to float32. The lost digits of {counted(how.digits, 'constant')} "
+            "were fitted to the library's outputs. Each still rounds to its stored value.",
+        )
+    yield Paragraph("Float64", f"{listed(fix.keep, 8)}.")
+    yield from (Paragraph("Note", note) for note in fix.notes)
 
 
 def _megabytes(size: int) -> str:

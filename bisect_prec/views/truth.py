@@ -13,6 +13,11 @@ def is_arithmetic(truth: Truth) -> bool:
     return not truth.by_inputs and truth.by_arithmetic > truth.by_export
 
 
+def is_rounding(truth: Truth) -> bool:
+    """Whether float32 inputs or constants explain most failures, so that float64 preprocessing may help."""
+    return bool(truth.columns or truth.by_inputs) and 2 * truth.unexplained <= truth.by_export + truth.by_inputs
+
+
 def truth_sentences(report: Report) -> Iterator[tuple[str, str]]:
     """Each with its label."""
     if (truth := report.truth) is None:
@@ -41,7 +46,7 @@ def truth_sentences(report: Report) -> Iterator[tuple[str, str]]:
     if truth.by_inputs and not any(column.rounded for column in truth.columns):
         yield (
             "Inputs",
-            f"No one column was found to do it. Export in double: float64 gets {truth.by_inputs:,} of them right.",
+            f"No one column was found to do it. Float64 inputs get {truth.by_inputs:,} of them right.",
         )
     if truth.missing:
         yield (
@@ -83,15 +88,13 @@ def _harm(column: ColumnHarm, examined: int) -> str:
 
 def _remedy(column: ColumnHarm) -> str:
     """Only what a run has shown is stated as a cure."""
-    double = f"export again in double, with a double input: float64 gets {column.rounded:,} of them right."
-    if not column.rounded:
-        double = "export again in double, if the converter can. That could not be tested, as the file lacks the digits."
+    fix = "`fix` with the same --truth, which tests a float64 input and restores the digits of a scaler's constants."
     if column.offset is None:
         ties = "" if column.rounded else " Or accept that a value on a threshold goes either way."
-        return f"E{double[1:]}{ties}"
+        return f"Try {fix}{ties}"
     offset = f"{abs(column.offset):,.15g}"
     change = f"Subtract {offset} from" if column.offset > 0 else f"Add {offset} to"
     return (
         f"{change} {column.name} before the model sees it, then train and export again: the finer steps change "
-        f"{column.left or 'none'} of those rows. Or {double}"
+        f"{column.left or 'none'} of those rows. Or try {fix}"
     )

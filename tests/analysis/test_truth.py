@@ -87,7 +87,7 @@ def test_no_offset_is_offered_where_it_cannot_help():
     data = customers()
     data.loc[0, "joined"] = 0
     report = analyze(classifier(), data, truth=library())
-    assert report.truth.columns[0].offset is None and "Export again in double" in words(report)
+    assert report.truth.columns[0].offset is None and "Try `fix` with the same --truth" in words(report)
 
 
 def test_a_library_that_rounds_alike_is_right():
@@ -103,7 +103,7 @@ def test_another_formula_blames_no_column_and_no_node():
     assert not analyze(classifier(), customers(), truth=library()(customers())[:, ::-1]).truth.columns
 
 
-def test_arithmetic_is_bisected_and_fix_is_offered_for_it_alone(cli, tmp_path, monkeypatch):
+def test_arithmetic_is_bisected_and_the_offered_fix_works(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = save(tmp_path, *rms_norm())
     cli(*files, "--save-reference", "truth.npz")
@@ -115,7 +115,8 @@ def test_arithmetic_is_bisected_and_fix_is_offered_for_it_alone(cli, tmp_path, m
     files = save(tmp_path, classifier(), {"X": customers().to_numpy()})
     np.save("truth.npy", library()(customers()))
     done = cli(*files, "--truth", "truth.npy")
-    assert done.code == 1 and "X[:, 1] reaches" in done.words and "bisect-prec fix" not in done.words
+    assert done.code == 1 and "X[:, 1] reaches" in done.words and "bisect-prec fix" in done.words
+    assert "Feed X as float64" in cli("fix", *files, "--truth", "truth.npy", "-o", "double.onnx").words
 
 
 def test_a_row_that_the_library_rounds_alike_is_not_bisected():
@@ -197,8 +198,8 @@ def test_a_truth_that_cannot_be_used(truth, message):
 def test_what_does_not_go_with_truth(tmp_path):
     with pytest.raises(InputError, match="does not work with --strict"):
         analyze(classifier(), customers(), truth=library(), strict=True)
-    with pytest.raises(InputError, match="--truth does not work with `fix`"):
-        fix(classifier(), customers(), tmp_path / "m.onnx", truth=library())
+    with pytest.raises(InputError, match="--truth does not work with `fix` for integers"):
+        fix(classifier(), customers(), tmp_path / "m.onnx", truth=library(), precision="int8")
 
 
 def test_a_truth_with_few_digits_or_gaps_is_noted():

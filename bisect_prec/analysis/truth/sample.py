@@ -37,7 +37,7 @@ class Sample:
         self.model, self._compared, self.budget = compared.study.backend.model, compared, budget
         self.ranges: dict[str, tuple[Array, Array]] = {}
         """Each column's least and greatest finite value, in all the data."""
-        self._pieces, chosen, can_join = list[_Piece](), None, compared.has_rows and _is_one_table(self.model)
+        self._pieces, chosen, can_join = list[_Piece](), None, compared.has_rows and is_one_table(self.model)
         for position, batch in enumerate(batches()):
             chosen = _chosen(compared, batch, can_join) if chosen is None else chosen
             start, stop = compared.starts[position : position + 2]
@@ -52,7 +52,7 @@ class Sample:
         if can_join and all(
             len(p.case.batch.inputs_with(len(p.rows))) == len(p.case.batch.feeds) for p in self._pieces
         ):
-            feeds, truth = _joined([p.case.batch.feeds for p in self._pieces]), _joined([p.truth for p in self._pieces])
+            feeds, truth = joined([p.case.batch.feeds for p in self._pieces]), joined([p.truth for p in self._pieces])
             self._pieces = [_Piece(Case(compared.study, Batch(feeds)), truth, self.rows)]
         self.truth: Results = [piece.truth for piece in self._pieces]
         self.exact: Results = [_real(piece.case, piece.case.judged) for piece in self._pieces]
@@ -111,14 +111,14 @@ def _chosen(compared: Compared, first: Batch, can_join: bool) -> Array:
     return np.asarray(rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)])
 
 
-def _is_one_table(model: Model) -> bool:
+def is_one_table(model: Model) -> bool:
     """Whether any rows can be run together: every input has one free axis, the first, and all have the same."""
     shapes = [declared_shape(model.declared.get(name)) for name in model.graph.inputs]
     is_table = all(s and not isinstance(s[0], int) and all(isinstance(size, int) for size in s[1:]) for s in shapes)
     return is_table and len({shape[0] for shape in shapes if shape}) == 1
 
 
-def _joined(parts: Sequence[Values]) -> Values:
+def joined(parts: Sequence[Values]) -> Values:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 

@@ -53,6 +53,9 @@ class TruthSurvey(Survey):
     def batches(self) -> Iterator[Batch]:
         return self._inner.whole_batches()
 
+    def batches_to_pass(self) -> Iterator[Batch]:
+        return (replace(batch, truth=truth) for batch, truth in zip(self.batches(), self._compared.truths, strict=True))
+
     def _blamed(self) -> _Blame:
         sample = Sample(self._compared, self.dataset, self.batches, Budget("Testing rows", progress=self.progress))
         wrong_as_received = sample.fails(sample.run(lambda feeds: as_declared(feeds, sample.model)))
