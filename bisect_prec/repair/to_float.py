@@ -13,6 +13,7 @@ from ..analysis.refusals import refuse_the_meaningless
 from ..errors import InputError
 from ..report import Report
 from ..report.fix import Fix, Rewrite
+from . import wording
 from .beyond.reach import unreached
 from .converted import narrow_interface, raised_for
 from .doubling.repair import Doubling
@@ -36,11 +37,10 @@ def to_float(analysis: Analysis, output: Output, rewrite: bool = False, narrow_i
     if report.undefined or unchecked:
         why = report.undefined or f"{unchecked[0]} has no float64 reference."
         raise InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
-    if report.truth and report.verdict == "fail" and original.study.backend.facts.name == "float32":
-        doubling = Doubling(original.case_of(report), report.rows, analysis.settings.budget)
-        result = fix(doubling, _divided(original, report), output)
-        if result.path or report.truth.by_inputs or report.truth.by_export:  # which wide nodes alone cannot cure
-            return _completed(result, analysis, report, original.notes)
+    truth = report.truth
+    can_double = truth and report.verdict == "fail" and original.study.backend.facts.name == "float32"
+    if can_double and truth and (truth.by_inputs or truth.by_export):  # wide nodes alone cannot cure those
+        return _doubled(original, report, output)
     changed, rewrites, declined = _rewritten(original) if rewrite else (original, (), ())
     found = changed.without_shares.report
     traced = changed.case_of(found)
@@ -49,6 +49,10 @@ def to_float(analysis: Analysis, output: Output, rewrite: bool = False, narrow_i
     )
     # The data is judged by the original, also if that was rewritten.
     result = fix(repair, _divided(original, report), output)
+    if can_double and not result.path:
+        return _doubled(original, report, output)
+    if truth and truth.by_export and not result.path:
+        result = replace(result, notes=(wording.on_a_wrong_export(truth.by_export),))
     constants = (*(constant for each in rewrites for constant in each.constants), *result.constants)
     untried = unreached(call for case in original.cases() for call in case.calls()) if result.path else ()
     result = replace(result, rewrites=rewrites, declined=declined, constants=constants, unreached=untried)
@@ -68,6 +72,11 @@ def save_converted(analysis: Analysis, path: Path, keep: Collection[str]) -> Fix
         ratio = Draw(raised.cases).ratio(written.trial, in_full=True)
         result = replace(repair.result(chosen, written), path=str(path), ratio_after=ratio, bytes_after=written.bytes)
     return _completed(result, analysis, analysis.report, notes)
+
+
+def _doubled(analysis: Analysis, report: Report, output: Output) -> Fix:
+    repair = Doubling(analysis.case_of(report), report.rows, analysis.settings.budget)
+    return _completed(fix(repair, _divided(analysis, report), output), analysis, report, analysis.notes)
 
 
 def _convertible(analysis: Analysis, output: Output) -> tuple[Analysis, list[str]]:

@@ -52,6 +52,13 @@ def on_rejection(ratio: float, other: float) -> str:
     )
 
 
+def on_a_wrong_export(rows: int) -> str:
+    return (
+        f"Even in float64, the model differs from the library on {counted(rows, 'row')}, and a narrow format cannot "
+        "do better. Cure that first, without --precision, or leave out --truth."
+    )
+
+
 def on_little_data(data: Division) -> Iterator[str]:
     first, *others = data.given.head
     sizes = [len(x) for x in first.batch.feeds.values() if isinstance(x, np.ndarray) and x.ndim > 1]

@@ -11,7 +11,7 @@ from ..report import Culprit, Doubt, Excused, NodeResult, OutputResult, Report, 
 from ..settings import Settings, flags_of
 from .marks import news_of_a_crossing, ulps_apart
 from .steps import place_of_step, sentences
-from .truth import is_arithmetic, is_rounding, truth_sentences
+from .truth import is_arithmetic, may_be_doubled, truth_sentences
 
 
 class Paragraph(NamedTuple):
@@ -164,6 +164,8 @@ def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragra
         yield from _comparison(report)
     if report.culprit:
         yield from _blame(report, report.culprit, most_faults)
+    if not report.doubt and (line := next_command(report)):
+        yield Paragraph("Try", line, is_command=True)
     yield from doubts(report.doubt)
     if crossing := news_of_a_crossing(report):
         heals = f"; it heals at {crossing.heals_at}" if crossing.heals_at else ""
@@ -236,8 +238,6 @@ def _blame(report: Report, culprit: Culprit, most: int | None) -> Iterator[Parag
             f"Rounding {listed(names)} to the model's input type fails the outputs alone, even with float64 after it. "
             "Subtract an offset before the model sees it, or export with a double input.",
         )
-    if not report.doubt and (line := next_command(report)):
-        yield Paragraph("Try", line, is_command=True)
 
 
 def _diagnosis(report: Report, culprit: Culprit) -> Iterator[Paragraph]:
@@ -304,10 +304,8 @@ def next_command(report: Report) -> str | None:
     for name in "exhaustive", "rank", "budget":
         options.pop(name, None)
     inputs = [setup.model, *setup.data]
-    is_plain = setup.subject == "float32" and not options.keys() & {"state", "decode", "reference"}
-    if report.truth and is_rounding(report.truth) and is_plain:
-        output = f"{PurePath(setup.model).stem}.fixed.onnx"
-        return command(["bisect-prec", "fix", *inputs, *flags_of(options), "-o", output])
+    if may_be_doubled(report):
+        return command(["bisect-prec", "fix", *inputs, *flags_of(options), "-o", _output_name(setup, "fixed")])
     if not report.culprit:
         return None
     if options.get("reference"):

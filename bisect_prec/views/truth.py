@@ -6,6 +6,7 @@ from ..base.phrases import counted, listed, number, relative
 from ..report import ColumnHarm, Gap, Report, Truth
 
 _COLUMNS = 3
+_SCALING = ("Scaler", "Add", "Sub", "Mul", "Div")
 
 
 def is_arithmetic(truth: Truth) -> bool:
@@ -13,8 +14,13 @@ def is_arithmetic(truth: Truth) -> bool:
     return not truth.by_inputs and truth.by_arithmetic > truth.by_export
 
 
-def is_rounding(truth: Truth) -> bool:
-    """Whether float32 inputs or constants explain most failures, so that float64 preprocessing may help."""
+def may_be_doubled(report: Report) -> bool:
+    """Whether rounded inputs, or constants that `fix` can refine, explain most failures."""
+    truth, setup = report.truth, report.setup
+    if not truth or setup.subject != "float32" or setup.options.keys() & {"state", "decode", "reference"}:
+        return False
+    if truth.by_export and not any(node.op in _SCALING for node in report.nodes):
+        return False
     return bool(truth.columns or truth.by_inputs) and 2 * truth.unexplained <= truth.by_export + truth.by_inputs
 
 
@@ -40,7 +46,7 @@ def truth_sentences(report: Report) -> Iterator[tuple[str, str]]:
     yield "Split", f"Of {counted(examined, noun)}{tested}: {split}."
     for column in truth.columns[:_COLUMNS]:
         yield "Column", _harm(column, examined)
-        yield "  remedy", _remedy(column)
+        yield "  remedy", _remedy(column, may_be_doubled(report))
     if rest := [column.name for column in truth.columns[_COLUMNS:]]:
         yield "More", f"The rounding of {listed(rest)} does harm too."
     if truth.by_inputs and not any(column.rounded for column in truth.columns):
@@ -86,15 +92,19 @@ def _harm(column: ColumnHarm, examined: int) -> str:
     return text
 
 
-def _remedy(column: ColumnHarm) -> str:
+def _remedy(column: ColumnHarm, can_fix: bool) -> str:
     """Only what a run has shown is stated as a cure."""
-    fix = "`fix` with the same --truth, which tests a float64 input and restores the digits of a scaler's constants."
-    if column.offset is None:
-        ties = "" if column.rounded else " Or accept that a value on a threshold goes either way."
-        return f"Try {fix}{ties}"
-    offset = f"{abs(column.offset):,.15g}"
-    change = f"Subtract {offset} from" if column.offset > 0 else f"Add {offset} to"
-    return (
-        f"{change} {column.name} before the model sees it, then train and export again: the finer steps change "
-        f"{column.left or 'none'} of those rows. Or try {fix}"
-    )
+    remedies = []
+    if column.offset is not None:
+        offset = f"{abs(column.offset):,.15g}"
+        change = f"subtract {offset} from" if column.offset > 0 else f"add {offset} to"
+        remedies.append(
+            f"{change} {column.name} before the model sees it, then train and export again: the finer steps change "
+            f"{column.left or 'none'} of those rows."
+        )
+    if can_fix:
+        remedies.append("try `fix` with the same --truth, which tests float64 for the input and its preprocessing.")
+    if column.offset is None and not (can_fix and column.rounded):
+        remedies.append("accept that a value this near a threshold goes either way, and loosen the tolerance.")
+    text = " Or ".join(remedies)
+    return text[0].upper() + text[1:]

@@ -72,7 +72,7 @@ def test_a_threshold_that_the_export_moved_is_traced_to_its_column():
     (column,) = report.truth.columns
     assert report.truth.run.rows == 0 and report.truth.by_export == len(report.failing_rows) > 0
     assert (column.name, column.rounded, column.within_steps) == ("joined", 0, report.truth.by_export)
-    assert "could not be tested" in words(report)
+    assert "goes either way" in words(report) and "`fix`" not in words(report)
 
 
 def test_both_remedies_cure_it():

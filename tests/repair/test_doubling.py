@@ -84,7 +84,7 @@ def test_only_the_inputs_that_need_it_become_float64(tmp_path):
 def test_another_function_is_not_fitted(tmp_path):
     model, x = parse("g (float[N, 1] x) => (float[N, 1] y) { y = Sub(x, one) }", one=[1]), normal(40, 1)
     result = fix(model, x, tmp_path / "m.onnx", truth=x - 1.01, **CLOSE)
-    assert result.path is None and "40 at best" in result.notes[0] and not list(tmp_path.iterdir())
+    assert result.path is None and "on 40 at best" in result.notes[0] and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("shift", [0, 1])
@@ -93,4 +93,4 @@ def test_a_narrow_model_is_held_to_the_truth(shift, tmp_path):
     (truth,) = ort.InferenceSession(model.SerializeToString()).run(None, {"x": feeds["x"].astype("f4")})
     result = fix(model, feeds, tmp_path / "m.onnx", truth=truth + shift, **HALF)
     assert (result.path is None) == bool(shift) and ("square" in result.keep) != bool(shift)
-    print(result.notes)
+    assert ("Even in float64" in " ".join(result.notes)) == bool(shift)

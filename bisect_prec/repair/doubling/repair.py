@@ -136,11 +136,12 @@ class Doubling:
         if not self._finished:
             yield "Time ran out while the constants' lost digits were sought. Raise --budget."
         elif self._given and self._fewest_wrong < math.inf:
-            before = counted(_wrong(_as_it_is, self._given.cases()), "row")
+            before = counted(_wrong(_as_it_is, self._given.cases()), "row" if self._rows else "batch")
             yield (
-                f"{before.capitalize()} {'is' if before == '1 row' else 'are'} wrong as it is, and "
-                f"{self._fewest_wrong:,} at best with float64 inputs and preprocessing. So the export has lost more, "
-                "such as the digits of a tree's thresholds. Run bisect-prec without `fix` to see which column it is."
+                f"It fails on {before} as it is, and on {self._fewest_wrong:,} at best with float64 inputs and "
+                "preprocessing. The export may have lost more, such as the digits of a tree's thresholds, or compute "
+                "something else. Subtract an offset from any column of large values and train again, or loosen the "
+                "tolerance."
             )
         elif self._refusal:
             yield f"onnxruntime cannot run its preprocessing in float64: {self._refusal}"
