@@ -12,6 +12,7 @@ from . import (
     random_spatial_calls,  # noqa: F401
     test_microsoft,
     test_microsoft_attention,
+    test_microsoft_layers,
     test_ml,
     test_ml_trees,
     test_quantize,
@@ -140,6 +141,8 @@ def _by_operator():
     tables = (
         test_microsoft.CASES,
         test_microsoft_attention.CASES,
+        test_microsoft_layers.CASES,
+        {name: case for name, (case, _) in test_microsoft_layers.FUSED.items()},
         test_ml.SMOOTH,
         test_quantize.EXACT,
         test_quantize.REQUANTISING,

@@ -28,7 +28,7 @@ WITHOUT_DERIVATIVE = {
     *("CastMap", "DictVectorizer", "ZipMap", "ConcatFromSequence", "SplitToSequence"),
     *("Optional", "OptionalGetElement", "OptionalHasElement"),
     *(f"Sequence{name}" for name in ("At", "Construct", "Empty", "Erase", "Insert", "Length")),
-    *("CausalConvWithState", "CumProd", "DeformConv", "LinearAttention", "MaxRoiPool", "MelWeightMatrix", "RoiAlign"),
+    *("CumProd", "DeformConv", "MaxRoiPool", "MelWeightMatrix", "RoiAlign"),
     *("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "SVMClassifier", "SVMRegressor", "Unique"),
 }
 REFUSED_SLOTS = {"GatherBlockQuantized": 0, "GroupQueryAttention": 11, "LSTM": 7, "MatMulNBits": 1, "Resize": 1}
@@ -63,7 +63,7 @@ class OneStep:
 
     def varying_slots(self):
         """Floats other than sizes. In a quantised operator, codes and biases, and not the grids."""
-        if is_quantized(self.node) or self.node.op in ("MatMulNBits", "GatherBlockQuantized"):
+        if is_quantized(self.node) or self.node.op in ("MatMulNBits", "GatherBlockQuantized", "QMoE"):
             return [slot for slot, x in enumerate(self.inputs) if x is not None and slot in self.rule.slots]
         return [
             slot for slot, x in enumerate(self.inputs) if is_float(x) and x.size and not is_size_input(self.node, slot)

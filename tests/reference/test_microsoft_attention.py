@@ -121,5 +121,3 @@ def test_packed_inputs_equal_separate_ones():
 
 def test_modes_that_are_not_implemented_are_unchecked():
     assert "causal" in multi_head(X[:, :3], KEY, VALUE, unidirectional=1).unchecked()
-    case = group_query([7], 1, buffer=4, local_window_size=4, sliding_window_cache=1)
-    assert "window-sized" in case.unchecked()

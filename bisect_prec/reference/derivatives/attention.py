@@ -17,8 +17,9 @@ from ..registry import MICROSOFT, Array
 from .activations import probabilities, through_softmax
 from .linalg import matmul
 from .moves import routes
+from .norm import rms_normalization
 from .rotary import turn, turning
-from .rules import Backward, BySlot, Point, add, derivative, filled, finite, renumber, sum_to
+from .rules import Backward, BySlot, Point, add, by_slot, derivative, filled, finite, renumber, sum_to
 
 Maybe = Array | None
 # The tensors between the two products, in the order of qk_matmul_output_mode.
@@ -153,7 +154,9 @@ def projected_attention(
     return backward
 
 
-@derivative("GroupQueryAttention", domain=MICROSOFT, slots=(0, 1, 2, 3, 4, 7, 8, 10, 11), convert=False, several=True)
+@derivative(
+    "GroupQueryAttention", domain=MICROSOFT, slots=(*range(5), 7, 8, 10, 11, 14, 15), convert=False, several=True
+)
 def group_query_attention(
     at: Point,
     *inputs: Any,
@@ -162,8 +165,12 @@ def group_query_attention(
     causal: int,
     do_rotary: int,
     local_window_size: int,
+    q_norm_epsilon: float,
+    k_norm_epsilon: float,
+    qk_norm_epsilon: float,
     rotary_interleaved: int,
     scale: float,
+    sliding_window_cache: int,
     smooth_softmax: int,
     softcap: float,
 ) -> Backward:
@@ -178,16 +185,27 @@ def group_query_attention(
     total, tokens = total_length.item(), new[0].shape[2]
     starts, lengths, angles = group_query.place_tokens(seqlens_k.ravel(), tokens, total, position_ids)
 
+    def in_full(cache: Maybe, held: Array) -> Maybe:
+        if cache is None or not sliding_window_cache:
+            return cache
+        return group_query.from_window(cache, held, total, local_window_size)
+
     def cached(x: Sequence[Value]) -> list[Array]:
         """From new keys and values, and then past ones."""
-        return [group_query.append_to_cache(x[i + 2], x[i], starts, total, x[i].dtype) for i in (0, 1)]
+        return [group_query.append_to_cache(in_full(x[i + 2], starts), x[i], starts, total, x[i].dtype) for i in (0, 1)]
 
     # A missing key and value are packed into the query.
     keys, values = (0, 0) if inputs[1] is None else (1, 2)
+    sources, norms = ((0, 14), (keys, 15)), {}
+    for i, weight in enumerate(filled(inputs[14:], 2)):
+        if weight is not None:
+            epsilon = (q_norm_epsilon, k_norm_epsilon)[i] or qk_norm_epsilon
+            norms[i] = rms_normalization(at.inner(*sources[i]), new[i], at.real(weight), axis=-1, epsilon=epsilon)
+            new[i] = at.real(group_query.normalized(new[i], weight, epsilon))
     q, key = new[:2]
     turns = {}
     if do_rotary:
-        for i, source in enumerate((0, keys)):
+        for i, source in enumerate(sources):
             turns[i] = turning(at.inner(source, 7, 8), new[i], cos_cache, sin_cache, angles, rotary_interleaved)
         q, key = (turn(x, at.real(cos_cache[angles]), at.real(sin_cache[angles]), rotary_interleaved) for x in (q, key))
     parts = [key, new[2], *inputs[3:5]]
@@ -197,20 +215,23 @@ def group_query_attention(
     scores = softcap * np.tanh(scores / softcap) if softcap > 0 else scores
     scores = scores if bias is None else scores + at.real(bias[..., :total])
     p = finite(group_query.weigh_keys(scores, starts, lengths, head_sink, causal, local_window_size, smooth_softmax))
-    inner = at.inner((0, 7, 8), (keys, 3, 7, 8), (values, 4), 10)
+    inner = at.inner((0, 7, 8, 14), (keys, 3, 7, 8, 15), (values, 4), 10)
     core = _attend(inner, q, k[:, :, :total], v[:, :, :total], p, scale, softcap)
-    from_cache = routes(at.inner((keys, 7, 8), values, 3, 4), cached, parts, range(4))
+    from_cache = routes(at.inner((keys, 7, 8, 15), values, 3, 4), cached, parts, range(4))
     from_heads = routes(at, as_heads, inputs[:3], range(3))
 
     def backward(g: Array, *presents: Maybe) -> BySlot:
         found = core(split_heads(g, num_heads), {})
         buffers = [_resized(found[i], 2, k.shape[2]) if i in found else None for i in (1, 2)]
-        moved = from_cache(*(add(buffers[i], *presents[i : i + 1]) for i in (0, 1)))
+        moved = from_cache(*(add(buffers[i], in_full(filled(presents, 2)[i], lengths)) for i in (0, 1)))
         heads, result = [found.get(0), moved.get(0), moved.get(1)], {3: moved.get(2), 4: moved.get(3)}
         for i, back in turns.items():
             turned = {} if heads[i] is None else renumber(back(heads[i]), 0, 7, 8)  # type: ignore[arg-type]
             heads[i] = turned.pop(0, None)
             result |= {slot: add(h, result.get(slot)) for slot, h in turned.items()}
+        for i, norm in norms.items():
+            normed = {} if heads[i] is None else by_slot(norm(heads[i]))
+            heads[i], result[14 + i] = normed.get(0), normed.get(1)
         if 10 in at.wanted:
             result[10] = _resized(sum_to(found[3], (*bias.shape[:3], total)), 3, bias.shape[3])
         return {slot: h for slot, h in (result | from_heads(*heads)).items() if h is not None}

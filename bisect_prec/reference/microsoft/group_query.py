@@ -5,10 +5,15 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
+from bisect_prec.base.numerics.formats import widen
 from bisect_prec.errors import Unsupported
 from bisect_prec.reference.microsoft.attention import merge_heads, split_heads
 from bisect_prec.reference.microsoft.rotary import rotate
+from bisect_prec.reference.ops.common import stored
+from bisect_prec.reference.ops.simplified_norm import simplified_layer_normalization
 from bisect_prec.reference.registry import MICROSOFT, Array, operator
+
+NORM_EPSILON = stored(1e-6)
 
 
 def append_to_cache(past: Array | None, new: Array, starts: Array, total: int, dtype: DTypeLike = np.float64) -> Array:
@@ -20,6 +25,35 @@ def append_to_cache(past: Array | None, new: Array, starts: Array, total: int, d
             present[sequence, :, :start] = past[sequence, :, :start]
         present[sequence, :, start : start + tokens] = new[sequence]
     return present
+
+
+def _resident(length: int, capacity: int, window: int) -> int:
+    """How many of the latest tokens a window-sized cache holds. It drops capacity - window + 1 at a time."""
+    if not 0 < window <= capacity:
+        raise ValueError(f"a cache for {capacity} tokens cannot hold a window of {window}")
+    dropped = capacity - window + 1
+    return length - dropped * max(math.ceil((length - capacity) / dropped), 0)
+
+
+def from_window(cache: Array, lengths: Array, total: int, window: int) -> Array:
+    """A window-sized cache with each token at its place in the sequence, and zeros for the others."""
+    whole = np.zeros((*cache.shape[:2], total, cache.shape[3]), cache.dtype)
+    for sequence, length in enumerate(lengths.tolist()):
+        held = _resident(length, cache.shape[2], window)
+        whole[sequence, :, length - held : length] = cache[sequence, :, :held]
+    return whole
+
+
+def _to_window(whole: Array, lengths: Array, capacity: int, window: int) -> Array:
+    cache = np.zeros((*whole.shape[:2], capacity, whole.shape[3]))
+    for sequence, length in enumerate(lengths.tolist()):
+        held = _resident(length, capacity, window)
+        cache[sequence, :, :held] = whole[sequence, :, length - held : length]
+    return cache
+
+
+def normalized(x: Array, weight: Array | None, epsilon: float) -> Array:
+    return x if weight is None else simplified_layer_normalization(widen(x), widen(weight), epsilon=epsilon)[0]
 
 
 def _softmax_with_sink(scores: Array, sink: Array | float) -> Array:
@@ -81,7 +115,12 @@ def group_query_attention(
     position_ids: Array | None = None,
     attention_bias: Array | None = None,
     head_sink: Array | None = None,
-    *later_inputs: Array | None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    q_norm_weight: Array | None = None,
+    k_norm_weight: Array | None = None,
+    query_seqlens: Array | None = None,
+    *,
     outputs: int,
     num_heads: int,
     kv_num_heads: int,
@@ -90,7 +129,9 @@ def group_query_attention(
     k_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
     local_window_size: int = -1,
-    qk_norm_epsilon: float = 0.0,
+    q_norm_epsilon: float = 0.0,
+    k_norm_epsilon: float = 0.0,
+    qk_norm_epsilon: float = NORM_EPSILON,
     qk_output: int = 0,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
@@ -99,10 +140,10 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
 ) -> tuple[Array, ...]:
-    if k_quant_type != "NONE" or v_quant_type != "NONE" or sliding_window_cache:
-        raise Unsupported("a quantised or window-sized cache")
-    if any(tensor is not None for tensor in later_inputs):
-        raise Unsupported("cache scales, query and key norms, or query_seqlens")
+    if k_quant_type != "NONE" or v_quant_type != "NONE" or k_scale is not None or v_scale is not None:
+        raise Unsupported("a quantised cache")
+    if query_seqlens is not None:
+        raise Unsupported("query_seqlens")
     if qk_output or outputs > 3:
         raise Unsupported("the scores as an output")
     query, key, value = as_heads(query, key, value, num_heads, kv_num_heads)
@@ -112,10 +153,18 @@ def group_query_attention(
 
     total = total_sequence_length.item()
     starts, lengths, angles = place_tokens(seqlens_k.reshape(batch), tokens, total, position_ids)
+    query = normalized(query, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
+    key = normalized(key, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise ValueError("do_rotary needs cos_cache and sin_cache")
         query, key = (rotate(x, angles, cos_cache, sin_cache, rotary_interleaved) for x in (query, key))
+    capacity = 0
+    if sliding_window_cache:
+        if past_key is None or past_value is None:
+            raise ValueError("sliding_window_cache needs past_key and past_value")
+        capacity = past_key.shape[2]
+        past_key, past_value = (from_window(x, starts, total, local_window_size) for x in (past_key, past_value))
     present_key = append_to_cache(past_key, key, starts, total)
     present_value = append_to_cache(past_value, value, starts, total)
 
@@ -130,4 +179,8 @@ def group_query_attention(
 
     weights = weigh_keys(scores, starts, lengths, head_sink, causal, local_window_size, smooth_softmax)
     y = weights.reshape(batch, kv_num_heads, -1, total) @ present_value[:, :, :total]
+    if capacity:
+        present_key, present_value = (
+            _to_window(x, lengths, capacity, local_window_size) for x in (present_key, present_value)
+        )
     return (merge_heads(y.reshape(batch, num_heads, tokens, -1)), present_key, present_value)[:outputs]
