@@ -1,5 +1,6 @@
 """All the independent faults: find one, cure it, and search again until the model passes or only noise is left."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -21,6 +22,7 @@ from .inquiry import judged_plainly
 
 # The search may run about this many nodes for each probe of all its rounds, and at least a few rounds.
 _WORK, _LEAST_ROUNDS, _MOST_ROUNDS = 6000, 6, 60
+_SUSPECTS = 4
 
 GoOn = Callable[[Finding], bool]
 """Hears of each new fault, and says whether to cure it and look for more."""
@@ -108,6 +110,7 @@ class _Search:
         self._rounds = min(max(_WORK // len(results), _LEAST_ROUNDS), _MOST_ROUNDS)
 
     def until_only_noise(self, case: Case, outcome: Outcome, suspect: Node | None) -> Outcome | None:
+        suspects = [suspect] if suspect else []
         while outcome.fails:
             try:
                 self._budget.spend(enforce=bool(self._kinds))
@@ -118,7 +121,7 @@ class _Search:
                 return None
             prober = Prober(case, outcome, self.found.plan())
             self.found.first = self.found.first or prober
-            finding = next((found for found in self._findings(prober, suspect) if found.is_fault), None)
+            finding = next((found for found in self._findings(prober, suspects) if found.is_fault), None)
             if finding is None:
                 break
             is_new = self._add(case, finding)
@@ -126,15 +129,21 @@ class _Search:
                 return None
             if is_new and not self._go_on(finding):
                 return None
-            outcome, suspect = case.run(self.found.plan()), None
+            outcome = case.run(self.found.plan())
             if is_new and outcome.fails and self._add_repeats(case, finding):
                 outcome = case.run(self.found.plan())
+            # A good guess saves the bisection, which is most of a round.
+            if finding.node in suspects:
+                self._rounds = min(self._rounds + 1, _MOST_ROUNDS)
+            cured = dict(self.found.plan().variants)
+            others = (node for node in finding.suspects(case.model, self._results) if node.index not in cured)
+            suspects = list(itertools.islice(others, _SUSPECTS))
         return self._without_harmless_repeats(case, outcome)
 
-    def _findings(self, prober: Prober, suspect: Node | None) -> Iterator[Finding]:
+    def _findings(self, prober: Prober, suspects: list[Node]) -> Iterator[Finding]:
         """At the first failing probe and then, as noise can fail long before a fault, at far worse ones."""
         case, whole, seen = prober.case, prober.whole, set()
-        hints = (prober.place_of(suspect), prober.place_of(suspect) - 1) if suspect else ()
+        hints = [place - back for place in map(prober.place_of, suspects) for back in (0, 1)]
         levels = [0.0, thresholds.FAULT_BEGINS * whole.size, thresholds.FAULT_LEADS * whole.size]
         while levels:
             before, place = prober.boundary(levels[0], self._exhaustive, hints)

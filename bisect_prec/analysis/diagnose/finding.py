@@ -53,6 +53,10 @@ class Evidence(ABC):
         """The other nodes of its line that show the same fault without a run."""
         return iter(())
 
+    def suspects(self, finding: "Finding", model: Model, results: Results) -> Iterator[Node]:
+        """Later nodes at which the next fault is likely, in order."""
+        return iter(())
+
     def continues(self, finding: "Finding", earlier: "Finding", cured: set[Node], model: Model) -> bool:
         """Whether it only shows that the cure of the earlier finding must be wider than the `cured` nodes."""
         if any(each.is_of_range or each.evidence.is_local for each in (finding, earlier)):
@@ -94,6 +98,9 @@ class Finding:
 
     def repeats(self, model: Model, results: Results) -> Iterator["Finding"]:
         return self.evidence.repeats(self, model, results)
+
+    def suspects(self, model: Model, results: Results) -> Iterator[Node]:
+        return self.evidence.suspects(self, model, results)
 
     def continues(self, earlier: "Finding", cure: Cure, model: Model) -> bool:
         return self.evidence.continues(self, earlier, {node for nodes in cure.values() for node in nodes}, model)

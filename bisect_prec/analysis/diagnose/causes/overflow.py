@@ -1,5 +1,6 @@
 """Overflow: a value is beyond the format's largest, and a format without that limit cures it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -51,6 +52,18 @@ class Overflowed(Lost):
             if abs(value) > finding.format.largest:
                 evidence = Overflowed(self.role, tensor, value, self.becomes)
                 yield replace(finding, node=node, evidence=evidence, iteration=result.iteration)
+
+    def suspects(self, finding: Finding, model: Model, results: Results) -> Iterator[Node]:
+        """Those with a result or a constant beyond the format. A mask that is only handed on does no harm."""
+        largest = finding.format.largest
+        for node in (node for node in model.nodes if node.index > finding.node.index):
+            value = extreme_of(results[node.name])
+            has_constant = any(
+                math.prod(model.weights[name].shape) == 1 for name in node.inputs if name in model.weights
+            )
+            is_beyond = abs(value) > largest and value > -thresholds.MASK_CONSTANT
+            if is_beyond or (has_constant and abs(_extreme_weight(node, model)[1]) > largest):
+                yield node
 
 
 def find(at: Inquiry) -> Finding | None:
