@@ -10,7 +10,7 @@ from onnx import helper
 
 from ..base.numerics.formats import Array
 from ..base.phrases import listed
-from ..errors import InputError, blaming_the_data
+from ..errors import InputError, NodeError
 from ..folders.merged import BRANCH
 from ..graph.evaluate import Iteration, Run
 from ..graph.model import Model, Node, Value, Values
@@ -19,6 +19,8 @@ from .feedback import as_flags, described, likely_states, shape_of
 
 TOKENS, MASK = "input_ids", "attention_mask"
 DERIVED = (MASK, "position_ids", "cache_position", BRANCH, "num_logits_to_keep", "logits_to_keep")
+# These keep their size, and start as zeros.
+_STATE = re.compile("conv|recurrent|ssm")
 _PAST = re.compile(r"past(_key_values)?(?=[._])")
 
 
@@ -32,8 +34,14 @@ def caches_of(model: Model) -> dict[str, str]:
     return found
 
 
+def _window_of(name: str, model: Model) -> int:
+    """The length of a cache that keeps only the latest tokens, and 0 for one that grows."""
+    readers = (node.attributes for node in model.consumers.get(name, ()))
+    return max((each.get("local_window_size", 0) for each in readers if each.get("sliding_window_cache")), default=0)
+
+
 def _length_axis(name: str, model: Model) -> int | None:
-    """The one along which a cache grows. None if it has no such axis."""
+    """The one along which a cache has its tokens. None if it has no such axis."""
     shape = shape_of(name, model) or ()
     free = [axis for axis in range(1, len(shape)) if not isinstance(shape[axis], int)]
     named = [axis for axis in free if re.search("past|seq", str(shape[axis]))]
@@ -51,7 +59,7 @@ def obstacle(model: Model) -> str | None:
         return f"it has {lacking}. Its inputs are {listed(inputs, 8)}"
     if others:
         return f"there is no rule for its input {listed(others, 8)}"
-    if fixed := [name for name in caches if _length_axis(name, model) is None]:
+    if fixed := [name for name in caches if _length_axis(name, model) is None and not _STATE.search(name)]:
         return f"the cache {described(fixed[0], model)} has no free axis to grow along"
     for name in (name for name in (TOKENS, MASK, "position_ids") if name in inputs):
         if (shape := shape_of(name, model)) and (len(shape) != 2 or isinstance(shape[1], int)):
@@ -118,8 +126,9 @@ class Decoder:
         return {name: np.zeros((rows * shape[0], *shape[1:]), self._dtype(name)) for name, shape in shapes}
 
     def length_of(self, caches: Values) -> int:
-        name = next(iter(self.caches))
-        return int(caches[name].shape[_length_axis(name, self.model)])
+        """0 if none of them grows."""
+        axes = {name: _length_axis(name, self.model) for name in self.caches if not _window_of(name, self.model)}
+        return next((int(caches[name].shape[axis]) for name, axis in axes.items() if axis is not None), 0)
 
     def _dtype(self, name: str) -> np.dtype[np.generic]:
         return helper.tensor_dtype_to_np_dtype(self.model.types[name])
@@ -132,20 +141,19 @@ class Decoder:
             dims, length = list(shape_of(name, self.model) or ()), _length_axis(name, self.model)
             for axis, dim in enumerate((shape_of(present, self.model) or ())[: len(dims)]):
                 dims[axis] = dims[axis] if isinstance(dims[axis], int) or not isinstance(dim, int) else dim
-            dims = [0 if axis == length else dim for axis, dim in enumerate(dims)]
+            dims = [_window_of(name, self.model) if axis == length else dim for axis, dim in enumerate(dims)]
             # With fewer axes, the first may hold the heads too.
-            if not all(isinstance(dim, int) for dim in dims[len(dims) > 3 :]):
+            if not all(isinstance(dim, int) for dim in dims[len(dims) > 3 or length is None :]):
                 open_ones.add(name)
             shapes[name] = tuple(dim if isinstance(dim, int) else 1 for dim in dims)
         if open_ones:
             sizer = _Sizer(self.reference, shapes, open_ones)
             feeds = self.inputs(np.zeros((1, 1), int), 0) | {name: np.zeros(shape) for name, shape in shapes.items()}
             try:
-                with blaming_the_data():
-                    next((step for step in Run(self.model, feeds).steps(lambda node: sizer) if not open_ones), None)
-            except InputError as error:
-                name = described(min(open_ones or shapes), self.model)
-                raise not_recognised(self.model, f"the sizes of {name} cannot be worked out") from error
+                next((step for step in Run(self.model, feeds).steps(lambda node: sizer) if not open_ones), None)
+            except NodeError as error:
+                guessed = f", with a guess at the sizes of {described(min(open_ones), self.model)}" if open_ones else ""
+                raise not_recognised(self.model, f"on one token and an empty cache{guessed}, {error}") from error
         return shapes
 
 
@@ -176,6 +184,7 @@ def _cache_shape(node: Node, inputs: list[Value], slot: int) -> tuple[int, ...] 
     heads = node.attributes.get("kv_num_heads") or node.attributes.get("num_heads", 1)
     first_past = {"GroupQueryAttention": 3, "MultiHeadAttention": 6, "Attention": 4}[node.op]
     new = inputs[1 + slot - first_past]
+    length = node.attributes.get("local_window_size", 0) if node.attributes.get("sliding_window_cache") else 0
     if new is None:  # the queries, keys and values are packed in one input
-        return 1, heads, 0, inputs[0].shape[-1] // (node.attributes["num_heads"] + 2 * heads)
-    return (1, heads, 0, new.shape[-1] // heads) if new.ndim == 3 else (1, new.shape[1], 0, new.shape[-1])
+        return 1, heads, length, inputs[0].shape[-1] // (node.attributes["num_heads"] + 2 * heads)
+    return (1, heads, length, new.shape[-1] // heads) if new.ndim == 3 else (1, new.shape[1], 0, new.shape[-1])

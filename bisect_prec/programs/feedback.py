@@ -1,5 +1,6 @@
 """Which outputs can go back into which inputs, and what to type for that."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
@@ -59,6 +60,11 @@ def likely_states(model: Model, inputs: Iterable[str], outputs: Iterable[str] | 
 
 
 def as_flags(states: Mapping[str, str]) -> str | None:
+    """Many pairs that differ only up to their first dot become one pattern."""
+    split = [(output.partition("."), name.partition(".")) for name, output in states.items()]
+    patterns = {f"{output[0]}.*={name[0]}.*" if output[2] == name[2] != "" else "" for output, name in split}
+    if len(states) > 4 and len(patterns) == 1 and all(patterns):
+        return command(["--state", *patterns])
     return command(word for name, output in states.items() for word in ("--state", f"{output}={name}")) or None
 
 
@@ -74,11 +80,26 @@ def misfit(output: str, name: str, model: Model, shape: Shape | None = None) -> 
     return _refusal(problem, model, [name], (other for other in model.graph.outputs if other != output))
 
 
+def _matching(pattern: str, inputs: Sequence[str], outputs: Sequence[str]) -> list[str]:
+    """The pairs of a pattern such as present.*=past.*, in which each star stands for the same text on both sides."""
+    left, _, right = (side.split("*") for side in pattern.partition("="))
+    if len(left) != len(right) or len(left) == 1:
+        return []
+    pairs = []
+    for output in outputs:
+        if found := re.fullmatch("(.*)".join(map(re.escape, left)), output):
+            name = "".join(fixed + free for fixed, free in zip(right, (*found.groups(), ""), strict=True))
+            if name in inputs:
+                pairs.append(f"{output}={name}")
+    return pairs
+
+
 def parse_states(texts: str | Sequence[str], model: Model) -> dict[str, str]:
     """From each input to its output."""
     inputs, outputs = [*model.graph.inputs, *model.defaults], model.graph.outputs
     states: dict[str, str] = {}
-    for text in [texts] if isinstance(texts, str) else texts:
+    given = [texts] if isinstance(texts, str) else texts
+    for text in (pair for each in given for pair in _matching(each, inputs, outputs) or [each]):
         # Either name may hold an equals sign.
         readings = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
         output, name = next(((a, b) for a, b in readings if a in outputs and b in inputs), (None, ""))
@@ -86,9 +107,9 @@ def parse_states(texts: str | Sequence[str], model: Model) -> dict[str, str]:
             if swapped := {a: b for a, b in readings if a in inputs and b in outputs}:
                 raise InputError(f"--state {text} has the input first. The output comes first:", as_flags(swapped))
             named = [part for part in (text, *(part for pair in readings for part in pair)) if part in inputs]
-            given = [a for a in (text, *(a for a, _ in readings)) if a in outputs]
+            made = [a for a in (text, *(a for a, _ in readings)) if a in outputs]
             problem = f"--state {text} does not name an output and an input."
-            raise _refusal(problem, model, named or inputs, given or None)
+            raise _refusal(problem, model, named or inputs, made or None)
         if states.setdefault(name, output) != output:
             raise InputError(f"--state feeds {name} from both {states[name]} and {output}. Leave one out.")
         if not _can_feed(output, name, model):

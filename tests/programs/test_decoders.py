@@ -6,7 +6,10 @@ import pytest
 from onnx import helper
 
 import bisect_prec
-from bisect_prec import analyze
+from bisect_prec import InputError, analyze
+from bisect_prec.base.phrases import command
+from bisect_prec.graph.load import load_model
+from bisect_prec.programs.feedback import as_flags, parse_states
 from tests.commands import refused
 from tests.models import normal, parse, save
 from tests.programs.models import PAST, PROMPT, VOCABULARY, decoder, decoder_weights, greedy, in_a_session, next_logits
@@ -175,3 +178,71 @@ def test_a_broken_tokenizer_matters_only_to_a_prompt(cli, tmp_path):
     (tmp_path / "tokenizer.json").write_text("<html>")
     refused(cli(model, "--decode", 2, "--prompt", "a"), "cannot be read")
     assert cli(model, data, "--decode", 2).code == 0
+
+
+def with_states_of_every_kind(window):
+    """As onnxruntime-genai exports LFM2, Gemma 2 and Qwen3: a convolution, and attention with norms over a window."""
+    cache = "float[B, 1, past_sliding_length, kv_cache_dim]"
+    return parse(
+        f"""g (int64[B, T] input_ids, int64[B, total] attention_mask, int64 num_logits_to_keep,
+               float[B, 16, 2] "past.0.conv", {cache} "past_key_values.1.key", {cache} "past_key_values.1.value")
+            => (float[B, K, 24] logits, float[B, 16, 2] "present.0.conv",
+                {cache} "present.1.key", {cache} "present.1.value") {{
+            words = Gather(table, input_ids)
+            channels = Transpose<perm = [0, 2, 1]>(words)
+            mixed, "present.0.conv" = com.microsoft.CausalConvWithState(channels, filters, , "past.0.conv")
+            x = Transpose<perm = [0, 2, 1]>(mixed)
+            counts = ReduceSum<keepdims = 0>(attention_mask, one)
+            lengths = Cast<to = 6>(counts)
+            ends = Sub(lengths, one32)
+            most = ReduceMax<keepdims = 0>(lengths)
+            y, "present.1.key", "present.1.value" = com.microsoft.GroupQueryAttention<
+                num_heads = 1, kv_num_heads = 1, local_window_size = {window}, sliding_window_cache = 1
+            >(x, x, words, "past_key_values.1.key", "past_key_values.1.value", ends, most, , , , , , , , gain, gain)
+            start = Mul(num_logits_to_keep, back)
+            last = Slice(y, start, far, one)
+            logits = MatMul(last, head)
+        }}""",
+        **{name: np.array([x]) for name, x in (("one", 1), ("back", -1), ("far", 99))},
+        one32=np.array(1, np.int32),
+        table=normal(24, 16),
+        filters=normal(16, 1, 3, seed=1),
+        gain=normal(16, seed=2),
+        head=normal(16, 24, seed=3),
+    )
+
+
+def test_states_that_keep_their_size_and_norms_inside_attention():
+    tokens, margins = list(PROMPT), []
+    for _ in range(6):
+        words = np.float64(normal(24, 16))[tokens]
+        padded = np.pad(words, ((2, 0), (0, 0)))
+        x = sum(padded[tap : tap + len(words)] * normal(16, 1, 3, seed=1)[:, 0, tap] for tap in range(3))
+        x *= normal(16, seed=2) / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+        odds = np.exp(x[-4:] @ x[-1] / 4)
+        logits = odds / odds.sum() @ words[-4:] @ normal(16, 24, seed=3)
+        tokens.append(logits.argmax())
+        margins.append(np.diff(np.sort(logits))[-1])
+    report = analyze(with_states_of_every_kind(4), DATA, decode=6)
+    assert (report.verdict, [step.token for step in report.steps]) == ("pass", tokens[3:])
+    np.testing.assert_allclose([step.margin for step in report.steps], margins, rtol=1e-9)
+
+
+def test_a_model_that_cannot_start_says_what_stopped_it():
+    with pytest.raises(InputError, match="cannot hold a window of 0"):
+        analyze(with_states_of_every_kind(0), DATA, decode=2)
+
+
+def test_a_pattern_feeds_back_all_the_states_that_it_matches():
+    states = parse_states(
+        ["present.*.key=past_key_values.*.key", "present*conv=past*conv"], load_model(with_states_of_every_kind(4))
+    )
+    assert states == {"past_key_values.1.key": "present.1.key", "past.0.conv": "present.0.conv"}
+    assert as_flags({f"past.{n}": f"present.{n}" for n in range(5)}) == command(["--state", "present.*=past.*"])
+
+
+def test_decoding_stops_at_the_end_token_beside_the_model(tmp_path):
+    tokens = greedy(decoder_weights(), PROMPT, 8).argmax(1).tolist()
+    (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"eos_token_id": tokens[2]}}))
+    report = analyze(*save(tmp_path, decoder(decoder_weights()), DATA), decode=8, precision="float16")
+    assert [step.token for step in report.steps] == tokens[: tokens.index(tokens[2]) + 1]

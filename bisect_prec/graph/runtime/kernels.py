@@ -26,6 +26,8 @@ ROOM = 256 << 20
 ROOM_FOR_STEPS = 656 << 20
 _SESSION_BYTES = 32 << 10
 
+# What onnxruntime says when the inputs are valid, and its kernel is not for them.
+_NO_KERNEL = ("does not support double", "NOT_IMPLEMENTED", "implemented only on")
 _SIXTEEN_BIT = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
@@ -88,7 +90,7 @@ class Kernels:
                 results = iter(self._create(node, shaped, weights, double).run(None, feeds))
                 return [next(results) if name else None for name in node.outputs]
             reason = reason_of(error)
-            if "does not support double" in reason or "NOT_IMPLEMENTED" in str(error):
+            if any(words in str(error) for words in _NO_KERNEL):
                 raise Unsupported(reason) from error
             raise (MemoryError if "bad_alloc" in reason else ValueError)(reason) from error
         return [next(results) if name else None for name in node.outputs]
