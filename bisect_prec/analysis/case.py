@@ -8,7 +8,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import chain
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from ..base.progress import Progress, silent
 from ..data.dataset import Batch
 from ..errors import NodeError, blaming_the_data, having_to_load
 from ..graph.declared import as_declared
-from ..graph.evaluate import Engine, Rule, Run, Step
+from ..graph.evaluate import Engine, Fusing, Rule, Run, Step
 from ..graph.model import Model, Node, Values
 from ..graph.program import ONCE
 from ..graph.roles import place_of
@@ -141,6 +141,7 @@ class Case:
     def rule(self, plan: Plan) -> Rule:
         variants = dict(plan.variants)
 
+        @cache
         def rule(node: Node) -> Engine:
             place = place_of(node, self.model)
             variant = variants.get(node.index, variants.get(place, plan.others))
@@ -225,8 +226,10 @@ class Case:
         """A model with this one's interface, as its user would call it: every call, and all in the declared types."""
         case, declared = self.in_full, partial(as_declared, model=model, narrow=narrow_io)
 
-        def watch(step: Step) -> None:
-            self.progress("Running", step.node.index, len(model.nodes))
+        def telling(node: Node) -> Engine:
+            self.progress("Running", node.index, len(model.nodes))
+            return rule(node)
 
         self.progress("Running", 0, None)
-        return case.attempt(lambda: case.program.as_deployed(model, case.batch.feeds, rule, declared, watch))
+        running = rule if isinstance(rule, Fusing) else telling
+        return case.attempt(lambda: case.program.as_deployed(model, case.batch.feeds, running, declared))

@@ -2,10 +2,11 @@
 a probe and a what-if are all the same code."""
 
 from abc import ABC, abstractmethod
-from collections import ChainMap, deque
+from collections import ChainMap
 from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from functools import cached_property
+from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from ..errors import Cancelled, InputError, NodeError
 from .control import CONTROL_FLOW, BodyCall, too_many_trips
 from .limits import LimitError, check_tensor
 from .model import Graph, Model, Node, Value, Values
-from .sizes import elements_in, expected_elements
+from .sizes import elements_in, expected_elements, is_surely_small
 
 # Smaller tensors are not worth adding up the others for.
 _LARGE = 1 << 20
@@ -96,9 +97,23 @@ class Run:
             values.pop(name, None)
         return end
 
-    def advance(self, rule: Rule, stop: int | None = None) -> "Run":
-        deque(self.steps(rule, stop), maxlen=0)
+    def advance(self, rule: Rule, stop: int | None = None, call: Iteration = ()) -> "Run":
+        stop = len(self.model.graph.nodes) if stop is None else stop
+        if self.position < stop:
+            self._run_unwatched(self.position, stop, self.values, rule, call)
+            self.position = stop
         return self
+
+    @np.errstate(all="ignore")
+    def _run_unwatched(self, start: int, stop: int, values: Values, rule: Rule, call: Iteration) -> None:
+        """Without making steps, which on small tensors cost as much as the arithmetic."""
+        graph, position, is_fusing = self.model.graph, start, isinstance(rule, Fusing)
+        while position < stop:
+            if is_fusing or graph.nodes[position].bodies:
+                position = _result_of(self._next(position, stop, values, rule, call))
+            else:
+                self._compute(graph, position, values, rule, call)
+                position += 1
 
     def finish(self, rule: Rule) -> Values:
         return self.advance(rule).outputs
@@ -127,34 +142,53 @@ class Run:
     ) -> Iterator[Step]:
         node = graph.nodes[position]
         key = (*key, node.index)
+        if not node.bodies:
+            with np.errstate(all="ignore"):
+                inputs, outputs = self._compute(graph, position, values, rule, iteration)
+            yield Step(key, node, iteration, inputs, outputs)
+            return
         inputs = [self._read(name, values) for name in node.inputs]
-        path = None
         try:
-            if node.bodies:
-                outputs, path = yield from self._control(node, inputs, values, rule, key, iteration)
-                key = (*key, np.inf)
-            else:
-                self._check_size(node, expected_elements(node, inputs, self.model), values)
-                with np.errstate(all="ignore"):
-                    outputs = rule(node).run(node, inputs, iteration)
-            self._check_size(node, max(map(elements_in, outputs), default=0), values)
-            values.update((name, outputs[slot]) for slot, name in enumerate(node.outputs) if name)
-        except (InputError, NodeError, Cancelled):
-            raise
-        except MemoryError as error:
-            raise LimitError(
-                f"Out of memory at {node.name}, within --max-elements. Try a smaller input or --batch-size."
-            ) from error
+            outputs, path = yield from self._control(node, inputs, values, rule, key, iteration)
+            self._store(graph, position, outputs, values)
         except Exception as error:
-            raise NodeError(node.name, node.op, str(error) or type(error).__name__) from error
+            _raise_for(node, error)
+        yield Step((*key, np.inf), node, iteration, inputs, outputs, path)
+
+    def _compute(
+        self, graph: Graph, position: int, values: MutableMapping[str, Value], rule: Rule, iteration: Iteration
+    ) -> tuple[list[Value], list[Value]]:
+        """The inputs and the outputs of a node without a body."""
+        node = graph.nodes[position]
+        inputs = [values[name] if name in values else self._read(name, values) for name in node.inputs]
+        try:
+            if not is_surely_small(node, inputs, self._unchecked_size):
+                self._check_size(node, expected_elements(node, inputs, self.model), values)
+            outputs = rule(node).run(node, inputs, iteration)
+            self._store(graph, position, outputs, values)
+        except Exception as error:
+            _raise_for(node, error)
+        return inputs, outputs
+
+    def _store(self, graph: Graph, position: int, outputs: list[Value], values: MutableMapping[str, Value]) -> None:
+        node = graph.nodes[position]
+        for slot, name in enumerate(node.outputs):
+            if name:
+                value = outputs[slot]
+                if not (isinstance(value, np.ndarray) and value.size <= self._unchecked_size):
+                    self._check_size(node, elements_in(value), values)
+                values[name] = value
         for name in graph.dead_after[position]:
             values.pop(name, None)
-        yield Step(key, node, iteration, inputs, outputs, path)
+
+    @cached_property
+    def _unchecked_size(self) -> float:
+        return min(_LARGE, self.model.limits.max_elements)
 
     def _check_size(self, node: Node, size: int, values: Mapping[str, Value]) -> None:
-        if size > min(_LARGE, self.model.limits.max_elements):
-            waiting = sum(elements_in(x) for name, x in values.items() if name in self.model.producer)
-            check_tensor(size, self.model.limits, f"The output of {node.name}", waiting)
+        if size > self._unchecked_size:
+            others = (x for name, x in values.items() if name in self.model.producer)
+            check_tensor(size, self.model.limits, f"The output of {node.name}", sum(map(elements_in, others)))
 
     def _control(
         self,
@@ -194,6 +228,24 @@ class Run:
         self._iterations += node.op != "If"
         if self._iterations > self.model.limits.max_iterations:
             raise too_many_trips(node, self.model)
+
+
+def _raise_for(node: Node, error: Exception) -> NoReturn:
+    if isinstance(error, InputError | NodeError | Cancelled):
+        raise error
+    if isinstance(error, MemoryError):
+        raise LimitError(
+            f"Out of memory at {node.name}, within --max-elements. Try a smaller input or --batch-size."
+        ) from error
+    raise NodeError(node.name, node.op, str(error) or type(error).__name__) from error
+
+
+def _result_of(steps: Generator[Step, None, int]) -> int:
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        return int(end.value)
 
 
 def _carried(node: Node) -> int:

@@ -9,7 +9,6 @@ from .evaluate import Rule, Run, Step
 from .model import Model, Values
 
 Rounding = Callable[[Values], Values]
-Watch = Callable[[Step], None]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -61,12 +60,9 @@ class Program:
         """The inputs of each call, with the state that this rule computes."""
         yield feeds
 
-    def as_deployed(self, model: Model, feeds: Values, rule: Rule, declared: Rounding, watch: Watch) -> Values:
+    def as_deployed(self, model: Model, feeds: Values, rule: Rule, declared: Rounding) -> Values:
         """The outputs of the calls that a user makes, where all that enters or leaves the model is `declared`."""
-        run = self.start(model, declared(feeds))
-        for step in run.steps(rule):
-            watch(step)
-        return declared(run.outputs)
+        return declared(self.start(model, declared(feeds)).finish(rule))
 
 
 ONCE = Program()

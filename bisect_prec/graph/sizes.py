@@ -13,6 +13,10 @@ from .model import Model, Node, Value
 
 # Inputs up to this size may be shapes, scales or bounds.
 _FEW = 32
+_BOUNDED = frozenset(
+    "Add Sub Mul Div Pow Mean Sum Min Max Where MatMul Neg Abs Sqrt Exp Log Tanh Sigmoid Relu Erf Softmax Cast "
+    "Identity Transpose Reshape Squeeze Unsqueeze Slice Gather".split()
+)
 
 _Kind = tuple[bytes, int, tuple[int, ...]]
 """A node without its names, its opset, and its inputs' types. Nodes of one kind share their answers."""
@@ -24,6 +28,16 @@ def elements_in(value: Value) -> int:
     if isinstance(value, list):
         return len(value) and len(value) * elements_in(value[-1])
     return len(value) if isinstance(value, dict) else getattr(value, "size", 0)
+
+
+def is_surely_small(node: Node, inputs: Sequence[Value], most: float) -> bool:
+    """A quick test for the commonest operators, whose result has at most an element for each choice of inputs."""
+    if node.op not in _BOUNDED or node.domain:
+        return False
+    bound = 1
+    for value in inputs:
+        bound *= getattr(value, "size", 0)
+    return 0 < bound <= most
 
 
 def expected_elements(node: Node, inputs: Sequence[Value], model: Model) -> int:

@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,8 @@ from .model import Weight
 
 # Types that ONNX packs several to a byte, by their width in bits.
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
+# Opening the file again would cost far more than such a weight's arithmetic.
+_HELD_BYTES = 8 << 10
 
 
 class WeightReader:
@@ -127,7 +130,7 @@ def _mapped(tensor: TensorProto, file: Path, offset: int) -> Weight:
         # Floats may stay unaligned, so that a Gather never copies its table: every kernel gets a rounded copy.
         return np.require(data.view(dtype), requirements=None if dtype.kind == "f" else "A").reshape(shape)
 
-    return Weight(elem_type, shape, read)
+    return Weight(elem_type, shape, cache(decode) if length <= _HELD_BYTES else read)
 
 
 def _map(file: Path, offset: int, length: int) -> Array:

@@ -1,7 +1,6 @@
 """The data of a stream, of a decoder, and of a decoder that runs once with an empty cache."""
 
 import itertools
-from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -100,7 +99,7 @@ class SteppedData(Dataset):
             run = program.start(self._reference.model, course.feeds)
             for step in range(program.count):
                 yield program.whole_call(run, lambda node: self._reference)
-                deque(run.call(lambda node: self._reference), maxlen=0)
+                run.call_unwatched(lambda node: self._reference)
                 if not program.follow(course.feeds, step, run.last):
                     break
 

@@ -1,6 +1,5 @@
 """Decoding with a cache, and the same tokens in one pass."""
 
-from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -69,7 +68,7 @@ class Generating(Stepped):
         program = replace(self, count=most, unread=0, kept={})
         run = program.start(model, program.with_room(feeds | {self.tokens: self.read_by(feeds, 0)}))
         for step in range(most):
-            deque(run.call(rule), maxlen=0)
+            run.call_unwatched(rule)
             if np.isnan(run.last[self.logits][0, -1]).any():
                 return
             yield self.choice(step, run.last)

@@ -1,6 +1,5 @@
 """An encoder, and then its decoder for each token. `folders/joined.py` says how they are one model."""
 
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -119,7 +118,7 @@ class Encoded(Generating):
         if not run.step:
             run = run.copy()
             with blaming_the_data():
-                deque(run.call(rule), maxlen=0)
+                run.call_unwatched(rule)
         return self.inputs(feeds, 0) | run.values | self.inputs(feeds, run.step)
 
     def started(self, source: Values) -> Values:
@@ -138,6 +137,6 @@ class Encoded(Generating):
     def _language(self, feeds: Values) -> int:
         run = replace(self, count=1).start(self.pair.whole, feeds)
         with blaming_the_data():
-            deque(run.call(lambda node: self.pair.reference), maxlen=0)
+            run.call_unwatched(lambda node: self.pair.reference)
         logits = run.last[LOGITS][0, -1]
         return max(self.generation.languages, key=lambda token: logits[token] if token < len(logits) else -np.inf)

@@ -1,6 +1,5 @@
 """A model that is called again and again, with some outputs fed back. Each call is one trip of the evaluation loop."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
@@ -12,7 +11,7 @@ from ..base.numerics.formats import Array
 from ..errors import InputError
 from ..graph.evaluate import Iteration, Rule, Run, Step
 from ..graph.model import Model, Value, Values
-from ..graph.program import Program, Rounding, Watch
+from ..graph.program import Program, Rounding
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -98,14 +97,11 @@ class Stepped(Program):
         run = replace(self, kept={}).start(model, feeds)
         for step in range(self.count):
             if step:
-                deque(run.call(rule), maxlen=0)
+                run.call_unwatched(rule)
             yield self.whole_call(run, rule)
 
-    def as_deployed(self, model: Model, feeds: Values, rule: Rule, declared: Rounding, watch: Watch) -> Values:
-        run = replace(self.start(model, declared(feeds)), carry=declared)
-        for step in run.steps(rule):
-            watch(step)
-        return declared(run.outputs)
+    def as_deployed(self, model: Model, feeds: Values, rule: Rule, declared: Rounding) -> Values:
+        return declared(replace(self.start(model, declared(feeds)), carry=declared).finish(rule))
 
 
 @dataclass(kw_only=True)
@@ -131,13 +127,22 @@ class SteppedRun(Run):
 
     def call(self, rule: Rule) -> Iterator[Step]:
         """The nodes of one step."""
+        for run in self._parts():
+            yield from run.steps(rule, call=(self.step,))
+
+    def call_unwatched(self, rule: Rule) -> None:
+        for run in self._parts():
+            run.advance(rule, call=(self.step,))
+
+    def _parts(self) -> Iterator[Run]:
+        """The caller runs each before it asks for the next. After the last, the step is done."""
         program, step, outputs = self.program, self.step, Values()
         known = self.values | program.inputs(self.feeds, step)
         self.companions.clear()
         for part in program.parts(self.model, step):
             taken = {*part.graph.inputs, *part.overridable}
             run = Run(part, {name: x for name, x in known.items() if name in taken}, usual_trips=self.usual_trips)
-            yield from run.steps(rule, call=(step,))
+            yield run
             outputs |= (made := run.outputs)
             known |= program.handed_on(self.carry(made) if self.carry else made)
         self.last, self.values = program.results(outputs), program.state_in(known)
@@ -160,8 +165,10 @@ class SteppedRun(Run):
         while self.step < self.program.count:
             yield from self.call(rule)
 
-    def advance(self, rule: Rule, stop: int | None = None) -> Run:
-        return super().advance(rule) if stop is None or stop == len(self.model.graph.nodes) else self
+    def advance(self, rule: Rule, stop: int | None = None, call: Iteration = ()) -> Run:
+        while stop in (None, len(self.model.graph.nodes)) and self.step < self.program.count:
+            self.call_unwatched(rule)
+        return self
 
     @property
     def outputs(self) -> Values:

@@ -30,14 +30,17 @@ class Reference:
         self._as_stored = RoundedKernels(kernels, AsStored(self.model))
         self._in_float32 = RoundedKernels(kernels, AsStored(self.model, double_as=FLOAT32))
         self._caches: dict[Node, dict[str, Any]] = defaultdict(dict)
+        self._has_floats: dict[Node, bool] = {}
         load_operators(self.model.opsets)
 
     def operator(self, node: Node) -> Operator | None:
         return find_operator(node.domain, node.op, node.opset)
 
     def touches_floats(self, node: Node) -> bool:
-        types = self.model.types
-        return any(types[name] in FORMAT_OF_TYPE for name in (*node.inputs, *node.outputs) if name)
+        if node not in self._has_floats:
+            types = self.model.types
+            self._has_floats[node] = any(types[n] in FORMAT_OF_TYPE for n in (*node.inputs, *node.outputs) if n)
+        return self._has_floats[node]
 
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         if node.is_size and self.touches_floats(node):
@@ -63,10 +66,12 @@ class Reference:
             context = {key: self._context(key, node, iteration, rounding) for key in operator.context}
             keywords = keywords | context
         if operator.widen:
-            inputs = widen(inputs)
+            inputs = [widen(value) for value in inputs]
         while inputs and not node.inputs[len(inputs) - 1]:
             inputs = inputs[:-1]
         result = operator.function(*inputs, **keywords)
+        if type(result) is np.ndarray and len(node.outputs) == 1 and not (inputs and type(inputs[0]) is Unrounded):
+            return [result]
         results = result if isinstance(result, tuple) else (result,)
         outputs = [np.asarray(value) if np.isscalar(value) else value for value in results]
         codes = inputs[0] if inputs and isinstance(inputs[0], Unrounded) else None

@@ -112,7 +112,10 @@ def operator(
 
 
 def find_operator(domain: str, name: str, opset: int) -> Operator | None:
-    return next((v for v in OPERATORS.get((domain, name), []) if v.since <= opset), None)
+    for version in OPERATORS.get((domain, name), ()):
+        if version.since <= opset:
+            return version
+    return None
 
 
 def operator_of(node: Node) -> Operator | None:

@@ -126,7 +126,7 @@ def _pairs(found: Walk, course: Batch, sample: int, reference: Engine, progress:
         floors = {name: exact.row_of(scales.floors[name]) for name in names if name in scales.floors}
         try:
             with having_to_load():
-                deque(rounded.call(rule), maxlen=0)
+                rounded.call_unwatched(rule)
             got: Values | NodeError = {name: rounded.row_of(rounded.last[name]) for name in names}
         except NodeError as error:
             got, is_running = error, False

@@ -105,6 +105,13 @@ class Ideal:
 
     def _move(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         """Moving commutes with rounding, so only what comes out is rounded."""
+        # All of it comes out here, as of an embedding that is tied to the output layer.
+        if (
+            node.op == "Transpose"
+            and is_float(inputs[0])
+            and (kept := self._rounded.kept(node, 0, inputs[0])) is not None
+        ):
+            inputs = [kept]
         outputs = self.reference.run(node, inputs, iteration)
         if self.only_moves(node, inputs):
             rounder = self.precision.reads(node, 0)

@@ -6,7 +6,7 @@ kernels serves every format.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Protocol
 
 import ml_dtypes
@@ -29,11 +29,17 @@ def is_float(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype in _FLOAT_DTYPES
 
 
+@cache
+def _is_float8(dtype: np.dtype[Any]) -> bool:
+    return dtype.itemsize == 1 and "float" in dtype.name
+
+
 def widen(value: Any) -> Any:
     """Floats as float64, exactly, in sequences too. Other values are returned as they are."""
     if isinstance(value, np.ndarray):
-        is_narrow = value.dtype in _FLOAT_DTYPES or (value.itemsize == 1 and "float" in value.dtype.name)
-        return by_parts(as_wider, value) if is_narrow and value.dtype != np.float64 else value
+        if value.itemsize >= 8 or not (value.dtype in _FLOAT_DTYPES or _is_float8(value.dtype)):
+            return value
+        return value.astype(np.float64) if value.size <= casts.FEW else by_parts(as_wider, value)
     return [widen(item) for item in value] if isinstance(value, list) else value
 
 

@@ -74,9 +74,12 @@ def leading_parts(shape: Sequence[int], whole: int = 0, size: int = PART) -> lis
 
 def by_parts(function: Callable[..., np.ndarray[Any, Any]], *arrays: Any, whole: int = 0) -> np.ndarray[Any, Any]:
     """For a function that keeps the broadcast shape, and mixes values only within the last `whole` axes."""
-    if max(x.size for x in arrays) < 2 * PART or not all(
-        type(x) is np.ndarray and x.flags.c_contiguous for x in arrays
-    ):
+    for x in arrays:
+        if x.size >= 2 * PART:
+            break
+    else:
+        return function(*arrays)
+    if not all(type(x) is np.ndarray and x.flags.c_contiguous for x in arrays):
         return function(*arrays)
     views = np.broadcast_arrays(*arrays)
     if not views[0].size:

@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
+from ...base.numerics.formats import Array, Rounder
 from ...errors import Unsupported
 from ..export import placeholder
 from ..model import Model, Node, Value
@@ -37,6 +38,7 @@ class Kernels:
         self.libraries = libraries
         self.room = room
         self._sessions: dict[Hashable, Any] = {}
+        self._weights: dict[Hashable, Array] = {}
         self._kinds: dict[Node, Hashable] = {}
         self._kept: set[Hashable] = set()
         self._seen: set[Hashable] = set()
@@ -48,6 +50,17 @@ class Kernels:
     def keeps(self, node: Node, reader: object, size: int) -> bool:
         """Whether a session that holds so many bytes of this node's weights will serve again."""
         return (node, reader) in self._kept or self._has_room((node, reader), size + _SESSION_BYTES)
+
+    def rounded_weight(self, name: str, value: Value, rounder: Rounder) -> Array | None:
+        """A kept copy, from the second use on and while there is room."""
+        weight, key = self.model.weights.get(name), (name, cast(Hashable, rounder))
+        if weight is None or value is not weight.read():
+            return None
+        if key not in self._weights and self._has_room(key, 4 * value.size):
+            self._weights[key] = rounder.round(value)
+            self._cached_bytes += 4 * value.size
+        self._seen.add(key)
+        return self._weights.get(key)
 
     def _has_room(self, use: Hashable, size: int) -> bool:
         return use in self._seen and self._cached_bytes + size <= self.room
