@@ -8,16 +8,22 @@ from typing import TYPE_CHECKING, Any
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __version__ = "0.1.0"
-__all__ = ["Fix", "InputError", "Report", "analyze", "fix", "register_operator", "save_repro"]
+__all__ = ["Fix", "InputError", "Report", "analyze", "fix", "register_metric", "register_operator", "save_repro"]
 
 if TYPE_CHECKING:
     from .api import analyze, fix, save_repro
     from .errors import InputError
+    from .judge.metrics.joint import register_metric
     from .reference.loading import register_operator
     from .report import Report
     from .report.fix import Fix
 
-_HOMES = {"InputError": "errors", "Report": "report", "register_operator": "reference.loading"}
+_HOMES = {
+    "InputError": "errors",
+    "Report": "report",
+    "register_metric": "judge.metrics.joint",
+    "register_operator": "reference.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

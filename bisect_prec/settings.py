@@ -50,6 +50,7 @@ class Options(TypedDict, total=False):
     judge: str | Sequence[str]
     unordered: bool
     mask: str | None
+    group: int | None
     state: str | Sequence[str]
     steps: int | None
     decode: int | None
@@ -107,6 +108,7 @@ class Settings:
     judge: str | Sequence[str] = _option((), _PASSES, "texts", "GLOB", "Judge only these outputs.")
     unordered: bool = _option(False, _PASSES, "switch", "", "Match the outputs' rows first, as for detections.")
     mask: str | None = _option(None, _PASSES, "text", "INPUT", "Leave out positions where this input is zero.")
+    group: int | None = _option(None, _PASSES, "count", "N", "Each N rows are ranked, and held out, together.")
     strict: bool = _option(False, _PASSES, "switch", "", "Fail on any crossing, even one that heals.")
 
     state: str | Sequence[str] = _option((), _STEPS, "texts", "OUT=IN", "Feed an output back. Each sample is a step.")
@@ -131,7 +133,9 @@ class Settings:
     rank: bool = _option(False, _SEARCH, "switch", "", "Measure the effect of nodes and modules.")
     budget: float = _option(120.0, _SEARCH, "number", "SECONDS", "Time for each search.")
 
-    plugins: Sequence[str] = _option((), _OWN, "texts", "FILE.py", "A file that registers float64 operators.")
+    plugins: Sequence[str] = _option(
+        (), _OWN, "texts", "FILE.py", "A file that registers float64 operators or metrics."
+    )
     custom_ops: Sequence[str] = _option((), _OWN, "texts", "LIB.so", "An onnxruntime custom-operator library.")
     max_elements: float = _option(1_000_000_000, _OWN, "count", "N", "In a tensor or a data file.")
     max_iterations: float = _option(100_000, _OWN, "count", "N", "Of loops, in one run.")

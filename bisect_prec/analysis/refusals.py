@@ -22,6 +22,7 @@ _NEVER_TOGETHER: tuple[tuple[Collection[str], Collection[str], str], ...] = (
     (["truth"], ["quantize"], "a quantised model is verified against its original"),
     (["truth"], ["fix_in_steps"], "a model in steps is verified against float64"),
     (["decode"], ["state", "steps"], "decoding finds the cache and counts the steps itself"),
+    (_STEPS, ["group"], "steps are judged one by one"),
     (_STEPS, ["scheduler"], "each step waits for the one before it"),
     (_STEPS, ["save_symptoms"], "a step fails only after those before it, so no rows can be saved"),
     (["reference"], ["rewrite"], "a rewrite changes the original, so pass that as MODEL"),

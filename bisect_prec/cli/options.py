@@ -70,7 +70,19 @@ _REPEATED: dict[Form, Callable[[list[str], str], Any]] = {
 }
 
 STEPPING = ("state", "steps", "decode", "prompt", "chat")
-JUDGING = ("precision", "accumulate", "target", "rtol", "atol", "metric", "judge", "unordered", "mask", "calibration")
+JUDGING = (
+    "precision",
+    "accumulate",
+    "target",
+    "rtol",
+    "atol",
+    "metric",
+    "judge",
+    "unordered",
+    "mask",
+    "group",
+    "calibration",
+)
 GENERATING = ("seed", "input_shapes", "val_range")
 LOADING = ("plugins", "custom_ops", "max_elements", "max_iterations", "max_depth")
 DEPLOYING = ("deployed", "provider", "provider_options", "opt_level")

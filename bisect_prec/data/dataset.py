@@ -67,7 +67,9 @@ class Dataset:
         """`origin` is the user's model file, beside which a tokenizer or a preprocessor may lie."""
         self.model = model
         self.notes: dict[str, None] = {}
-        self._row_unit = math.lcm(*filter(None, (settings.batch_size, *map(self.fixed_rows, model.graph.inputs))))
+        self.group = self._checked_group(settings.group)
+        sizes = settings.batch_size, *map(self.fixed_rows, model.graph.inputs)
+        self._row_unit = math.lcm(self.group, *filter(None, sizes))
         self.media = Media(model, origin or model.path, settings, self._row_unit, self.note)
         self._last_table: tuple[Part, TableFeeds] | None = None
         items = [] if source is None else source if isinstance(source, list | tuple) else [source]
@@ -88,6 +90,22 @@ class Dataset:
         self.has_text = any(part.is_text for part in self.parts)
         if settings.chat and not (self.has_text or settings.prompt):
             self.note("--chat changed nothing, as the data is not text.")
+
+    def _checked_group(self, group: int | None) -> int:
+        """A group is judged in one batch."""
+        if group is None:
+            return 1
+        if group < 2:
+            raise InputError("--group must be at least 2.")
+        if misfits := [size for name in self.model.graph.inputs if (size := self.fixed_rows(name)) and size % group]:
+            raise InputError(
+                f"The model takes {counted(misfits[0], 'row')} at a time, which are no whole groups of {group:,}. "
+                "Export it with a free batch axis, or leave out --group."
+            )
+        return group
+
+    def in_whole_groups(self, rows: int) -> int:
+        return self.group * math.ceil(rows / self.group)
 
     def _generated(self, settings: Settings) -> Part:
         space = InputSpace(self.model, settings.input_shapes, settings.val_range)
@@ -126,7 +144,14 @@ class Dataset:
         """Each array as it is, however many rows it has. A large table comes in pieces."""
         for part in self.parts:
             for label, sample in self._labelled(part):
-                yield Batch(fit_sample(sample, label, self.model, self.note), label)
+                feeds = fit_sample(sample, label, self.model, self.note)
+                rows = max((len(x) for x in feeds.values() if isinstance(x, np.ndarray) and x.ndim), default=1)
+                if rows % self.group:
+                    raise InputError(
+                        f"{label} leaves {counted(rows % self.group, 'row')} over from groups of {self.group:,}. "
+                        "Give every group as many rows, in one file."
+                    )
+                yield Batch(feeds, label)
 
     def calls(self, batch_size: int | None) -> Iterator[Values]:
         """The inputs of every call of the model."""

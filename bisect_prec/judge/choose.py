@@ -13,9 +13,10 @@ from ..graph.model import Model
 from ..settings import Limit, Settings
 from .elementwise import Tolerance
 from .judge import Judge
-from .metrics import parse_metric
+from .metrics import REGISTERED, parse_metric
 from .metrics.elementwise import ELEMENTWISE
 from .metrics.function import Function
+from .metrics.joint import Joint
 from .metrics.metric import Metric
 from .soundness import LIMITS
 
@@ -40,6 +41,9 @@ def choose_judge(model: Model, settings: Settings, narrowest: Format, usual: For
     }
     if unused := [name for name, _ in scoped if name not in outputs]:
         raise InputError(f"--metric names {unused[0]}, which --judge leaves out. Judge it too, or drop the metric.")
+    for name, metrics in outputs.items():
+        if metrics[1:] and (joint := [metric for metric in metrics if isinstance(metric, Joint)]):
+            raise InputError(f"{joint[0].label} sees all outputs at once, so give {name} no other metric.")
     # A norm means the same on any tensor. Classes, ranks and absolute distances belong to an output.
     norms = [metric for metric in general if metric.l2_limit is not None and ELEMENTWISE not in general]
     inner_l2_limit = max((metric.l2_limit or 0.0 for metric in norms), default=None)
@@ -53,6 +57,7 @@ def choose_judge(model: Model, settings: Settings, narrowest: Format, usual: For
         tuple(norms) or ((ELEMENTWISE,) if ELEMENTWISE in general else given),
         inner_l2_limit,
         settings.unordered,
+        group=settings.group,
     )
 
 
@@ -72,7 +77,9 @@ def _scoped(metric: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _metric(item: Any, relative: float) -> Metric:
-    return Function(1.0, item) if callable(item) else parse_metric(item, relative)
+    if not callable(item):
+        return parse_metric(item, relative)
+    return Joint(1.0, item) if item in REGISTERED.values() else Function(1.0, item)
 
 
 def _matching(glob: str, flag: str, model: Model) -> list[str]:

@@ -14,12 +14,14 @@ from ..errors import InputError
 from ..graph.model import Value, Values
 from . import soundness
 from .elementwise import Tolerance, size_at_scale
+from .groups import compares_rows, measured_in_groups
 from .judgement import BEYOND, Excused, Judgement, Outcome, Totals, Worst
 from .losses import Quantities, Zeros, ruined_probabilities
 from .matching import matched
 from .metrics.elementwise import ELEMENTWISE
+from .metrics.joint import Joint
 from .metrics.l2 import L2
-from .metrics.metric import Metric, WholeOutput
+from .metrics.metric import Measured, Metric, WholeOutput
 from .metrics.pair import Pair, as_rows
 from .population import Population
 from .scales import Scales
@@ -82,6 +84,8 @@ class Judge:
     unordered: bool = False
     bases: Mapping[str, Basis] = field(default_factory=dict)
     by_step: bool = False
+    group: int | None = None
+    """Each so many rows belong together."""
 
     def of_steps(self, by_step: bool = True) -> "Judge":
         """Good steps must not dilute a bad one. A metric of classes has one choice in a step, and stays a mean."""
@@ -97,7 +101,11 @@ class Judge:
 
     def on(self, tensors: Sequence[str]) -> "Judge":
         """For a piece of the model, with these outputs. A script must be able to apply it with numpy alone."""
-        own = {name: metrics for name, metrics in self.outputs.items() if all(m.fits_a_script for m in metrics)}
+
+        def fits(metric: Metric) -> bool:
+            return metric.fits_a_script and not (self.group and metric.needs_classes)
+
+        own = {name: metrics for name, metrics in self.outputs.items() if all(map(fits, metrics))}
         bases = {name: basis for name, basis in self.bases.items() if name in own}
         return replace(self, outputs={n: own.get(n, self.inner) for n in tensors}, unordered=False, bases=bases)
 
@@ -123,7 +131,7 @@ class Judge:
         parts, metrics = [batch.tensor(name) for batch in batches], self.outputs[name]
         if not is_float(parts[0]):
             return self._basis_at(name, 1.0, np.empty(0))
-        if (needs := [m for m in metrics if m.needs_classes]) and parts[0].shape[-1:] in ((), (1,)):
+        if (needs := self.needing_classes(name, parts[0].shape)) and parts[0].shape[-1:] in ((), (1,)):
             raise no_classes(needs[0], name, parts[0].shape)
         alike = len({part.shape[1:] for part in parts}) == 1
         values = np.concatenate([np.atleast_1d(part) if alike else part.ravel() for part in parts])
@@ -136,6 +144,10 @@ class Judge:
         population = soundness.population_of(tables, self.limits)
         return basis._replace(unit=unit, population=population, quantities=Quantities.of(tables, self.limits))
 
+    def needing_classes(self, name: str, shape: tuple[int, ...]) -> list[Metric]:
+        """The metrics of this output that take its last axis for classes."""
+        return [m for m in self.outputs[name] if m.needs_classes and not compares_rows(m, shape, self.group)]
+
     def _basis_at(self, name: str, size: float, values: Array) -> Basis:
         whole = WholeOutput(values, size, self.tolerance_for(name))
         return Basis(size, {metric: metric.constants(whole) for metric in self.outputs[name]})
@@ -145,8 +157,19 @@ class Judge:
         got = {name: expected.real(outputs[name]) for name in self.outputs}
         if self.unordered:
             got = matched(got, {name: expected.tensor(name) for name in self.outputs})
+        got = {name: widen(as_tensor(value)) for name, value in got.items()}
         with np.errstate(all="ignore"):
-            return Outcome({name: self._judge(name, widen(as_tensor(got[name])), expected) for name in got}, outputs)
+            jointly = self._jointly(got, expected)
+            return Outcome({n: jointly.get(n) or self._judge(n, x, expected) for n, x in got.items()}, outputs)
+
+    def _jointly(self, got: Values, expected: Expected) -> dict[str, Judgement]:
+        """Such a metric alone decides for its outputs, even where their shapes or labels differ."""
+        chosen = {name: m for name, metrics in self.outputs.items() for m in metrics if isinstance(m, Joint)}
+        if not chosen:
+            return {}
+        reference = {name: expected.tensor(name) for name in got}
+        errors = {metric: metric.errors(got, reference) for metric in set(chosen.values())}
+        return {name: _by_errors(metric, errors[metric], got[name], reference[name]) for name, metric in chosen.items()}
 
     def _judge(self, name: str, got: Array, expected: Expected) -> Judgement:
         reference, metrics = expected.tensor(name), self.outputs[name]
@@ -199,7 +222,7 @@ class Judge:
 
     def _by_metrics(self, name: str, pair: Pair) -> Judgement:
         metrics, constants = self.outputs[name], self.bases[name].constants
-        measured = {metric: metric.measure(pair, constants[metric]) for metric in metrics}
+        measured = {metric: self._measured(metric, pair, constants[metric]) for metric in metrics}
         row_ratios = np.min([each.row_ratios for each in measured.values()], axis=0)
         by_element = [each.element_ratios for each in measured.values() if each.element_ratios is not None]
         # A pooled metric names no element, so the one that is shown is the worst by --rtol and --atol.
@@ -216,15 +239,36 @@ class Judge:
             figures={metric: each.figure for metric, each in measured.items()},
         )
 
+    def _measured(self, metric: Metric, pair: Pair, constants: tuple[Any, ...]) -> Measured:
+        if self.group and compares_rows(metric, pair.got.shape, self.group):
+            return measured_in_groups(metric, pair, self.group)
+        return metric.measure(pair, constants)
+
     def _element_ratios(self, name: str, pair: Pair) -> Array:
         tolerance = self.tolerance_for(name)
         return ELEMENTWISE.errors(pair, tolerance.rtol, tolerance.atol_for(self.bases[name].size))
 
 
+def _by_errors(metric: Metric, errors: Array, got: Array, reference: Array) -> Judgement:
+    """The errors are of each row, if there are as many. Otherwise the worst stands for all."""
+    rows, worst, size = len(as_rows(reference)), float(errors.max(initial=0)), max(reference.size, 1)
+    is_by_row = rows and len(errors) == rows
+    row_ratios = metric.ratios(as_rows(errors).max(1, initial=0) if is_by_row else np.full(max(rows, 1), worst))
+    if got.shape != reference.shape:
+        totals = Totals(size, size, np.inf, size)
+    elif are_real(got, reference) and reference.size:
+        totals = _totals(Pair(np.asarray(got, np.float64), np.asarray(reference, np.float64)))
+    else:
+        totals = Totals(size, size, int(np.sum(got != reference)), size)
+    shapes = reference.shape, reference.shape
+    return Judgement((metric,), shapes, True, row_ratios, totals, 0, None, _excess(row_ratios), {metric: worst})
+
+
 def no_classes(metric: Metric, output: str, shape: tuple[int, ...]) -> InputError:
     return InputError(
         f"{metric.name} needs classes along the last axis, and {output} {shape_text(shape)} has none. "
-        f"Choose another metric, or name the outputs that it is for: --metric 'GLOB={metric.name}'."
+        "To compare each N rows with one another, add --group N. "
+        f"Or choose another metric, or name the outputs that it is for: --metric 'GLOB={metric.name}'."
     )
 
 

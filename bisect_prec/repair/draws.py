@@ -67,7 +67,10 @@ class Division:
         self._seeds = itertools.count()
 
     def hold_out(self, dataset: Dataset, seed: int, case_of: Callable[[Batch], Case] | None = None) -> None:
-        """One of every four batches or, of fewer batches, of every four rows. A fixed one could meet a pattern."""
+        """One of every four batches or, of fewer batches, of every four rows or groups.
+
+        A fixed one could meet a pattern.
+        """
         head = self.given.head
 
         def part(is_held: bool) -> Iterator[Case]:
@@ -77,11 +80,11 @@ class Division:
             self.seen, self.held_out = [Draw(partial(part, False))], Unseen("held out", [Draw(partial(part, True))])
             return
         counts, flags = [free_rows(case.batch, dataset) for case in head], _held(seed)
-        if not all(counts) or sum(counts) < PARTS:
+        if not all(counts) or sum(counts) < PARTS * dataset.group:
             return
         study, sides = replace(head[0].study, judge=head[0].judge), (list[Case](), list[Case]())
         for case, count in zip(head, counts, strict=True):
-            held = np.fromiter(flags, bool, count)
+            held = np.repeat(np.fromiter(flags, bool, count // dataset.group), dataset.group)
             for side, rows in zip(sides, (~held, held), strict=True):
                 if rows.any():
                     batch = some_rows(case.batch, rows, dataset)

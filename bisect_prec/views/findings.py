@@ -53,6 +53,8 @@ def headline(report: Report) -> list[str]:
     noise = f"noise of {relative(noisiest.l2)} (relative L2){where}" if noisiest.l2 else "no error at all"
     if report.truth:
         which += " against the library"
+    if noisiest.metrics and noisiest.l2 == float("inf"):
+        return [f"{which} in {subject} ({_limits(noisiest)}), though {noisiest.name} changes shape or is not finite."]
     lines = [f"{which} in {subject}, with {noise}."]
     if worst.ratio:
         lines[0] += f" It uses {percent(worst.ratio)} of the tolerance ({_limits(worst)})."

@@ -119,9 +119,8 @@ def check_judge(case: Case, asked_for_mask: bool) -> None:
     # One number for each row of a table is no vector of classes.
     tables = {len(x) for x in case.batch.feeds.values() if isinstance(x, np.ndarray) and x.ndim > 1}
     for name, x in outputs.items():
-        for metric in case.judge.outputs[name] if is_float(x) and x.ndim == 1 and len(x) in tables else ():
-            if metric.needs_classes:
-                raise no_classes(metric, name, x.shape)
+        if is_float(x) and x.ndim == 1 and len(x) in tables and (needs := case.judge.needing_classes(name, x.shape)):
+            raise no_classes(needs[0], name, x.shape)
 
 
 def differs_only_in_order(outcome: Outcome, case: Case, independent_rows: int | None) -> bool:

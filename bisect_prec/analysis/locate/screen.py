@@ -120,7 +120,8 @@ def in_order(
 
 def batches_of(dataset: Dataset, study: Study, batch_size: int | None) -> Iterator[Batch]:
     for sample in dataset.samples():
-        yield from dataset.split(sample, batch_size or _streaming_size(sample, dataset, study))
+        size = batch_size or _streaming_size(sample, dataset, study)
+        yield from dataset.split(sample, size and dataset.in_whole_groups(size))
 
 
 def _streaming_size(sample: Batch, dataset: Dataset, study: Study) -> int | None:

@@ -28,6 +28,7 @@ class Media:
     def __init__(self, model: Model, origin: Path | None, settings: Settings, row_unit: int, note: Note) -> None:
         """`origin` is the user's model file. A batch of texts has a multiple of `row_unit` rows."""
         self._model, self._origin, self._chat, self._note = model, origin, settings.chat, note
+        self._has_groups = bool(settings.group)
         self._rows = row_unit if settings.batch_size else row_unit * math.ceil(_TEXTS_IN_A_BATCH / row_unit)
         self._root = origin and root_of(origin)
         self._encoded: dict[str, list[Encoded]] = {}
@@ -77,6 +78,8 @@ class Media:
             texts = read_lines(source, self._note) if is_lines else read_rows(source, self._note)
             self._encoded[label] = encoded(texts, label, self.tokenizer, model, self._note)
         size = self._rows if self.can_mask or fixed_length(model) else 1
+        if self._has_groups and size == 1:
+            raise InputError(f"--group needs texts in batches, which this model cannot mask with {MASK}. Leave it out.")
         yield from map(self._by_input, batches(self._encoded[label], size, self.tokenizer, model))
 
     @cached_property

@@ -12,11 +12,18 @@ from .metric import Measured, Metric
 from .pair import Pair, as_rows
 
 
+def as_errors(returned: Any) -> Array:
+    result = np.asarray(returned)
+    if result.dtype.kind not in "biuf":
+        raise TypeError(f"it returned {result.dtype}")
+    return np.asarray(np.where(result, 0, np.inf) if result.dtype == bool else np.fmin(result, np.inf))
+
+
 @dataclass(frozen=True)
 class Function(Metric):
     """It returns an error or whether they pass: once, or for each row. NaN fails."""
 
-    function: Callable[[Array, Array], Any]
+    function: Callable[[Any, Any], Any]
 
     name, fits_a_script = "function", False
 
@@ -26,10 +33,7 @@ class Function(Metric):
 
     def measure(self, pair: Pair, constants: tuple[Any, ...]) -> Measured:
         try:
-            result = np.asarray(self.function(pair.got.copy(), pair.reference.copy()))
-            if result.dtype.kind not in "biuf":
-                raise TypeError(f"it returned {result.dtype}")
-            errors = np.where(result, 0, np.inf) if result.dtype == bool else np.fmin(result, np.inf)
+            errors = as_errors(self.function(pair.got.copy(), pair.reference.copy()))
             errors = np.broadcast_to(errors, pair.got.shape[:1])
         except Exception as error:
             raise InputError(

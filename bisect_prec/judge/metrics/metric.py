@@ -51,6 +51,8 @@ class Metric(ABC):
     highest_limit: ClassVar[float] = 1e300
     is_pooled: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False
+    ranks: ClassVar[bool] = False
+    """With groups of rows, it compares those, whatever classes the output has."""
     jumps: ClassVar[bool] = False
     """Its value moves in steps, so searches steer by the relative L2 error."""
     fits_a_script: ClassVar[bool] = True
@@ -62,13 +64,17 @@ class Metric(ABC):
 
     @classmethod
     def parse(cls, limit: str, relative: float) -> Self:
+        return cls(cls.limit_of(limit, relative))
+
+    @classmethod
+    def limit_of(cls, limit: str, relative: float) -> float:
         try:
             value = float(limit or cls.default_limit(relative))
         except ValueError:
             value = np.nan
         if not 0 <= value <= cls.highest_limit:
             raise InputError(f"{limit} is no limit for {cls.name}. Write it as in --metric l2:0.05 or cosine:0.999.")
-        return cls(value)
+        return value
 
     @property
     def label(self) -> str:

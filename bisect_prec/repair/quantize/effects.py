@@ -46,7 +46,7 @@ def effects_of(case: Case, layers: Sequence[Layer], recipe: Recipe) -> Effects:
 def _seed(case: Case, output: str, signs: Array) -> Array:
     """For the relative L2 error or, under a metric of classes, for the variance of the error among likely classes."""
     weights = case.target.norm_weights(output)
-    if not any(metric.needs_classes for metric in case.judge.outputs[output]):
+    if all(metric.ranks for metric in case.judge.needing_classes(output, signs.shape)):
         return np.asarray(weights * signs)
     logits = np.where(weights > 0, case.expected[output], -1e300)
     likely = np.exp(logits - logits.max(-1, keepdims=True))

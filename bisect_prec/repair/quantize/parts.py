@@ -70,7 +70,7 @@ class Parts:
         cases, elements = [], 0
         for case in self.seen[:_SAMPLE_BATCHES]:
             rows, size = free_rows(case.batch, self._dataset), self._elements[case.batch]
-            wanted = max(rows * _SAMPLE_ELEMENTS // max(size, 1), 1)
+            wanted = self._dataset.in_whole_groups(max(rows * _SAMPLE_ELEMENTS // max(size, 1), 1))
             with contextlib.suppress(InputError):
                 case = (
                     self._case(self._study, some_rows(case.batch, np.arange(rows) < wanted, self._dataset))

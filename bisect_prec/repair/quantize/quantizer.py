@@ -55,6 +55,8 @@ _DATA_SETTINGS = (
     "steps",
     "decode",
     "prompt",
+    "chat",
+    "group",
     "seed",
     "batch_size",
     "plugins",
