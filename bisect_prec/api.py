@@ -1,6 +1,7 @@
 """The calls for scripts. Each takes paths, or a model and arrays in memory."""
 
 import os
+import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -19,12 +20,26 @@ from .report.fix import Fix
 from .settings import Options, Settings
 
 if TYPE_CHECKING:
+    from torch.nn import Module
+
     from .analysis.diagnose.finding import Finding
     from .repair.repro.folder import Saved
 
 
-def analyze(model: ModelSource, data: DataSource = None, **options: Unpack[Options]) -> Report:
-    """Find where the model's error starts, and why. Raises InputError on input that cannot be used."""
+def analyze(
+    model: "ModelSource | Module", data: DataSource = None, *, autocast: str | None = None, **options: Unpack[Options]
+) -> Report:
+    """Find where the model's error starts, and why. Raises InputError on input that cannot be used.
+
+    For a PyTorch module, `data` holds its arguments, and `autocast` is the format that it runs under.
+    """
+    # Whoever has a module has imported torch.
+    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+        from .extras.pytorch.analysis import analyze_module
+
+        return analyze_module(model, data, autocast, Settings.of(options))
+    if autocast:
+        raise InputError("The option autocast is for a PyTorch module. For an ONNX model, use precision.")
     return open_analysis(model, data, Settings.of(options)).report
 
 

@@ -12,10 +12,12 @@ from .views.terminal import short_report
 __all__ = ["assert_precise"]
 
 
-def assert_precise(model: ModelSource, data: DataSource = None, **options: Unpack[Options]) -> Report:
+def assert_precise(
+    model: ModelSource, data: DataSource = None, *, autocast: str | None = None, **options: Unpack[Options]
+) -> Report:
     """Fail, with the short report as the message, unless the verdict is `pass`."""
     __tracebackhide__ = True
-    report = analyze(model, data, **options)
+    report = analyze(model, data, autocast=autocast, **options)
     if report.verdict != "pass":
         raise AssertionError(short_report(report))
     return report

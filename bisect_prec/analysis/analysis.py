@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from .. import __version__
+from ..backends.backend import Facts
 from ..backends.provider.loadable import refusal_of
 from ..base.files import digest_of
 from ..base.jsonform import to_json
@@ -48,6 +49,8 @@ class Lent(NamedTuple):
     open_other: OpenOther | None = None
     """Reads another implementation of a kind that `backends/foreign` does not know."""
     can_rewrite: Callable[["Finding", Model], bool] = lambda finding, model: False
+    facts: Facts | None = None
+    """Of a model that runs as stored, if more is known of it than its types show."""
 
 
 NOTHING_LENT = Lent()
@@ -83,7 +86,7 @@ class Analysis:
         reference = reference_of(self.model, settings)
         self.dataset = open_data(data, reference, settings, self._origin)
         check_categories(self.dataset, reference)
-        self.study = replace(prepare(self.model, self.dataset, settings, reference), in_detail=in_detail)
+        self.study = replace(prepare(self.model, self.dataset, settings, reference, lent.facts), in_detail=in_detail)
         if settings.against:
             self.study = against(self.study, self.dataset, settings, lent.open_other, self.tell)
 

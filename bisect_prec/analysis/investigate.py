@@ -80,6 +80,7 @@ def investigate(
             *([notes.PARTLY_STRICT] if is_partial else []),
             *notes.on_left_out(outcome, case, settings),
             *notes.on_single_kernels(traced),
+            *notes.on_autocast(outcome, case),
             *case.backend.caveats(),
             *report.notes,
         ),

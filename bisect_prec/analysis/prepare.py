@@ -70,10 +70,12 @@ def reference_of(model: Model, settings: Settings) -> Reference:
     return Reference(Kernels(model, libraries, ROOM_FOR_STEPS if settings.is_stepped else ROOM), settings.seed)
 
 
-def prepare(model: Model, dataset: Dataset, settings: Settings, reference: Reference | None = None) -> Study:
+def prepare(
+    model: Model, dataset: Dataset, settings: Settings, reference: Reference | None = None, known: Facts | None = None
+) -> Study:
     """The backend, the oracle and the judge. The program comes with each batch of the data."""
     reference = reference or reference_of(model, settings)
-    backend, oracle = _backend(reference, dataset, settings), Oracle(reference)
+    backend, oracle = _backend(reference, dataset, settings, known), Oracle(reference)
     judge = _judge(reference.model, dataset, settings, backend.facts)
     files = [*reference.kernels.libraries, *(path for path in map(Path, settings.plugins) if path.suffix == ".py")]
     if settings.target:
@@ -107,9 +109,10 @@ def against(study: Study, data: Dataset, settings: Settings, open_other: OpenOth
     )
 
 
-def _backend(reference: Reference, dataset: Dataset, settings: Settings) -> Backend:
+def _backend(reference: Reference, dataset: Dataset, settings: Settings, known: Facts | None) -> Backend:
     model, libraries = reference.model, list(reference.kernels.libraries)
     precision, facts = _emulated(reference, dataset, settings) if settings.precision else _as_stored(model, settings)
+    facts = known or facts
     wide = FLOAT64 if facts.format in (FLOAT32, FLOAT64) and not facts.on_grids else FLOAT32
     target = _target(settings, facts)
     facts = replace(facts, name=f"{facts.name} with {target.name} kernels") if target else facts

@@ -54,7 +54,9 @@ def load_exported(exported: Exported, limits: Limits) -> Model:
 
 def _build(proto: onnx.ModelProto, path: Path | None, limits: Limits, held: dict[str, Weight]) -> Model:
     builder = GraphBuilder(proto, WeightReader(path, limits, held), limits)
-    header = onnx.ModelProto(ir_version=proto.ir_version, metadata_props=proto.metadata_props)
+    header = onnx.ModelProto(
+        ir_version=proto.ir_version, producer_name=proto.producer_name, metadata_props=proto.metadata_props
+    )
     model = Model(builder.graph, builder.weights, builder.opsets, builder.declared, header, limits, path)
     # Protobuf hands back bytes where a string field is not UTF-8.
     names = (*model.declared, *model.weights, *model.producer, *model.by_name, *model.opsets)

@@ -193,9 +193,8 @@ def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragra
     for note in report.notes:
         yield Paragraph("Note", note)
     settings = _settings(report)
-    if report.verdict == "pass" and not (
-        settings.is_deployed or settings.against or settings.target or settings.accumulate
-    ):
+    has_kernels = settings.is_deployed or settings.against or settings.target or settings.accumulate
+    if report.verdict == "pass" and not (has_kernels or report.setup.subject.endswith("autocast")):
         yield Paragraph("Note", f"This ran unoptimised. {_to_test_a_session(report)}")
 
 

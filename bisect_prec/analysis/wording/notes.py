@@ -36,6 +36,15 @@ def on_batches(screening: Screening, shown: Placed, rows: int | None) -> Iterato
         yield f"Failing samples: {listed([label for label, fails in screening.samples.items() if fails])}."
 
 
+def on_autocast(outcome: Outcome, case: Case) -> Iterator[str]:
+    """In PyTorch, bfloat16 mostly means autocast."""
+    if outcome.fails and case.backend.facts.precision == "bfloat16" and case.model.header.producer_name == "pytorch":
+        yield (
+            "This converts every node, and PyTorch's autocast keeps many in float32. To test that, call "
+            'bisect_prec.analyze(module, args, autocast="bfloat16").'
+        )
+
+
 def on_left_out(outcome: Outcome, case: Case, settings: Settings) -> Iterator[str]:
     """All that the verdict does not cover."""
     ignored = [name for name in case.model.graph.outputs if name not in case.judge.outputs]
