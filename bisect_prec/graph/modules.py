@@ -44,6 +44,8 @@ def _torch_module(scopes: str) -> tuple[str, ...] | None:
 def _source_line(stack: str) -> tuple[str | None, str | None]:
     """The innermost frame that is not torch's own."""
     frames = [(m["file"].replace("\\", "/"), m["line"], m["code"].strip()) for m in _FRAME.finditer(stack)]
+    # The exporter generates such code for a module's own autocast blocks.
+    frames = [frame for frame in frames if not frame[0].startswith("<eval_with_key>")]
     own = [frame for frame in frames if "/torch/" not in frame[0]] or frames
     if not own:
         return None, None

@@ -70,11 +70,15 @@ def test_a_real_module_fails_as_in_pytorch_and_the_remedy_cures_it():
             self.is_cured, self.f = is_cured, torch.nn.Parameter(torch.tensor(FREQUENCIES))
 
         def forward(self, pos):
-            with torch.autocast("cpu", torch.bfloat16, enabled=not self.is_cured):
+            if not self.is_cured:
                 return torch.cos(pos @ self.f)
+            with torch.autocast("cpu", enabled=False):
+                return torch.cos(pos.float() @ self.f)
 
     module, pos = Rotary(False), torch.from_numpy(POSITIONS)
     report, right = analyze(module, pos, autocast="bfloat16"), Rotary(True)(pos).detach()
-    assert report.outputs[0].l2 == pytest.approx(float((module(pos).detach() - right).norm() / right.norm()), rel=0.01)
+    with torch.autocast("cpu", torch.bfloat16):
+        got = module(pos).detach()
+    assert report.outputs[0].l2 == pytest.approx(float((got - right).norm() / right.norm()), rel=0.01)
     assert report.verdict == "fail" and "test_pytorch.py:" in report.culprit.remedy and module.training
     assert analyze(Rotary(True), {"pos": pos}, autocast="bfloat16").verdict == "pass"

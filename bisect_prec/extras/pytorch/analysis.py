@@ -30,7 +30,7 @@ def analyze_module(module: Any, arguments: Any, autocast: Any, settings: Setting
     if not name:
         return Analysis(model, feeds, settings).report
     report = under_autocast(model, feeds, name, call.device, settings)
-    measured = f"In PyTorch itself, autocast changes the outputs by {relative(call.error_of(name))} at most."
+    measured = f"In PyTorch itself, this autocast moves the outputs by {relative(call.error_of(name))} at most."
     return replace(report, notes=(measured, *report.notes))
 
 
@@ -49,7 +49,7 @@ def under_autocast(model: Model, feeds: Values, name: str, device: str, settings
 
 def _with_remedy(culprit: Culprit, report: Report, device: str) -> Culprit:
     """The nodes whose widening was seen to cure it, by their lines."""
-    lines = list(dict.fromkeys(filter(None, (report.by_name[name].source for name in culprit.keep))))
+    lines = list(dict.fromkeys(report.by_name[name].source or name for name in culprit.keep))
     if not lines:
         return culprit
     block = f'with torch.autocast("{device}", enabled=False):'
