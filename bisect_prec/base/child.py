@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -80,9 +81,9 @@ class Child:
     def _start(self) -> subprocess.Popen[bytes]:
         folder = tempfile.TemporaryDirectory(prefix="bisect-prec-", ignore_cleanup_errors=True)
         # The working directory may hold anything, so it stays off the child's path.
-        start = f"import sys; sys.path[0] = {str(Path(__file__).parents[2])!r}; import {__name__} as m; m.serve()"
+        start = f"import sys; sys.path[0] = {str(Path(__file__).parents[2])!r}; import {__name__} as m; m.main()"
         process = subprocess.Popen(
-            [sys.executable, "-c", start],
+            [sys.executable, "-c", start, folder.name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -99,8 +100,15 @@ def _end(process: subprocess.Popen[bytes], folder: tempfile.TemporaryDirectory[s
     folder.cleanup()
 
 
-def serve() -> None:
-    """The child's loop, until the parent ends it or goes."""
+def main() -> None:
+    """Until the parent ends it. One that was killed itself has left the folder."""
+    try:
+        _serve()
+    except (EOFError, BrokenPipeError):
+        shutil.rmtree(sys.argv[1], ignore_errors=True)
+
+
+def _serve() -> None:
     questions, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

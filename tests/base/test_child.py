@@ -3,6 +3,8 @@
 import copy
 import math
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -36,3 +38,14 @@ def test_it_goes_on_after_an_error_a_crash_and_a_wait():
     with pytest.raises(TimeoutError):
         child.call(time.sleep, 100, seconds=0.01)
     assert child.call(math.sqrt, 9) == 3
+
+
+def test_its_folder_goes_when_the_parent_is_killed(tmp_path):
+    parent = "import os; from bisect_prec.base.child import Child; c = Child(); c.call(os.getpid); os._exit(7)"
+    done = subprocess.run([sys.executable, "-c", parent], env=os.environ | {"TMPDIR": str(tmp_path)})
+    for _ in range(600):
+        if not list(tmp_path.iterdir()):
+            break
+        time.sleep(0.05)
+    assert done.returncode == 7
+    assert not list(tmp_path.iterdir())
