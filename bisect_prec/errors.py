@@ -55,6 +55,7 @@ def having_to_load() -> Iterator[None]:
     try:
         yield
     except CannotProbe as error:
+        reason = str(error).rstrip(".")
         raise InputError(
-            f"onnxruntime cannot load the model: {error}. Try it without --deployed and --provider."
+            f"onnxruntime cannot load the model: {reason}. Try it without --deployed and --provider."
         ) from error

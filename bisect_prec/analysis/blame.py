@@ -14,6 +14,7 @@ from ..report import Culprit, Effect, Noise, Report, RowGroup
 from ..report.grouping import group_nodes
 from ..settings import Settings
 from .case import Case
+from .diagnose.causes.kernel import Miss
 from .diagnose.causes.quantization import Coarse
 from .diagnose.causes.segment import Unopened
 from .diagnose.faults import Fault, Faults, GoOn, Kind, find_faults
@@ -156,6 +157,7 @@ def _culprit(finding: Finding, share: float | None = None) -> Culprit:
         row=finding.evidence.row if isinstance(finding.evidence, Coarse) else None,
         fused_into=finding.fused_into,
         cured_by_disabling=", ".join(optimizers) or None,
+        is_wrong_when_wide=isinstance(finding.evidence, Miss) and finding.evidence.is_right_when_wide is False,
     )
 
 

@@ -1,4 +1,4 @@
-"""A case is a subject with its judge and one batch of data. A plan says which engine runs each node.
+"""A case is a study with one batch of data. A plan says which engine runs each node.
 
 The reference, a probe, a counterfactual, a cure and a trial of `fix` are all one case run under some plan.
 """
@@ -31,7 +31,7 @@ from .oracles.oracle import Oracle
 
 @dataclass(frozen=True)
 class Plan:
-    """By default, every node runs as the subject."""
+    """By default, every node runs on the backend."""
 
     until: float = math.inf
     """The nodes after this index run in float64."""
@@ -92,7 +92,7 @@ class Case:
         return self
 
     def on(self, study: Study) -> "Case":
-        """The same batch with another subject or judge, without running the reference again."""
+        """The same batch with another backend or judge, without running the reference again."""
         case = Case(study, self.batch, self.progress).knowing(self.target)
         case._usual_trips = self._usual_trips
         return case

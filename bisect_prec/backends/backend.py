@@ -59,6 +59,11 @@ class Backend:
         return None
 
     @property
+    def provider(self) -> str | None:
+        """Its short name, if whole sessions run there."""
+        return None
+
+    @property
     def shipped_to(self) -> Deployment:
         """The session in which a written file must open and run."""
         return replace(self.deployment, level="all")

@@ -52,6 +52,7 @@ class Narrowing:
         return Fix(
             precision=self._case.backend.facts.name,
             wide=self._case.emulation.wide.name,
+            provider=self._case.backend.provider,
             narrow_io=tuple(self._widening.narrow_io),
             evaluations=self._budget.evaluations,
             finished=kept.finished,
@@ -146,4 +147,4 @@ class Narrowing:
         case = max(given.head, key=lambda case: trial(case).ratio).in_full
         by_outputs = case.assess(as_declared(case.expected, model, widening.narrow_io)).fails
         by_inputs = not by_outputs and case.as_deployed(model, self._case.rule(IN_FLOAT64), widening.narrow_io).fails
-        return wording.on_nothing_passing(widening, case, kept.curve[-1][1], by_inputs, by_outputs)
+        return wording.on_nothing_passing(widening, case, kept.curve[-1][1], by_inputs, by_outputs, self._report.faults)

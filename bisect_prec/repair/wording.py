@@ -10,6 +10,7 @@ from ..base.phrases import counted, listed, number, percent
 from ..graph.export import bytes_of
 from ..graph.model import Model, Node
 from ..graph.types import FLOAT_TYPES
+from ..report import Culprit
 from .draws import Division
 from .quantize.layers import OPERATORS
 from .quantize.recipe import FLOAT, Recipe
@@ -75,7 +76,9 @@ def on_no_cheap_cure(wide: str, finished: bool) -> str:
     )
 
 
-def on_nothing_passing(widening: Widening, case: Case, ratio: float, by_inputs: bool, by_outputs: bool) -> str:
+def on_nothing_passing(
+    widening: Widening, case: Case, ratio: float, by_inputs: bool, by_outputs: bool, faults: Sequence[Culprit]
+) -> str:
     wide = widening.case.emulation.wide.name
     error = f"{number(ratio, 2)} times the tolerance" if ratio < float("inf") else "not finite"
     text = f"Even with every node in {wide}, the error is {error}."
@@ -89,6 +92,8 @@ def on_nothing_passing(widening: Widening, case: Case, ratio: float, by_inputs: 
         return f"{text} onnxruntime has no float64 form of {listed(names)}. Write that step with other operators."
     node = widening.beyond_widening(case)
     text += f" It begins at {node.name} ({node.op})."
+    if fault := next((each for each in faults if each.node == node.name and each.is_wrong_when_wide), None):
+        return f"{text} Its float32 kernel is wrong too. {fault.remedy}"
     if case.backend.facts.on_grids or widening.case.format is FLOAT32:
         return f"{text} No wider format mends that, so change that step, or loosen the tolerance."
     return f"{text} Loosen the tolerance, or use --precision float32, which keeps such nodes in float64."

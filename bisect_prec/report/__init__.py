@@ -196,6 +196,8 @@ class Culprit:
     """Whether `fix --rewrite` has a rule for it."""
     provider_option: str | None = None
     """KEY=VALUE, if that was seen to cure it."""
+    is_wrong_when_wide: bool = False
+    """Whether its float32 kernel was tried, and is wrong too."""
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,8 @@ class Fix:
     """The model that was written, or None if nothing meets the tolerance."""
     precision: str
     wide: str
+    provider: str | None = None
+    """The one that ran the trials and the file, if one was asked for."""
     keep: tuple[str, ...] = ()
     """Every node that stays wide, by its name in the written file."""
     required: tuple[str, ...] = ()

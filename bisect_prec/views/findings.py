@@ -316,6 +316,8 @@ def next_command(report: Report) -> str | None:
     can_fix = setup.precision in ("float32", "float16", "bfloat16", "int8") and not options.get("strict")
     if precision != "int8" and report.culprit.cause == "quantization":
         can_fix = False  # the model's own grids stay in any float format
+    if any(fault.is_wrong_when_wide for fault in report.faults):
+        can_fix = False
     if can_fix and precision and not report.lossy_inputs and (report.truth is None or is_arithmetic(report.truth)):
         options.pop("truth", None)
         rewrite = ["--rewrite"] if any(fault.can_rewrite for fault in report.faults) else []

@@ -107,7 +107,8 @@ def _quantized(fix: Fix, how: Quantized) -> Iterator[Paragraph]:
         yield Paragraph("Size", f"{_megabytes(fix.bytes_after)}{was}.")
     if how.seconds_before and how.seconds_after:
         after, before = (f"{number(1000 * seconds)} ms" for seconds in (how.seconds_after, how.seconds_before))
-        speed = f"{how.seconds_before / how.seconds_after:.1f}x the speed on this CPU"
+        device = "this CPU" if fix.provider in (None, "CPU") else fix.provider
+        speed = f"{how.seconds_before / how.seconds_after:.1f}x the speed on {device}"
         yield Paragraph("Speed", f"{after} for a batch, where the original takes {before}: {speed}.")
     if how.eight_bit:
         yield Paragraph("8 bits", f"{listed(how.eight_bit)}.")
@@ -160,6 +161,8 @@ def _megabytes(size: int) -> str:
 
 
 def _errors(fix: Fix, before: str = "as it was", run: str = "with real rounding at each node") -> Iterator[Paragraph]:
+    if fix.provider:
+        run = f"in a {fix.provider} session"
     after = f"{_times(fix.ratio_after or 0)} in the written file, {run}"
     yield Paragraph("Error", f"{_times(fix.ratio_before).capitalize()} {before}, and {after}.")
     if not (unseen := fix.unseen):

@@ -6,7 +6,8 @@ import pytest
 
 from bisect_prec import InputError, analyze, fix
 from bisect_prec.backends.provider import plugins
-from tests.models import normal, parse
+from tests.models import normal, parse, save
+from tests.quantized import quantized
 
 
 def long_product():
@@ -22,7 +23,8 @@ def test_a_float16_accumulator_is_found_with_an_option_that_cures_it_and_fixed(w
     assert report.outputs[0].worst.got == 2048
     key, value = culprit.provider_option.split("=")
     assert analyze(*long_product(), precision="float16", provider_options={key: value}, **webgpu).verdict == "pass"
-    assert fix(*long_product(), tmp_path / "out.onnx", precision="float16", **webgpu).keep == ("y",)
+    fixed = fix(*long_product(), tmp_path / "out.onnx", precision="float16", **webgpu)
+    assert (fixed.keep, fixed.provider) == (("y",), "WebGPU")
 
 
 def test_the_nodes_that_the_provider_leaves_are_named(webgpu):
@@ -54,3 +56,29 @@ onnxruntime.InferenceSession = Crashing
     report = analyze(model, normal(8), deployed=True)
     assert (report.verdict, report.culprit.node, report.culprit.cured_by_disabling) == ("fail", "b", "GemmSumFusion")
     assert "crashes (exit status 139)" in report.raised
+
+
+def test_a_repro_of_a_session_can_start_at_an_inner_tensor(cli, tmp_path):
+    model = parse("g (float[8] x) => (float[8] y) { n = RandomUniformLike(x) h = Add(x, n) e = Exp(h) y = Log(e) }")
+    files = save(tmp_path, model, {"x": np.full(8, 100, "f4")})
+    assert "1 node (e)" in cli(*files, "--deployed", "--repro", tmp_path / "repro").words
+
+
+def test_a_segment_is_not_said_to_become_its_last_node(tmp_path):
+    model, x = parse("g (float[N, 8] x) => (float[N, 8] y) { y = MatMul(x, w) }", w=normal(8, 8)), normal(16, 8)
+    file, _, original = quantized(tmp_path, model, {"x": x / 10})
+    report = analyze(file, x, reference=original, deployed=True)
+    assert (report.culprit.cause, report.culprit.fused_into) == ("quantization", None)
+
+
+def test_a_kernel_that_is_wrong_in_float32_too_is_not_sent_to_fix(webgpu, cli, tmp_path):
+    model = parse(
+        "g (float[1, 64, 32] x) => (float[1, 64, 32] y) { y = com.microsoft.MultiHeadAttention<num_heads=2>(x, x, x) }"
+    )
+    files = save(tmp_path, model, {"x": normal(1, 64, 32)})
+    flags = "--precision", "float16", "--provider", "WebGPU", "--metric", "l2:0.005"
+    if (found := cli(*files, *flags)).code == 0:
+        pytest.skip("This onnxruntime has mended the kernel.")
+    assert "--repro repro" in found.words
+    advice = cli("fix", *files, *flags, "-o", tmp_path / "out.onnx").words
+    assert "forceCpuNodeNames=y cures it" in advice and "--precision float32" not in advice

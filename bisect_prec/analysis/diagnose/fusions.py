@@ -38,15 +38,19 @@ def diagnose_on_backend(prober: Prober, node: Node) -> Finding:
     case, backend, place = prober.case, prober.case.backend, prober.place_of(node)
     if not isinstance(backend, Deployed):
         return diagnose(prober, node)
+
+    def fused_into() -> str | None:
+        """A segment stands for several nodes, so its last one is no fusion."""
+        return None if case.oracle.inside(node) else backend.fused_into(node)
+
     alone, probe = prober.by_nodes.outcome(place), prober.outcome(place)
     assert alone and probe
     if alone.size >= thresholds.CURED * probe.size or not probe.fails:
         finding = diagnose(prober.by_nodes, node)
-        return replace(finding, fused_into=backend.fused_into(node)) if finding.is_fault else finding
+        return replace(finding, fused_into=fused_into()) if finding.is_fault else finding
     before = prober.outcome(place - 1)
-    if (
-        before and before.size > thresholds.CURED * probe.size
-    ):  # the session's noise is larger than that of its kernels alone
+    # The session's noise may be larger than that of its kernels alone.
+    if before and before.size > thresholds.CURED * probe.size:
         return diagnose(prober.by_nodes, node)
 
     def passes_without(optimizers: Sequence[str]) -> bool:
@@ -65,4 +69,4 @@ def diagnose_on_backend(prober: Prober, node: Node) -> Finding:
     if cure:
         remedies = (f"create the session with disabled_optimizers={list(cure)}, which cures it",)
     evidence = Fusion(probe.raised or probe.ratio, alone.ratio, tuple(cure))
-    return Finding("kernel", node, case.format, evidence, remedies, fused_into=backend.fused_into(node))
+    return Finding("kernel", node, case.format, evidence, remedies, fused_into=fused_into())

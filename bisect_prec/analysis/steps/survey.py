@@ -49,6 +49,8 @@ class StepSurvey(Survey):
         fed = {output for course in courses for _, output in course.program.links}
         needed = {output for course in courses for output in course.program.states.values()}
         if lacking := sorted(needed.difference(study.backend.model.graph.outputs)):
+            if other := study.backend.implementation:
+                raise InputError(f"{other.label} shows no {listed(lacking)}. Include the state among its outputs.")
             raise InputError(f"The reference model has no output {listed(lacking)}. Pass one with the same state.")
         self._notes = list[str]()
         ignored = [name for name in study.backend.model.graph.outputs if name not in study.judge.outputs]

@@ -50,6 +50,10 @@ class Deployed(Backend):
         return Backend(self.model, self.emulation, self.facts, self.deployment, self.conversion, child=self.child)
 
     @property
+    def provider(self) -> str:
+        return self.deployment.name
+
+    @property
     def shipped_to(self) -> Deployment:
         return self.deployment
 

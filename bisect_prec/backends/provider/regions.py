@@ -24,7 +24,7 @@ def exported(model: Model, region: Graph, ranks: Ranks, conversion: Conversion, 
     """
     declared = dict(model.declared)
     for name, rank in zip(region.inputs, ranks, strict=True):
-        if name not in model.graph.inputs:
+        if name not in model.graph.inputs or name not in declared:
             tensor = helper.make_tensor_type_proto(model.types[name], None if rank is None else [None] * rank)
             declared[name] = helper.make_sequence_type_proto(tensor) if rank is None else tensor
     weights = model.weights

@@ -117,6 +117,7 @@ class _Quantizing:
         self._base = Fix(
             precision=f"int{recipe.bits}",
             wide="float32",
+            provider=self._backend.provider,
             bytes_before=sum(file.stat().st_size for file in original.model.files) or None,
             quantized=Quantized(scheme=recipe.scheme, repaired=bool(request.given)),
         )
@@ -241,7 +242,7 @@ class _Quantizing:
         if not self._layers:
             return self._written(recipe)
         before, after = self._seconds(written.path)
-        if recipe.scheme != "blocks" and not saturates():
+        if recipe.scheme != "blocks" and self._backend.provider in (None, "CPU") and not saturates():
             self._notes.append(wording.on_saturation())
         is_all_raised = recipe.bits < 8 and all(layer.bits_in(recipe) > recipe.bits for layer in self._layers)
         if is_all_raised:

@@ -44,7 +44,7 @@ def _interface(node: Node) -> Iterator[str]:
 
 
 def record(case: Case, tensors: Iterable[str], plan: Plan) -> Values:
-    """These tensors of one run. Computed ones are rounded as the subject would write them, so that
+    """These tensors of one run. Computed ones are rounded as the backend would write them, so that
     reading them adds no error of its own. The model's inputs stay as the user gave them."""
     wanted, model = set(tensors), case.model
     values = {name: value for name, value in case.start().values.items() if name in wanted or name in model.weights}

@@ -125,10 +125,9 @@ class _Inquiry:
                 "unknown",
                 f"{self._example(beyond)} Its formula may overflow inside, where onnxruntime's does not.",
             )
+        share = percent(float(beyond.mean())).capitalize()
         return Difference(
-            "logic",
-            f"{self._figures} {percent(float(beyond.mean()))} of the elements are out of rounding's reach. "
-            f"{self._example(beyond)}",
+            "logic", f"{self._figures} {share} of the elements are out of rounding's reach. {self._example(beyond)}"
         )
 
     def _inside_the_kernel(self) -> Difference | None:
