@@ -1,4 +1,4 @@
-"""The part of the pipeline for a subject that can be probed: its faults, its noise, and the culprit of both."""
+"""The part of the pipeline for a backend that can be probed: its faults, its noise, and the culprit of both."""
 
 from collections.abc import Iterator
 from dataclasses import replace

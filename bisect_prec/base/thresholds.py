@@ -94,7 +94,7 @@ UNEXPLAINED = 0.5
 EFFECT_OVER_WHOLE = 4
 """Others can cancel some of a node's effect. One that is this many times the whole error comes from the cut."""
 NEAR_THE_REFERENCE = 0.1
-"""Up to this relative error, the reference's magnitudes say what one rounding of the subject is."""
+"""Up to this relative error, the reference's magnitudes say what one rounding of the backend is."""
 
 # Rows
 

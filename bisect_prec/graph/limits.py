@@ -10,7 +10,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..settings import Settings
 
-# Measured: a tensor that waits is held in float64 and as the subject's. One that is compared has several copies.
+# Measured: a tensor that waits is held in float64 and as the backend's. One that is compared has several copies.
 _WAITING_BYTES, _WORKING_BYTES = 12, 32
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

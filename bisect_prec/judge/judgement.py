@@ -49,7 +49,7 @@ class Totals(NamedTuple):
 class Judgement:
     metrics: tuple[Metric, ...]
     shapes: tuple[tuple[int, ...], tuple[int, ...]]
-    """The subject's and the reference's."""
+    """The backend's and the reference's."""
     is_real: bool
     row_ratios: Array
     """A row fails only if it fails every metric, so this is the least of their ratios."""

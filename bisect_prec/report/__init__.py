@@ -142,7 +142,7 @@ class NodeResult:
     high: float | None = None
     """The range of the reference's finite values."""
     overflows: bool = False
-    """The subject makes an infinity here from finite inputs, and float64 does not."""
+    """The backend makes an infinity here from finite inputs, and float64 does not."""
     ulps: tuple[int, ...] = ()
     """A histogram over numerics.error.ULP_EDGES, from a sample if the tensor is large."""
     worst: tuple[Element, ...] = ()
@@ -223,7 +223,7 @@ class Doubt:
 
 @dataclass(frozen=True)
 class Probe:
-    """The graph up to and including `node` as the subject, and the rest in float64."""
+    """The graph up to and including `node` as the backend, and the rest in float64."""
 
     node: str
     index: int
@@ -269,10 +269,10 @@ class StepResult:
     kl: float | None = None
     margin: float | None = None
     gap: float | None = None
-    """How far the reference's best logit is above its second best, and above that of the subject's token."""
+    """How far the reference's best logit is above its second best, and above that of the backend's token."""
     probability: float | None = None
     subject_probability: float | None = None
-    """Both are the reference's: for its own token, and for the subject's."""
+    """Both are the reference's: for its own token, and for the backend's."""
     change: Literal["near tie", "damage"] | None = None
     text: str | None = None
     subject_text: str | None = None
@@ -305,7 +305,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Gap:
-    """One half of the distance from the subject to the truth, at its worst output."""
+    """One half of the distance from the backend to the truth, at its worst output."""
 
     output: str | None
     l2: float
@@ -344,7 +344,7 @@ class Truth:
     export: Gap
     """The reference against the truth."""
     run: Gap
-    """The subject against the reference."""
+    """The backend against the reference."""
     by_export: int = 0
     by_inputs: int = 0
     by_arithmetic: int = 0
@@ -369,7 +369,7 @@ class Setup:
     subject: str = ""
     """What was tested, in words."""
     format: str = "float32"
-    """The subject's narrowest float format, which sets the default tolerance."""
+    """The backend's narrowest float format, which sets the default tolerance."""
     rtol: float = 0.0
     atol: float | None = None
     model: str | None = None
@@ -384,7 +384,7 @@ class Setup:
     precision: str | None = None
     """What the whole model was emulated in. None if it ran as stored in several types, or deployed."""
     on_grids: bool = False
-    """Whether the subject rounds to integer grids."""
+    """Whether the backend rounds to integer grids."""
     is_folder: bool = False
     """Whether `model` stands for a folder, and so `fix` writes one."""
 
@@ -403,7 +403,7 @@ class Report:
     outputs: tuple[OutputResult, ...] = ()
     only_order_differs: bool = False
     raised: str | None = None
-    """The subject's error, if it could not finish where float64 did."""
+    """The backend's error, if it could not finish where float64 did."""
     undefined: str | None = None
     """Why there is nothing to compare with: where a NaN in the reference comes from, or what is empty."""
     unloadable: str | None = None

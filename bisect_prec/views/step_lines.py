@@ -42,7 +42,7 @@ def plot_lines(report: Report, width: int, rows: int) -> list[Text]:
 
 
 def text_lines(report: Report, console: Console, width: int, most: int | None = None) -> list[Text]:
-    """The reference's text, with the subject's token beside each one that changes."""
+    """The reference's text, with the backend's token beside each one that changes."""
     lines: list[Text] = []
     for prompt, steps in list(generated(report))[:most]:
         end = prompt if len(prompt) <= _PROMPT_END else "…" + prompt[-_PROMPT_END:]

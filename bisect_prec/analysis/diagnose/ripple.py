@@ -33,7 +33,7 @@ class Ripple:
     changes: dict[Iteration, float] = field(default_factory=dict)
     """How much the node's result changed in each."""
     result: list[Value] = field(default_factory=list)
-    """What the subject made of that step."""
+    """What the backend made of that step."""
     flips: dict[Node, Changed] = field(default_factory=dict)
     """The first discrete result that changed, for each node in order."""
     unflipped: Pins = field(default_factory=dict)

@@ -61,7 +61,7 @@ class Prober:
         self._outcomes.update(dict.fromkeys(range(self.place_of(first), self.place_of(stop)), why))
 
     def run_to(self, place: int) -> Run:
-        """The subject, up to the last cut of the main graph that the prefix covers."""
+        """The backend, up to the last cut of the main graph that the prefix covers."""
         stop = bisect.bisect_right(self._ends, place)
         # A binary search next probes either after this cut, or between it and the one that it came from.
         base = max((run for run in self._checkpoints if run.position <= stop), key=lambda run: run.position)

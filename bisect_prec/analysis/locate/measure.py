@@ -90,7 +90,7 @@ class Meter:
         return worst
 
     def _without_own_error(self, exact: Step, rounded: Step) -> list[Value]:
-        """The float64 operator on the subject's own inputs."""
+        """The float64 operator on the backend's own inputs."""
         node = exact.node
         if node.bodies or self._emulation.only_moves(node, rounded.inputs):
             return rounded.outputs

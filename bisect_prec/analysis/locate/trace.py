@@ -1,4 +1,4 @@
-"""One pass with the reference and the subject in step, measuring every node's error."""
+"""One pass with the reference and the backend in step, measuring every node's error."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""One pass over the data, which judges the subject against the truth and measures both halves of that gap."""
+"""One pass over the data, which judges the backend against the truth and measures both halves of that gap."""
 
 import itertools
 from collections import deque
@@ -33,11 +33,11 @@ class Compared:
     truths: list[Values]
     """For each batch."""
     verdict: Outcome
-    """The subject against the truth."""
+    """The backend against the truth."""
     export: Outcome
     """The reference against the truth."""
     run: Outcome
-    """The subject against the reference."""
+    """The backend against the reference."""
     starts: list[int]
     """Each batch's first row, and then the count of all. Where rows are not independent, a batch is one row."""
     ratios: Array

@@ -76,7 +76,7 @@ class StoredGrids(NamedTuple):
         return f"{' and '.join(self.weights)} weights{activations}"
 
     def are_tested(self, has_original: bool) -> bool:
-        """Whether the subject rounds to a grid where the reference does not."""
+        """Whether the backend rounds to a grid where the reference does not."""
         return bool(self.activations or (self.weights and has_original))
 
     @property

@@ -31,7 +31,7 @@ class Variant(Flag):
     EXACT = auto()
     """As the reference."""
     STORED = auto()
-    """In float64 on the subject's own weights, which differs from that only beside an original model."""
+    """In float64 on the backend's own weights, which differs from that only beside an original model."""
     WIDE = auto()
     """On the kernel of the next wider format."""
     IDEAL = auto()
@@ -198,7 +198,7 @@ class Emulated(Ideal):
         return self.kernels.caveats() if self.kernels else self.risks.caveats()
 
     def as_written(self, node: Node, slot: int, value: Array) -> Array:
-        """A float64 result as this subject would hold it, unless that would make it infinite."""
+        """A float64 result as this backend would hold it, unless that would make it infinite."""
         if self.model.types[node.outputs[slot]] not in FORMAT_OF_TYPE:
             return to_codes(value, self.model.types[node.outputs[slot]])
         with np.errstate(all="ignore"):

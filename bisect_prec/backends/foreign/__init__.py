@@ -1,4 +1,4 @@
-"""Another implementation as the subject: a recording, a Python function or a compiled library."""
+"""Another implementation as the backend: a recording, a Python function or a compiled library."""
 
 import os
 import re

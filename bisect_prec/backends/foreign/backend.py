@@ -1,4 +1,4 @@
-"""Another implementation as the subject. It shows values, and cannot be probed."""
+"""Another implementation as the backend. It shows values, and cannot be probed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace

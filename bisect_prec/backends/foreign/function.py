@@ -1,4 +1,4 @@
-"""A Python function as the subject."""
+"""A Python function as the backend."""
 
 import copy
 import inspect

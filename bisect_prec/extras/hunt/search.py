@@ -33,7 +33,7 @@ class Found:
     one_ulp: bool
     """It fails, and only by elements within one ULP of float64."""
     output: OutputResult | None
-    """The worst one, unless the subject raised."""
+    """The worst one, unless the backend raised."""
     raised: str | None
 
     @property

@@ -1,4 +1,4 @@
-"""Random operators. Every draw is a float32 value, so the reference and the subject share it exactly.
+"""Random operators. Every draw is a float32 value, so the reference and the backend share it exactly.
 
 The caller seeds `rng`, so the `seed` attribute is not read here.
 """

@@ -125,7 +125,7 @@ def _write(piece: Piece, case: Case, judge: Judge, folder: Path, culprit: Culpri
 
 
 def _standalone(piece: Piece, case: Case) -> Model:
-    """The piece with typed inputs and outputs, and with the subject's roundings as nodes."""
+    """The piece with typed inputs and outputs, and with the backend's roundings as nodes."""
     if sequences := [name for name, value in piece.feeds.items() if not isinstance(value, np.ndarray)]:
         raise InputError(f"{sequences[0]} is a sequence or a map, which inputs.npz cannot hold. Cut at other nodes.")
     outputs = case_of(piece, case, case.study.judge).expected
