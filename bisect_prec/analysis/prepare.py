@@ -75,7 +75,7 @@ def prepare(
 ) -> Study:
     """The backend, the oracle and the judge. The program comes with each batch of the data."""
     reference = reference or reference_of(model, settings)
-    backend, oracle = _backend(reference, dataset, settings, known), Oracle(reference)
+    backend, oracle = _backend(reference, dataset, settings, known), Oracle(reference, reference.model)
     judge = _judge(reference.model, dataset, settings, backend.facts)
     files = [*reference.kernels.libraries, *(path for path in map(Path, settings.plugins) if path.suffix == ".py")]
     if settings.target:

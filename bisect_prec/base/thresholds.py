@@ -187,3 +187,8 @@ GRID_MAGNIFIED = 4
 """A difference that magnifies a grid's rounding this many times costs it two of its eight bits, and is named."""
 MOSTLY_UNUSED = 0.5
 """A grid whose values span less than this share of it wastes a bit, so it was calibrated on other data."""
+
+# Steps.
+
+SAME_LOGITS = 1e-4
+"""Float64 in steps and in one pass differ by far less than this relative error, and so does a float32 session."""

@@ -121,4 +121,4 @@ class OnePass(Program):
         return self.steps
 
     def outputs_in_full(self, outputs: Values) -> Values:
-        return {name: outputs[name][0, -self.steps.count :] for name in self.steps.kept if name in outputs}
+        return {name: outputs[name][0, -self.steps.count :].copy() for name in self.steps.kept if name in outputs}

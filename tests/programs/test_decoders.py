@@ -7,9 +7,12 @@ from onnx import helper
 
 import bisect_prec
 from bisect_prec import InputError, analyze
+from bisect_prec.api import open_analysis
 from bisect_prec.base.phrases import command
 from bisect_prec.graph.load import load_model
+from bisect_prec.programs.engines import Widened
 from bisect_prec.programs.feedback import as_flags, parse_states
+from bisect_prec.settings import Settings
 from tests.commands import refused
 from tests.models import normal, parse, save
 from tests.programs.models import PAST, PROMPT, VOCABULARY, decoder, decoder_weights, greedy, in_a_session, next_logits
@@ -246,3 +249,23 @@ def test_decoding_stops_at_the_end_token_beside_the_model(tmp_path):
     (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"eos_token_id": tokens[2]}}))
     report = analyze(*save(tmp_path, decoder(decoder_weights()), DATA), decode=8, precision="float16")
     assert [step.token for step in report.steps] == tokens[: tokens.index(tokens[2]) + 1]
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_drafted_tokens_count_only_if_one_pass_agrees(is_causal, monkeypatch):
+    """Without its causal mask, one pass lets a token see later ones, and the cache does not."""
+    weights = decoder_weights()
+    model = decoder(weights)
+    if not is_causal:
+        next(node for node in model.graph.node if node.op_type == "Softmax").input[0] = "scores"
+    stages, options = set(), Settings(decode=6, precision="float16")
+    stepped = open_analysis(model, {"input_ids": np.array([PROMPT])}, options).report
+    monkeypatch.setattr("bisect_prec.analysis.steps.draft._LEAST_BYTES", 0)
+    monkeypatch.setattr(
+        "bisect_prec.analysis.steps.walk.Widened.run",
+        lambda *given, run=Widened.run: stages.add("steps") or run(*given),
+    )
+    drafted = open_analysis(model, {"input_ids": np.array([PROMPT])}, options).report
+    assert ("steps" in stages) != is_causal
+    assert [step.token for step in drafted.steps] == [step.token for step in stepped.steps]
+    assert [step.l2 for step in drafted.steps] == pytest.approx([step.l2 for step in stepped.steps])

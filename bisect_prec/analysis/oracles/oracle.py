@@ -12,6 +12,8 @@ class Oracle:
     """The model itself in float64. Another oracle may compute a stretch of nodes, a segment, in another way."""
 
     engine: Engine
+    model: Model
+    """The one whose float64 results are right."""
     weights: Mapping[str, Weight] = field(default_factory=dict)
     """Where it reads other weights than the model has."""
 

@@ -8,6 +8,7 @@ from math import prod
 
 import numpy as np
 
+from ...base import thresholds
 from ...base.numerics.error import deviation
 from ...base.phrases import counted, listed, percent, relative
 from ...base.progress import Progress
@@ -36,8 +37,6 @@ _KEPT_ELEMENTS = 1 << 21
 _TRACED_NODES, _LEAST_TRACED, _MOST_TRACED = 12_000, 4, 200
 # A course with more runs of a node is searched first in its early steps, up to this part of its worst error.
 _LONG_STREAM, _ENOUGH_ERROR = 2_000, 0.2
-# Float64 in steps and in one pass differ by far less, and so does a float32 kernel that stands in for it.
-_SAME = 1e-4
 # The subject writes its own text for this many of the prompts on which a token changes.
 _MOST_TEXTS = 3
 
@@ -169,7 +168,7 @@ class StepSurvey(Survey):
         if logits.shape[:2] != case.batch.feeds[TOKENS].shape:
             return None
         apart = deviation(self._walk.last_rows[sample][name], logits[0, -1], 1.0, (1.0, 1.0)).l2
-        if apart > _SAME:
+        if apart > thresholds.SAME_LOGITS:
             self._notes.append(
                 f"Even in float64, the last logits from the cache are {relative(apart)} away from those of the same "
                 "tokens in one pass. Check how the export handles positions and the mask."

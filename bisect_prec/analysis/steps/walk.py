@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -23,10 +24,21 @@ from ...programs.engines import Widened
 from ...programs.stepped import Stepped
 from ...report import StepResult
 from ..case import Study
+from .draft import Drafter
 from .tokens import with_tokens
 
 # Steps are judged together up to the first size, and the judge takes its scale from those up to the second.
 _CHUNK_ELEMENTS, _CHUNK_STEPS, _HEAD_ELEMENTS = 1 << 18, 1024, 1 << 21
+
+
+class _Right(NamedTuple):
+    """The reference at one step."""
+
+    values: Values
+    floors: Values
+    terms: dict[str, float]
+    states: tuple[Values, ...] = ()
+    """Before the step, and after it."""
 
 
 class _Pair(NamedTuple):
@@ -70,11 +82,16 @@ def walk(study: Study, courses: Iterable[Batch], progress: Progress) -> Walk:
     reference = study.oracle.engine
     if reference is emulation.reference:
         reference = Widened(reference, emulation.model)
-    chunks = (
-        chunk
-        for sample, course in enumerate(found.courses)
-        for chunk in _chunks(_pairs(found, course, sample, reference, progress))
-    )
+    with closing(Drafter(study, progress)) as drafter:
+        drafts = list(map(drafter.drafted, found.courses))
+
+    def pairs_of(sample: int) -> Iterator[_Pair]:
+        if draft := drafts[sample]:
+            found.courses[sample], expected = draft
+            return _pairs(found, sample, _from_rows(expected), progress)
+        return _pairs(found, sample, _in_float64(found, sample, reference), progress)
+
+    chunks = (chunk for sample in range(len(drafts)) for chunk in _chunks(pairs_of(sample)))
     head, held = deque[list[_Pair]](), 0
     while held < _HEAD_ELEMENTS and (first := next(chunks, None)):
         head.append(first)
@@ -97,50 +114,64 @@ def walk(study: Study, courses: Iterable[Batch], progress: Progress) -> Walk:
     return found
 
 
-def _pairs(found: Walk, course: Batch, sample: int, reference: Engine, progress: Progress) -> Iterator[_Pair]:
-    backend, names, program, mask = (
-        found.study.backend,
-        list(found.study.judge.outputs),
-        course.program,
-        found.study.mask,
-    )
+def _in_float64(found: Walk, sample: int, reference: Engine) -> Iterator[_Right]:
+    """The reference in steps. It chooses the tokens, and may end the course early."""
+    course, names, model = found.courses[sample], list(found.study.judge.outputs), found.study.backend.model
+    program, tail = course.program, tail_of(model)
     assert isinstance(program, Stepped)
-    model, tail, is_running = backend.model, tail_of(backend.model), True
-    exact, rounded = program.start(model, course.feeds), program.start(model, course.feeds)
-    rule = backend.rule(lambda node: backend.emulation)
-    for step in itertools.takewhile(lambda step: step < found.courses[sample].program.count, itertools.count()):
-        progress("Running the steps", sample * program.count + step, len(found.courses) * program.count)
-        scales, result, before = Scales(), StepResult(step, sample), (exact.values, rounded.values)
+    run = program.start(model, course.feeds)
+    while run.step < found.courses[sample].program.count:
+        step, scales, before = run.step, Scales(), run.values
         try:
             with blaming_the_data():
-                for each in exact.call(lambda node: reference):
+                for each in run.call(lambda node: reference):
                     scales.see(each, model, reference, tail)
         except InputError as error:
             raise InputError(f"At step {step:,} of {course.label}: {error}") from error
-        if not program.follow(course.feeds, step, exact.last):
+        if not program.follow(course.feeds, step, run.last):
             feeds, ended = program.ended(course.feeds, step + 1)
             found.courses[sample] = replace(course, feeds=feeds, program=ended)
+        floors = {name: run.row_of(scales.floors[name]) for name in names if name in scales.floors}
+        yield _Right(
+            {name: widen(run.row_of(run.last[name])) for name in names}, floors, scales.terms, (before, run.values)
+        )
+
+
+def _from_rows(expected: Expected) -> Iterator[_Right]:
+    values, scales = expected.values, expected.scales
+    for step in range(len(next(iter(values.values())))):
+        rows, floors = ({name: x[step] for name, x in each.items()} for each in (values, scales.floors))
+        yield _Right(rows, floors, scales.terms)
+
+
+def _pairs(found: Walk, sample: int, rights: Iterator[_Right], progress: Progress) -> Iterator[_Pair]:
+    course, backend, mask = found.courses[sample], found.study.backend, found.study.mask
+    program, is_running = course.program, True
+    assert isinstance(program, Stepped)
+    run, rule = program.start(backend.model, course.feeds), backend.rule(lambda node: backend.emulation)
+    for step, right in enumerate(rights):
+        progress("Running the steps", sample * program.count + step, len(found.courses) * program.count)
         if not is_running:
             continue
-        wanted = {name: widen(exact.row_of(exact.last[name])) for name in names}
-        floors = {name: exact.row_of(scales.floors[name]) for name in names if name in scales.floors}
+        result, before = StepResult(step, sample), run.values
         try:
             with having_to_load():
-                rounded.call_unwatched(rule)
-            got: Values | NodeError = {name: rounded.row_of(rounded.last[name]) for name in names}
+                run.call_unwatched(rule)
+            got: Values | NodeError = {name: run.row_of(run.last[name]) for name in right.values}
         except NodeError as error:
             got, is_running = error, False
         if isinstance(program, Generating):
             allowed = program.generation.allowed
-            logits = None if isinstance(got, NodeError) else allowed(got[names[0]], step)
-            result = with_tokens(result, logits, allowed(wanted[names[0]], step), backend.facts.usual_format)
+            logits = None if isinstance(got, NodeError) else allowed(got[program.logits], step)
+            result = with_tokens(
+                result, logits, allowed(right.values[program.logits], step), backend.facts.usual_format
+            )
         elif step and step + 1 == program.count and is_running:
-            sides = before[0], exact.values, before[1], rounded.values
+            sides = *right.states, before, run.values
             found.stalled = {name: _stalled(*(side[name] for side in sides)) for name in program.states}
-        yield _Pair(
-            result, wanted, floors, scales.terms, got, program.mask_at(course.feeds, mask, [step]) if mask else None
-        )
-    found.last_rows.append({name: exact.row_of(exact.last[name]) for name in names})
+        counted = program.mask_at(course.feeds, mask, [step]) if mask else None
+        yield _Pair(result, right.values, right.floors, right.terms, got, counted)
+    found.last_rows.append(right.values)
 
 
 def _stalled(old: Value, new: Value, subject_old: Value, subject_new: Value) -> float:

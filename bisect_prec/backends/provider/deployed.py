@@ -12,13 +12,12 @@ from ...base.phrases import counted, listed
 from ...errors import CannotProbe, InputError
 from ...graph.declared import as_fed
 from ...graph.evaluate import Engine, Fusing, Iteration, Rule, Run
-from ...graph.load import is_text
 from ...graph.model import Graph, Model, Node, Values
 from ...graph.roles import is_random
 from ..backend import Backend
 from ..emulated.engine import Variant
 from .deployment import CPU, OPTIMIZERS, Deployment, short_name
-from .host import Hosted, Placed, blaming_a_node
+from .host import Hosted, Placed, blaming_a_node, file_of
 from .kernels import OnProvider
 from .regions import exported, ranks_of
 
@@ -43,7 +42,7 @@ class Deployed(Backend):
             facts = replace(own.facts, name=f"{own.facts.name} on {deployment.name}")
         else:
             facts = replace(own.facts, name=name, precision=None)
-        return cls(model, emulation, facts, deployment, own.conversion, child=child, file=_file_of(model))
+        return cls(model, emulation, facts, deployment, own.conversion, child=child, file=file_of(model))
 
     @property
     def node_by_node(self) -> Backend:
@@ -187,9 +186,3 @@ class _InSessions(Fusing):
 
 def _is_whole(region: Graph, model: Model) -> bool:
     return len(region.nodes) == len(model.graph.nodes)
-
-
-def _file_of(model: Model) -> Path | None:
-    """Unless onnxruntime cannot read it, or its data lies behind links."""
-    path = model.path
-    return path if path and not is_text(path) and not (path.is_symlink() and len(model.files) > 1) else None

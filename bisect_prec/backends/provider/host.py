@@ -14,6 +14,7 @@ from ...errors import CannotProbe, InputError, NodeError
 from ...graph.declared import as_fed
 from ...graph.evaluate import Engine, Fusing, Iteration
 from ...graph.export import Exported, bytes_of
+from ...graph.load import is_text
 from ...graph.model import Graph, Model, Node, Values
 from ...graph.runtime.sessions import reason_of
 from . import served
@@ -118,3 +119,9 @@ def blaming_a_node(error: Exception, region: Graph) -> NodeError:
     nodes = (each for node in region.nodes for each in node.walk() if named and each.name == named[1])
     node = next(nodes, region.nodes[-1])
     return NodeError(node.name, node.op, reason_of(error))
+
+
+def file_of(model: Model) -> Path | None:
+    """The user's own, unless onnxruntime cannot read it, or its data lies behind links."""
+    path = model.path
+    return path if path and not is_text(path) and not (path.is_symlink() and len(model.files) > 1) else None

@@ -17,7 +17,10 @@ def _unpack(packed: Array, bits: int) -> Array:
     """Split the bytes of the last axis into fields, lowest bits first."""
     if bits not in (2, 4, 8):
         raise Unsupported(f"{bits}-bit weights")
-    fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8((1 << bits) - 1)
+    # One pass for each field: numpy is slow along an axis of two.
+    fields = np.empty((*packed.shape, 8 // bits), np.uint8)
+    for field in range(8 // bits):
+        fields[..., field] = (packed >> (field * bits)) & ((1 << bits) - 1)
     return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 

@@ -29,7 +29,7 @@ def beside(backend: Backend, original: Model, feeds: Values) -> tuple[Backend, O
     if missing := [name for name in backend.model.graph.outputs if name not in pairing.model.graph.outputs]:
         caveats.append(f"Not compared, as the reference model has no such output: {listed(missing)}.")
     emulation = Paired(backend.emulation, theirs, pairing)
-    oracle = Original(engine=emulation.truth, weights=pairing.weights, pairing=pairing)
+    oracle = Original(engine=emulation.truth, model=original, weights=pairing.weights, pairing=pairing)
     facts, conversion = (
         replace(backend.facts, caveats=tuple(caveats)),
         replace(backend.conversion, as_stored=oracle.as_stored),
