@@ -23,6 +23,11 @@ def is_random(node: Node) -> bool:
     return node.op in _RANDOM or (node.op == "Dropout" and len(node.inputs) > 2 and bool(node.inputs[2]))
 
 
+def holds_random(node: Node) -> bool:
+    """Itself, or in a body."""
+    return any(map(is_random, node.walk()))
+
+
 def is_size_input(node: Node, slot: int) -> bool:
     return slot in _SIZE_INPUTS.get(node.op, ())
 

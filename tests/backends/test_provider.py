@@ -6,7 +6,7 @@ import pytest
 
 from bisect_prec import InputError, analyze, fix
 from bisect_prec.backends.provider import plugins
-from tests.models import normal, parse, save
+from tests.models import loop, normal, parse, save
 from tests.quantized import quantized
 
 
@@ -82,3 +82,18 @@ def test_a_kernel_that_is_wrong_in_float32_too_is_not_sent_to_fix(webgpu, cli, t
     assert "--repro repro" in found.words
     advice = cli("fix", *files, *flags, "-o", tmp_path / "out.onnx").words
     assert "forceCpuNodeNames=y cures it" in advice and "--precision float32" not in advice
+
+
+def test_a_random_node_in_a_loop_shares_the_draw_of_the_reference():
+    assert analyze(loop("r = RandomNormalLike(h) next = Add(h, r)"), normal(4), deployed=True).verdict == "pass"
+
+
+def test_a_repro_does_not_start_at_a_sequence(cli, tmp_path):
+    model = parse("""g (float[4] x) => (float[4] y) {
+        parts = SplitToSequence(x)
+        all = SequenceMap<body = b (float[1] a) => (float[1] e) { e = Exp(a) }>(parts)
+        joined = ConcatFromSequence<axis = 0>(all)
+        y = Log(joined)
+    }""")
+    files = save(tmp_path, model, {"x": np.full(4, 100, "f4")})
+    assert "repro.py shows the fault" in cli(*files, "--repro", tmp_path / "repro").words

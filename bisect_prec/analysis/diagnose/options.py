@@ -15,11 +15,14 @@ class CuringOption(NamedTuple):
     value: str
     l2: float
     """Of the outputs with it, and the other faults cured."""
+    has_others: bool
 
     def __str__(self) -> str:
         names = self.value.split("\n")
         more = f" (and the {len(names) - 1:,} like it, one on each line)" if len(names) > 1 else ""
-        return f"--provider-option {self.key}={names[0]}{more} cures it: the error is then {relative(self.l2)}."
+        others = "with the other faults cured, " if self.has_others else ""
+        error = f"{others}the error is then {relative(self.l2)}"
+        return f"--provider-option {self.key}={names[0]}{more} cures it: {error}."
 
 
 def curing_option(case: Case, faults: Faults, kind: Kind) -> CuringOption | None:
@@ -35,5 +38,5 @@ def curing_option(case: Case, faults: Faults, kind: Kind) -> CuringOption | None
         except CannotProbe:
             continue
         if outcome.size <= max(1, cured.size):
-            return CuringOption(key, value, outcome.l2)
+            return CuringOption(key, value, outcome.l2, has_others=len(faults.kinds) > 1)
     return None

@@ -13,7 +13,7 @@ from ...errors import CannotProbe, InputError
 from ...graph.declared import as_fed
 from ...graph.evaluate import Engine, Fusing, Iteration, Rule, Run
 from ...graph.model import Graph, Model, Node, Values
-from ...graph.roles import is_random
+from ...graph.roles import holds_random
 from ..backend import Backend
 from ..emulated.engine import Variant
 from .deployment import CPU, OPTIMIZERS, Deployment, short_name
@@ -122,6 +122,8 @@ class Deployed(Backend):
                 f"The part of the model up to {name} does not load alone ({reason}), so it ran node by node. "
                 "A fault of a fusion there may be blamed on a later node."
             )
+        if parted := [node.name for node in self.model.graph.nodes if node.bodies and holds_random(node)]:
+            yield f"To share one random draw, all inside {listed(parted, 2)} ran node by node, without fusions."
         if self.deployment.uses_tf32 and fmt is FLOAT32:
             yield (
                 "On recent GPUs, CUDA multiplies float32 in TF32, whose noise alone can fail a sound model by "
@@ -165,7 +167,7 @@ class _InSessions(Fusing):
         return self.by_node(node) is self.backend.emulation.variant(Variant.WIDE)
 
     def takes(self, node: Node) -> bool:
-        if is_random(node):  # every run shares the reference's draw
+        if holds_random(node):  # every run shares the reference's draw
             return False
         return all(self.by_node(each) is self.backend.emulation or self._is_wide(each) for each in node.walk())
 

@@ -20,7 +20,7 @@ from ...base.search.subset import minimize
 from ...errors import InputError
 from ...graph.cut import subgraph
 from ...graph.model import Model, Node, Values
-from ...graph.roles import is_random, is_size_input
+from ...graph.roles import holds_random, is_size_input
 from ...judge.judge import Judge
 from ...report import Report
 from .piece import Piece, case_of, record
@@ -47,6 +47,8 @@ def shrink(case: Case, report: Report, budget: Budget) -> Shrunk:
     earlier = AS_SUBJECT.but(others, Variant.EXACT).up_to(node.index - 1)
 
     def reproduces(piece: Piece, enforce_budget: bool = True) -> bool:
+        if not all(isinstance(value, np.ndarray) for value in piece.feeds.values()):
+            return False  # inputs.npz cannot hold a sequence
         budget.spend(enforce_budget)
         try:
             return _fails_for(case_of(piece, case, judge), report)
@@ -106,7 +108,7 @@ def _regions(model: Model, culprit: Node, report: Report) -> Iterator[list[Node]
     top = culprit.top
     reached, after = set(top.outputs), []
     for node in model.graph.nodes[model.position[top] + 1 :]:
-        if not reached.isdisjoint(node.reads) and not is_random(node):
+        if not reached.isdisjoint(node.reads) and not holds_random(node):
             reached.update(node.outputs)
             after.append(node)
     yield []
@@ -116,10 +118,10 @@ def _regions(model: Model, culprit: Node, report: Report) -> Iterator[list[Node]
     for end in sorted({node.top for node in (magnifier, crossing) if node} - {top}, key=lambda node: node.index):
         needed = set(model.ancestors(end.outputs))
         yield [node for node in after if node in needed]
-    before = [node for node in model.ancestors(top.outputs) if node is not top and not is_random(node)]
+    before = [node for node in model.ancestors(top.outputs) if node is not top and not holds_random(node)]
     yield before[-8:] + after[:8]
     yield after
-    yield [node for node in model.ancestors(model.graph.outputs) if node is not top and not is_random(node)]
+    yield [node for node in model.ancestors(model.graph.outputs) if node is not top and not holds_random(node)]
 
 
 def _sliceable(piece: Piece, case: Case) -> Values:
