@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from onnx import GraphProto, ModelProto, NodeProto, helper
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
 
 from ..errors import InputError
 from ..graph.build import UniqueNames
 from ..graph.limits import Limits
 from ..graph.load import load_proto, proto_of
-from ..graph.model import Graph, Model, Node
+from ..graph.model import Graph, Model, Node, Weight, declared_shape
 from .layout import FIRST, LATER
 
 BRANCH = "use_cache_branch"
@@ -26,16 +27,21 @@ def branches_of(path: Path, limits: Limits) -> dict[str, Model]:
         len(bodies.get(key, GraphProto()).output) != len(choice.output) for key in _BODIES.values()
     ):
         raise InputError(f"{path} has no If on {BRANCH}, as a merged decoder has. Export it again with Optimum.")
-    branches = {}
-    for role, key in _BODIES.items():
-        model = _with_computed_outputs(load_proto(_inlined(proto, choice, bodies[key]), path, limits))
-        # Beside the If, there may be nodes that only the other branch needs.
-        needed = set(model.ancestors(model.graph.outputs))
-        nodes = [node for node in model.graph.nodes if node in needed]
-        read = {*model.graph.outputs, *(name for node in nodes for name in node.reads)}
-        inputs = [name for name in model.graph.inputs if name in read]
-        branches[role] = replace(model, graph=Graph(nodes, inputs, model.graph.outputs))
-    return branches
+    return {
+        role: _pruned(load_proto(_inlined(proto, choice, bodies[key]), path, limits)) for role, key in _BODIES.items()
+    }
+
+
+def _pruned(branch: Model) -> Model:
+    """Without what only the other branch needs, and without the constants that stand in for the other's outputs."""
+    varying = set(branch.graph.inputs)
+    for node in branch.graph.nodes:
+        if not varying.isdisjoint(node.reads):
+            varying.update(node.outputs)
+    outputs = [name for name in branch.graph.outputs if name in varying]
+    nodes = branch.ancestors(outputs)
+    read = {*outputs, *(name for node in nodes for name in node.reads)}
+    return replace(branch, graph=Graph(nodes, [name for name in branch.graph.inputs if name in read], outputs))
 
 
 def _inlined(merged: ModelProto, choice: NodeProto, body: GraphProto) -> ModelProto:
@@ -50,24 +56,27 @@ def _inlined(merged: ModelProto, choice: NodeProto, body: GraphProto) -> ModelPr
     return proto
 
 
-def _with_computed_outputs(model: Model) -> Model:
-    """The later branch gives some constant dummies. A converter keeps an output's name only if a node writes it."""
-    nodes, weights, types = list[Node](), dict(model.weights), dict(model.types)
-    for name in (name for name in model.graph.outputs if name in model.weights):
-        stored = UniqueNames(types).claim(f"{name}/value")
-        weights[stored], types[stored] = weights.pop(name), types[name]
-        nodes.append(Node(name, "Identity", "", model.opsets[""], [stored], [name], NodeProto()))
-    return replace(model, graph=replace(model.graph, nodes=[*nodes, *model.graph.nodes]), weights=weights, types=types)
-
-
 def merged(branches: Mapping[str, Model], like: Path) -> Model:
-    """With the inputs of the file `like`. The branches have the same outputs, and one name for each weight."""
+    """With the inputs and outputs of the file `like`. The branches have one name for each weight."""
     first, later, stored = branches[FIRST], branches[LATER], proto_of(like).graph
-    weights = {tensor.name for tensor in stored.initializer}
-    inputs = {value.name: value.type for value in stored.input if value.name not in weights}
+    initialized = {tensor.name for tensor in stored.initializer}
+    inputs = [value.name for value in stored.input if value.name not in initialized]
     outputs = [value.name for value in stored.output]
-    bodies = {key: Graph(branches[role].graph.nodes, [], outputs) for role, key in _BODIES.items()}
+    declared = {value.name: value.type for value in (*stored.input, *stored.output)} | later.declared | first.declared
+    weights, bodies = first.weights | later.weights, {}
+    names = UniqueNames([*declared, *weights, *first.producer, *later.producer])
+    for role, key in _BODIES.items():
+        graph, results = branches[role].graph, list(outputs)
+        for place, name in ((place, name) for place, name in enumerate(outputs) if name not in graph.outputs):
+            results[place] = dummy = names.claim(f"{name}/dummy")
+            weights[dummy] = _empty(declared[name])
+            declared[dummy] = helper.make_tensor_type_proto(weights[dummy].elem_type, weights[dummy].shape)
+        bodies[key] = Graph(graph.nodes, [], results)
     choice = Node("choice", "If", "", first.opsets[""], [BRANCH], outputs, NodeProto(), bodies)
-    declared = inputs | {name: x.declared[name] for x in (later, first) for name in (*x.graph.inputs, *outputs)}
-    graph = Graph([choice], list(inputs), outputs)
-    return replace(first, graph=graph, weights=first.weights | later.weights, declared=declared)
+    return replace(first, graph=Graph([choice], inputs, outputs), weights=weights, declared=declared)
+
+
+def _empty(declared: TypeProto) -> Weight:
+    """With no rows, which is how libraries know a dummy."""
+    sizes = [dim if isinstance(dim, int) else 1 for dim in declared_shape(declared) or ()]
+    return Weight.of(np.zeros([0, *sizes[1:]], helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type)))

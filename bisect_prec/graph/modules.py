@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from ..folders.joined import PREFIXES, in_its_file
 from .model import Model, Node
 
 _FRAME = re.compile(r'File "(?P<file>[^"\n]+)", line (?P<line>\d+), in [^\n]*\n?(?P<code>(?!\s*File ")[^\n]*)')
@@ -25,7 +26,8 @@ def origin_of(node: Node, model: Model) -> Origin:
     if module is None and node.inputs and (source := model.producer.get(node.inputs[0])):
         module = _torch_module(_metadata(source).get(_SCOPES, ""))
     if module is None:
-        module = tuple(part for part in node.name.split("/")[:-1] if part)
+        module = tuple(part for part in in_its_file(node.name).split("/")[:-1] if part)
+    module = (*(prefix for prefix in PREFIXES.values() if node.name.startswith(prefix)), *module)
     return Origin(module[:_MAX_DEPTH], *_source_line(metadata.get("pkg.torch.onnx.stack_trace", "")))
 
 

@@ -64,12 +64,6 @@ class EncoderDecoder:
                 found[name] = [option for option in options if option in outputs]
         return found
 
-    @cached_property
-    def takers(self) -> list[tuple[str, str]]:
-        """Each input with an output that it takes. What follows from the encoder is made once: later it is a dummy."""
-        pairs = ((name, output) for name, outputs in self.sources.items() for output in outputs)
-        return [(name, x) for name, x in pairs if not (".encoder." in x and x.startswith(PREFIXES[LATER]))]
-
     @property
     def tokens(self) -> str:
         return next(name for own in TOKEN_NAMES if (name := PREFIXES[FIRST] + own) in self.whole.graph.inputs)
@@ -107,7 +101,12 @@ class Encoded(Generating):
         return source | values
 
     def handed_on(self, outputs: Values) -> Values:
-        return {name: outputs[output] for name, output in self.pair.takers if output in outputs}
+        return {
+            name: outputs[output]
+            for name, sources in self.pair.sources.items()
+            for output in sources
+            if output in outputs
+        }
 
     def results(self, outputs: Values) -> Values:
         return outputs if LOGITS in outputs else outputs | {LOGITS: outputs[PREFIXES[LATER] + LOGITS]}
