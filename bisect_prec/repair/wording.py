@@ -152,6 +152,13 @@ def on_float_failing(ratio: float) -> str:
     return f"Even in float, the error of a default session is {error}. Run bisect-prec --deployed to find that fault."
 
 
+def on_own_draws(nodes: Sequence[str]) -> str:
+    return (
+        f"A session draws its own random numbers in {listed(nodes, 2)}, so no quantised file can be compared with the "
+        "original. Export the model with that noise as an input."
+    )
+
+
 def on_no_quantized_model(recipe: Recipe, least_share: float, finished: bool) -> str:
     if not finished:
         return "The search was stopped before any file passed. Raise --budget, or the tolerance."

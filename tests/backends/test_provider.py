@@ -97,3 +97,10 @@ def test_a_repro_does_not_start_at_a_sequence(cli, tmp_path):
     }""")
     files = save(tmp_path, model, {"x": np.full(4, 100, "f4")})
     assert "repro.py shows the fault" in cli(*files, "--repro", tmp_path / "repro").words
+
+
+def test_quantising_does_not_take_random_draws_for_a_fault(tmp_path):
+    body = "a = MatMul(x, w) n = RandomNormalLike(a) y = Add(a, n)"
+    model = parse(f"g (float[N, 16] x) => (float[N, 16] y) {{ {body} }}", w=normal(16, 16, scale=0.25))
+    result = fix(model, normal(16, 16), tmp_path / "out.onnx", precision="int8")
+    assert result.path is None and "its own random numbers in n" in result.notes[0]

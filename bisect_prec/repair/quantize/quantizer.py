@@ -25,6 +25,7 @@ from ...graph.declared import as_fed
 from ...graph.export import export
 from ...graph.forms import has_floats
 from ...graph.load import ModelSource, is_text, load_model
+from ...graph.roles import is_random
 from ...report.fix import TOKEN_SHARE, Fix, Quantized, Tradeoff
 from ...settings import Settings
 from .. import wording
@@ -217,6 +218,8 @@ class _Quantizing:
         outcome = trials.outcome(trials.source, self._parts.seen)
         if trials.refusal and (outcome.raised or all(r.l2 == float("inf") for r in trials.results.values())):
             return wording.on_refusal(trials.refusal)
+        if outcome.fails and (random := [node.name for node in self._model.nodes if is_random(node)]):
+            return wording.on_own_draws(random)
         if outcome.fails:
             return wording.on_float_failing(outcome.ratio)
         return wording.on_no_quantized_model(self._request.recipe, _LEAST_SHARE, self._base.finished)
