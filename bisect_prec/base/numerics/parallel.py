@@ -94,3 +94,15 @@ def by_parts(function: Callable[..., np.ndarray[Any, Any]], *arrays: Any, whole:
 
     on_all_cores(fill, leading_parts(result.shape, whole))
     return result
+
+
+def in_parts(function: Callable[..., np.ndarray[Any, Any]], *arrays: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """As `by_parts` for arrays of one shape in any layout, so that no temporary is ever of the full size."""
+    first = arrays[0]
+    if first.size < 2 * PART:
+        return np.asarray(function(*arrays))
+    if first.flags.f_contiguous and not first.flags.c_contiguous:
+        return in_parts(function, *(x.T for x in arrays)).T
+    result = np.empty(first.shape, function(*(x[(slice(1),) * x.ndim] for x in arrays)).dtype)
+    on_all_cores(lambda at: np.copyto(result[at], function(*(x[at] for x in arrays))), leading_parts(first.shape))
+    return result

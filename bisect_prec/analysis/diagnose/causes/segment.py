@@ -12,6 +12,7 @@ from ....backends.emulated.engine import Variant
 from ....base import thresholds
 from ....base.numerics.error import as_tensor, deviation, unravel
 from ....base.numerics.formats import Array, is_float
+from ....base.numerics.parallel import in_parts
 from ....base.phrases import instead_of, listed, number, relative
 from ....graph.evaluate import Iteration
 from ....graph.model import Model, Node, Value
@@ -137,8 +138,8 @@ def _weight(at: Inquiry, sides: Sides, l2: float) -> Finding | None:
     name, remedies, end = names[-1], [IN_FLOAT], None
     weight, layout = sides.original.weights[name], sides.rounded.get(name)
     if layout:
-        errors = (layout.values - weight) ** 2
-        is_clipped = errors > layout.as_original(layout.stored.steps) ** 2
+        errors = in_parts(lambda values, wanted: ((values - wanted) ** 2).astype(np.float32), layout.values, weight)
+        is_clipped = in_parts(lambda error, step: error > step**2, errors, layout.as_original(layout.stored.steps))
         if errors[is_clipped].sum() > thresholds.MOSTLY_CLIPPED * errors.sum():
             end = float(np.abs(layout.values[is_clipped]).max())
     if layout and weight.ndim > 1:

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ....base.numerics.formats import Array, is_float, widen
+from ....base.numerics.sizes import sample_positions
 from ....graph.evaluate import Engine, Iteration, Run
 from ....graph.model import Graph, Model, Node, Value, Weight
+from ....graph.tiles import HUGE
 from ..oracle import Oracle
 from .match import is_weighted
 from .oracle import Original
@@ -33,7 +35,9 @@ class Piece:
     def weights(self) -> dict[str, Array]:
         """Those that it reads."""
         names = dict.fromkeys(name for node in self.model.nodes for name in node.inputs if name in self.model.weights)
-        return {name: widen(self.model.weights[name].read()) for name in names}
+        stored = {name: self.model.weights[name].read() for name in names}
+        # Float32 holds every digit that a weight needs here, and a large one then stays in its file.
+        return {name: x if x.dtype == np.float32 and x.size > HUGE else widen(x) for name, x in stored.items()}
 
     def with_weights(self, weights: Mapping[str, Array]) -> "Piece":
         changed = {name: Weight.of(np.asarray(values)) for name, values in weights.items()}
@@ -87,9 +91,13 @@ class Sides:
         for name, weight in self.original.weights.items():
             layouts = layouts_of(self.stored, weight) if is_float(weight) else ()
             # On a coarse grid, several layouts can be roundings of it.
-            by_distance = sorted(layouts, key=lambda layout: float(np.fmin(np.abs(layout.values - weight), 1e30).sum()))
-            candidates = (Counterpart(layout, layout.rounds(weight)) for layout in by_distance)
-            best = max(candidates, key=lambda each: np.count_nonzero(each.is_rounding), default=None)
+            best = None
+            for layout in sorted(layouts, key=partial(_distance, weight)):
+                each = Counterpart(layout, layout.rounds(weight))
+                if best is None or np.count_nonzero(each.is_rounding) > np.count_nonzero(best.is_rounding):
+                    best = each
+                if each.is_rounding.mean() > 0.99:
+                    break
             if best and best.is_rounding.mean() > 0.5:
                 found[name] = best
         return found
@@ -102,9 +110,14 @@ class Sides:
     @cached_property
     def faithful(self) -> Piece:
         """What a faultless converter would give: the original, on the stored values wherever they are roundings."""
-        return self.original.with_weights(
-            {
-                name: np.where(each.is_rounding, each.layout.values, self.original.weights[name])
-                for name, each in self.counterparts.items()
-            }
-        )
+        weights = {name: layout.values for name, layout in self.rounded.items()}
+        for name, each in self.counterparts.items():
+            if name not in weights:
+                weights[name] = np.where(each.is_rounding, each.layout.values, self.original.weights[name])
+        return self.original.with_weights(weights)
+
+
+def _distance(weight: Array, layout: Layout) -> float:
+    """On a sample of the elements."""
+    at = sample_positions(weight.size, 1 << 16)
+    return float(np.fmin(np.abs(layout.values.flat[at] - weight.flat[at]), 1e30).sum())

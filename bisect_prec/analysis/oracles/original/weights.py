@@ -11,6 +11,7 @@ import numpy as np
 from ....base import thresholds
 from ....base.numerics.error import distances
 from ....base.numerics.formats import Array, is_float, widen
+from ....base.numerics.parallel import in_parts
 from ....graph.model import Model, Node
 from ....graph.roles import INTEGER_PRODUCTS, PACKED_WEIGHTS
 from ....reference.microsoft.blockwise import weight_rows
@@ -59,7 +60,9 @@ class Stored:
     @cached_property
     def steps(self) -> Array:
         assert self.to_real
-        return distances(self.to_real(self.flipped(np.True_)), self.values)
+        step_type = np.float32 if self.codes.itemsize == 1 else np.float64
+        neighbours = self.to_real(self.flipped(np.True_))
+        return in_parts(lambda a, b: distances(a, b).astype(step_type), neighbours, self.values)
 
     @cached_property
     def _is_emptied(self) -> bool:
@@ -76,19 +79,26 @@ class Stored:
             where = where & np.isfinite(self.values)
         return np.where(where, raw ^ last_bits, raw).view(self.codes.dtype)
 
+    def _is_near(self, original: Array) -> Array:
+        def is_near(values: Array, steps: Array, wanted: Array) -> Array:
+            return np.asarray(distances(values, wanted) <= thresholds.ROUNDED_STEPS * steps)
+
+        return in_parts(is_near, self.values, self.steps, original)
+
     def rounds(self, original: Array) -> Array:
         """Where it is a rounding of these values, or what is left of one that is out of its range."""
         assert self.to_real
         if self._is_emptied:
             return np.asarray(original == 0)
-        reach = thresholds.ROUNDED_STEPS * self.steps
-        if "int" in self.codes.dtype.name:
+        is_near = self._is_near(original)
+        if "int" in self.codes.dtype.name and not is_near.all():
             limits = ml_dtypes.iinfo(self.codes.dtype)
             ends = [self.to_real(np.full_like(self.codes, end)) for end in (limits.min, limits.max)]
-            return np.asarray(distances(self.values, np.clip(original, np.minimum(*ends), np.maximum(*ends))) <= reach)
-        is_near = distances(self.values, original) <= reach
+            return self._is_near(
+                in_parts(lambda a, b, x: np.clip(x, np.minimum(a, b), np.maximum(a, b)), *ends, original)
+            )
         if not is_float(self.codes):
-            return np.asarray(is_near)
+            return is_near
         # Converters clamp to limits of their own, such as 10,000 and 1e-7, so anything far out on that side counts.
         info, size, stored = ml_dtypes.finfo(self.codes.dtype), np.abs(original), np.abs(self.values)
         largest, smallest = float(info.max), float(info.smallest_normal)
@@ -162,8 +172,10 @@ def _unpacker(node: Node, given: list[Array | None], bits: int) -> Callable[[Arr
         return None
 
     def to_real(codes: Array) -> Array:
-        parts = weight_rows(codes, widen(scales), zero_points, groups, depth, width, block_size, bits)
-        return np.concatenate([rows for _, rows in parts]).T
+        real = np.empty((width, depth))
+        for part, rows in weight_rows(codes, widen(scales), zero_points, groups, depth, width, block_size, bits):
+            real[part] = rows
+        return real.T
 
     return to_real
 
