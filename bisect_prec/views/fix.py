@@ -45,7 +45,7 @@ def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
         if fix.precision != "float32" and fix.keep != fix.required and fix.bytes_after > 0.9 * fix.bytes_before > 1e5:
             yield Paragraph("", "Most weights stay wide, so little is gained. A looser tolerance would keep fewer.")
     if fix.narrow_io:
-        yield Paragraph("Narrow", f"The interface has {fix.precision} for {listed(fix.narrow_io)}.")
+        yield Paragraph("Narrow", f"The interface has 16 bits for {listed(fix.narrow_io)}.")
     if fix.keep:
         yield Paragraph(
             "Kept",

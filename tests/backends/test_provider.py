@@ -1,6 +1,7 @@
 """Real kernels, and sessions that crash."""
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 
@@ -27,11 +28,21 @@ def test_a_float16_accumulator_is_found_with_an_option_that_cures_it_and_fixed(w
     assert (fixed.keep, fixed.provider) == (("y",), "WebGPU")
 
 
-def test_the_nodes_that_the_provider_leaves_are_named(webgpu):
+def test_the_nodes_that_the_provider_leaves_are_named(webgpu, tmp_path):
     model = parse("g (float[2, 3, 3] x) => (float[2] y) { e = Exp(x) y = Det(e) }")
     report = analyze(model, normal(2, 3, 3), **webgpu)
     assert [node.provider for node in report.nodes] == ["WebGPU", "CPU"]
     assert "WebGPU left 1 of 2 nodes to the CPU: 1 Det." in report.notes
+    for node in model.graph.node:
+        node.name = ""
+    onnx.save(model, tmp_path / "unnamed.onnx")
+    assert analyze(tmp_path / "unnamed.onnx", normal(2, 3, 3), **webgpu).notes == report.notes
+
+
+def test_a_copy_from_the_device_is_no_fusion(webgpu):
+    model = parse("g (double[4] x) => (float[4] y) { a = Mul(x, x) c = Cast<to = 1>(a) y = Sqrt(c) }")
+    culprit = analyze(model, np.full(4, 300.0), precision="float16", **webgpu).culprit
+    assert (culprit.node, culprit.fused_into) == ("a", None)
 
 
 def test_a_missing_provider_gets_its_package(monkeypatch):

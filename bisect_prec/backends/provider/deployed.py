@@ -138,7 +138,11 @@ class Deployed(Backend):
             )
 
     def _on_placement(self) -> Iterator[str]:
-        ours, placed = self.deployment.provider, self._placed().values()
+        ours, placed = self.deployment.provider, list(self._placed().values())
+        for _, hosted in self.sessions.values():
+            if not all(each.node for each in hosted.placed):  # the user's own file, whose nodes need have no names
+                placed = [each for each in hosted.placed if not each.node or each.node in self.model.by_name]
+                break
         used = {each.provider for _, hosted in self.sessions.values() for each in hosted.placed}
         if used == {CPU}:
             raise InputError(f"{ours} took none of the model's nodes: all fell back to the CPU. Check its options.")
@@ -149,7 +153,7 @@ class Deployed(Backend):
             yield f"{self.deployment.name} left {share} to {'the CPU' if other == CPU else short_name(other)}: {kinds}."
 
 
-_LAYOUT_OPERATORS = ("Cast", "Reshape", "ReorderOutput", "Transpose")
+_LAYOUT_OPERATORS = ("Cast", "MemcpyFromHost", "MemcpyToHost", "Reshape", "ReorderOutput", "Transpose")
 _CHANNELS_LAST = "com.ms.internal.nhwc"
 
 

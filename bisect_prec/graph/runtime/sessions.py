@@ -65,7 +65,7 @@ def ort_value(array: Array) -> Any:
 def reason_of(error: Exception) -> str:
     """onnxruntime's message without its error code, source path and C++ signature."""
     text = " ".join(str(error).split())
-    text = re.sub(r"^.*Status Message: |^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
+    text = re.sub(r"^.*Status Message: |\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
     text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with .*?\])? )?", "", text)
     return text[:300]
 
