@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_prec import InputError, analyze, fix
+from bisect_prec import InputError, analyze, fix, save_repro
 from tests.folders.exports import SOURCE, START, WORDS, export, greedy, in_sessions, next_logits, weights
 
 DATA = {"input_ids": np.array([SOURCE])}
@@ -63,6 +63,15 @@ def test_faults_in_both_files_are_found_and_the_written_folder_generates(tmp_pat
         assert onnx.TensorProto.FLOAT16 in {tensor.data_type for tensor in onnx.load(path).graph.initializer}
     assert in_sessions(out / "onnx", SOURCE[::-1], 6) == greedy(w, SOURCE[::-1], 6)
     assert analyze(out, DATA, decode=6, reference=folder).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("loud", "part"), [({"loud_source": SOURCE[3]}, "encoder"), ({"loud_token": TOKENS[0]}, "decoder_with_past")]
+)
+def test_a_repro_is_cut_from_the_part_at_fault(tmp_path, loud, part):
+    save_repro(export(tmp_path / "t5", weights(**loud)), DATA, tmp_path / "repro", decode=3, precision="float16")
+    (model,), (data,) = (list((tmp_path / "repro").glob(name)) for name in ("model.onnx", "in*.npz"))
+    assert analyze(model, data, precision="float16").culprit.node == f"{part}:square"
 
 
 def test_shares_span_the_files(tmp_path):

@@ -16,8 +16,10 @@ from ...graph.declared import as_declared
 from ...graph.export import export
 from ...graph.load import load_exported
 from ...graph.model import Values
+from ...programs.stepped import Stepped
 from ...programs.stream import Stream
 from ...settings import Settings
+from .piece import Piece, case_of
 
 
 def call_at(case: Case, step: int) -> Case:
@@ -28,8 +30,13 @@ def call_at(case: Case, step: int) -> Case:
     return Case(call.study, Batch(feeds | state), case.progress)
 
 
-def _one_step(case: Case, step: int) -> Case:
+def _one_step(case: Case, step: int, culprit: str) -> Case:
+    """Of the part that holds the culprit, if the program has several."""
+    assert isinstance(case.program, Stepped)
     alone = call_at(case, step)
+    for part in case.program.parts(case.model, step):
+        if part is not case.model and culprit in part.by_name:
+            alone = case_of(Piece(part.graph, alone.batch.feeds), alone, alone.judge)
     if not alone.whole().fails:
         raise InputError(
             "This failure needs its steps, and a repro can hold them only for --state, without --reference, on "
@@ -38,13 +45,13 @@ def _one_step(case: Case, step: int) -> Case:
     return alone
 
 
-def as_one_call(case: Case, settings: Settings, blamed: int) -> Case:
+def as_one_call(case: Case, settings: Settings, culprit: str, blamed: int) -> Case:
     """`blamed` is the culprit's step."""
     course, program, model = case.batch, case.program, case.model
     count, states = program.count, program.states
     is_plain = all(isinstance(x, np.ndarray) for x in course.feeds.values()) and not settings.reference
     if not (isinstance(program, Stream) and is_plain) or course.feeds.keys() - set(model.graph.inputs):
-        return _one_step(case, blamed)
+        return _one_step(case, blamed, culprit)
     judged = [name for name, rows in program.kept.items() if len(rows) == count]
     if not judged:
         raise InputError("The outputs of so many steps are too large for a repro. Give fewer --steps.")
@@ -97,4 +104,4 @@ def as_one_call(case: Case, settings: Settings, blamed: int) -> Case:
     )
     study = prepare(looped, Dataset(outer, looped, plain), plain)
     whole = Case(replace(study, judge=judge), Batch(outer), case.progress)
-    return whole if whole.whole().fails else _one_step(case, blamed)
+    return whole if whole.whole().fails else _one_step(case, blamed, culprit)

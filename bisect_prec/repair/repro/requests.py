@@ -16,7 +16,7 @@ def save_repro(analysis: Analysis, folder: Path) -> Saved:
         # onnxruntime has no such fault, so the node is saved as a test for the other implementation.
         return save_nodes(analysis, folder, [report.culprit.node])
     if case.program.is_stepped and report.culprit:
-        case = as_one_call(case, analysis.settings, _step_of(analysis))
+        case = as_one_call(case, analysis.settings, report.culprit.node, _step_of(analysis))
     return save_shrunk(case, report, folder, analysis.settings.budget)
 
 
