@@ -13,6 +13,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from onnx import TypeProto
 
 from ..graph.build import number_and_name
 from ..graph.cut import at_opset
@@ -39,6 +40,14 @@ def renamed(graph: Graph, tensor: Callable[[str], str], node: Callable[[str], st
     return Graph(list(map(copied, graph.nodes)), names(graph.inputs), names(graph.outputs))
 
 
+def with_sizes_renamed(declared: TypeProto, size: Callable[[str], str]) -> TypeProto:
+    copy = TypeProto()
+    copy.CopyFrom(declared)
+    for dim in (dim for dim in copy.tensor_type.shape.dim if dim.dim_param):
+        dim.dim_param = size(dim.dim_param)
+    return copy
+
+
 def join(parts: Mapping[str, Model]) -> Model:
     files = tuple(dict.fromkeys(file for part in parts.values() for file in part.files))
     opset = max(part.opsets.get("", 0) for part in parts.values())
@@ -60,7 +69,9 @@ def join(parts: Mapping[str, Model]) -> Model:
         whole.graph.outputs += graph.outputs
         for name in part.graph.captures:
             whole.weights.setdefault(names[name], part.weights[name])
-        whole.declared.update((names[name], declared) for name, declared in part.declared.items())
+        # onnxruntime takes sizes of one name to be equal, and the two decoders read different numbers of tokens.
+        size = prefix.__add__ if role == LATER else str
+        whole.declared.update((names[name], with_sizes_renamed(x, size)) for name, x in part.declared.items())
         whole.types.update((names[name], elem_type) for name, elem_type in part.types.items())
         whole.opsets.update(part.opsets)
     number_and_name(whole.nodes)

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..graph.build import UniqueNames
 from ..graph.export import export
 from ..graph.model import Model
-from .joined import in_its_file, parts_of, renamed
+from .joined import in_its_file, parts_of, renamed, with_sizes_renamed
 from .layout import FIRST, LATER, MERGED, WHOLE, Folder
 from .merged import merged
 
@@ -86,6 +86,8 @@ def _in_one_file(*parts: Model) -> Iterator[Model]:
             part,
             graph=renamed(part.graph, names.__getitem__, own.__getitem__),
             weights={names[name]: part.weights[name] for name in part.graph.captures},
-            declared={names[name]: declared for name, declared in part.declared.items() if name in used},
+            declared={
+                names[name]: with_sizes_renamed(x, in_its_file) for name, x in part.declared.items() if name in used
+            },
             overridable=(),
         )

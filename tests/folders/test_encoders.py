@@ -112,6 +112,15 @@ def test_a_narrow_cache_is_narrow_in_both_branches(tmp_path):
     assert len(narrow) == 4 and all(name.endswith(".key") for name in narrow)
 
 
+def test_the_first_step_may_read_more_tokens_than_the_later_ones(tmp_path):
+    """Both decoders name that size T."""
+    folder = export(tmp_path / "t5", weights(), "split", forced_bos_token_id=1)
+    result = fix(folder, DATA, tmp_path / "half", decode=3, precision="float16")
+    assert result.path and not [note for note in result.notes if "refuses" in note]
+    for name in "decoder_model.onnx", "decoder_with_past_model.onnx":
+        assert onnx.load(tmp_path / "half" / name).graph.input == onnx.load(folder / name).graph.input
+
+
 def test_what_cannot_run_says_why(tmp_path):
     folder = export(tmp_path / "t5", weights())
     with pytest.raises(InputError, match="Add --decode"):

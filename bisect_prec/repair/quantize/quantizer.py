@@ -94,7 +94,7 @@ class _Quantizing:
         self._backend = self._analysis.study.backend
         self._parts = _parts_of(self._analysis, request.settings)
         self.data = self._parts.data
-        self._notes = [*self._analysis.notes]
+        self._notes = [*(self._analysis.dataset.notes if request.given else self._analysis.notes)]
         if opset != (stored := original.model.opsets.get("", 13)):
             self._notes.append(f"The opset was raised from {stored} to {opset}, for int{recipe.bits}.")
         layers = layers_of(model, recipe, self._parts.seen[0].batch.feeds)
