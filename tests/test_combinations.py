@@ -190,3 +190,12 @@ def test_what_has_no_meaning_is_refused_with_a_reason(options):
 
 def test_the_keywords_of_the_api_are_the_settings():
     assert get_type_hints(Options).keys() == {field.name for field in fields(Settings)}
+
+
+def test_a_mostly_wide_model_that_fails_by_float32_s_limits_says_how_to_allow_its_float16():
+    body = "half = Cast<to = 10>(x) small = Sin(half) back = Cast<to = 1>(small) y = MatMul(back, w)"
+    model = parse(f"g (float[8, 64] x) => (float[8, 64] y) {{ {body} }}", w=normal(64, 64, seed=1))
+    data = normal(8, 64, scale=10)
+    report = analyze(model, data)
+    assert report.verdict == "fail" and any("add --metric l2:0.03" in note for note in report.notes)
+    assert analyze(model, data, metric="l2:0.03").verdict == "pass"

@@ -79,6 +79,7 @@ def investigate(
             *notes.on_batches(screening, shown, rows),
             *([notes.PARTLY_STRICT] if is_partial else []),
             *notes.on_left_out(outcome, case, settings),
+            *notes.on_limits(outcome, case),
             *notes.on_single_kernels(traced),
             *notes.on_autocast(outcome, case),
             *case.backend.caveats(),

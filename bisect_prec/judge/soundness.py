@@ -93,8 +93,10 @@ class Tally(NamedTuple):
         return self.error / self.limits.whole
 
     def _sample_errors(self) -> Array:
-        """Over half its own size and half the usual one, so that a sample near zero is not blamed."""
-        return np.asarray(np.sqrt(ratios(self.noise, (self.signal + self.signal.mean(0)) / 2).max(1)))
+        """A sample near zero is not blamed: its size is blended with the usual one, and a step's is at least half."""
+        usual = self.signal.mean(0)
+        signal = np.maximum(self.signal, usual / 4) if self.by_step else (self.signal + usual) / 2
+        return np.asarray(np.sqrt(ratios(self.noise, signal).max(1)))
 
     def by_row(self) -> Array:
         """Each sample's part in a failure of the whole."""

@@ -10,6 +10,7 @@ import numpy as np
 from ..analysis.analysis import Analysis
 from ..analysis.case import Case
 from ..analysis.refusals import refuse_the_meaningless
+from ..base.numerics.formats import FLOAT32
 from ..errors import InputError
 from ..report import Report
 from ..report.fix import Fix, Rewrite
@@ -37,8 +38,8 @@ def to_float(analysis: Analysis, output: Output, rewrite: bool = False, narrow_i
     if report.undefined or unchecked:
         why = report.undefined or f"{unchecked[0]} has no float64 reference."
         raise InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
-    truth = report.truth
-    can_double = truth and report.verdict == "fail" and original.study.backend.facts.name == "float32"
+    truth, facts = report.truth, original.study.backend.facts
+    can_double = truth and report.verdict == "fail" and facts.format is FLOAT32 and not facts.on_grids
     if can_double and truth and (truth.by_inputs or truth.by_export):  # wide nodes alone cannot cure those
         return _doubled(original, report, output)
     changed, rewrites, declined = _rewritten(original) if rewrite else (original, (), ())

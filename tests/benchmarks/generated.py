@@ -133,3 +133,20 @@ def _append(model, stream, name, weight):
         tensor.external_data.add(key=key, value=str(value))
     stream.write(weight.data)
     model.graph.initializer.append(tensor)
+
+
+def stream(folder):
+    """A gain from a slow running mean, which stalls in float16."""
+    model = parse(
+        """g (float[1, 16] level, float[1, 16] mean) => (float[1, 8] gain, float[1, 16] next) {
+            old = Mul(mean, keep)  new = Mul(level, take)  next = Add(old, new)
+            centred = Sub(level, next)  scaled = Mul(centred, tenth)
+            hidden = MatMul(scaled, w)  active = Tanh(hidden)  logits = MatMul(active, u)  gain = Sigmoid(logits)
+        }""",
+        keep=0.9995,
+        take=0.0005,
+        tenth=0.1,
+        w=normal(16, 16, seed=1, scale=0.25),
+        u=normal(16, 8, seed=2, scale=0.25),
+    )
+    save(Path(folder), model, {"level": normal(1, 16) - 42, "mean": np.full((1, 16), -60, np.float32)}, "stream")

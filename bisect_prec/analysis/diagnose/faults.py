@@ -132,9 +132,9 @@ class _Search:
             outcome = case.run(self.found.plan())
             if is_new and outcome.fails and self._add_repeats(case, finding):
                 outcome = case.run(self.found.plan())
-            # A good guess saves the bisection, which is most of a round.
+            # A good guess saves the bisection, which is most of a round. Only the budget limits those.
             if finding.node in suspects:
-                self._rounds = min(self._rounds + 1, _MOST_ROUNDS)
+                self._rounds += 1
             cured = dict(self.found.plan().variants)
             others = (node for node in finding.suspects(case.model, self._results) if node.index not in cured)
             suspects = list(itertools.islice(others, _SUSPECTS))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ...base.phrases import counted, listed, percent, relative
 from ...graph.model import Model, Node
 from ...judge.judgement import Outcome
+from ...judge.soundness import LIMITS
 from ...report import Probe
 from ...settings import Settings
 from ..case import Case
@@ -63,6 +64,20 @@ def on_left_out(outcome: Outcome, case: Case, settings: Settings) -> Iterator[st
             yield f"{share} of {name} is missing or infinite in the truth, and only the same value passes there."
         elif 0 < judgement.compared < counts[name]:
             yield f"{share} of {name} is NaN or infinite in float64 too, so its digits were not compared."
+
+
+def on_limits(outcome: Outcome, case: Case) -> Iterator[str]:
+    """A mixed model that fails only by the limits of its wider format."""
+    facts = case.backend.facts
+    tallies = [judgement.tally for judgement in outcome.judgements.values() if judgement.tally]
+    if facts.on_grids or facts.usual_format is facts.format or not (tallies and outcome.fails):
+        return
+    limit = LIMITS[facts.format.name].whole
+    if outcome.l2 <= limit:
+        yield (
+            f"Most of its arithmetic is in {facts.usual_format.name}, so it is held to that format's limits. "
+            f"To allow the noise of {facts.format.name}, add --metric l2:{limit:g}."
+        )
 
 
 def on_single_kernels(traced: Trace) -> Iterator[str]:

@@ -141,6 +141,8 @@ def _is_worth_trying(exact: Step) -> bool:
     op, x, result = exact.node.op, exact.inputs[0], exact.outputs[0]
     if op in ("Softmax", "LogSoftmax"):
         return max(x.shape, default=0) > FLOAT16.largest / _OVERSHOOT
+    if op in ("Sum", "Mean") and len(exact.inputs) <= 2:  # one addition rounds as an Add does
+        return 2 * _peak(result) > FLOAT16.largest
     if op.endswith("Attention"):
         peaks = [_peak(each) for each in exact.inputs[:2] if is_float(each)]
         return peaks[0] * peaks[-1] * _OVERSHOOT > FLOAT16.largest

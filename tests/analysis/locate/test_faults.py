@@ -61,6 +61,15 @@ def test_a_later_fault_does_not_make_the_repeats_look_harmless(monkeypatch):
     assert {fault.node for fault in report.faults} == {"grow", *(f"s{i}" for i in range(9))} and report.noise.ratio < 1
 
 
+@pytest.mark.slow
+def test_seventy_faults_that_must_each_be_cured_alone_are_all_listed():
+    layers = " ".join(f"up{i} = Add(in{i}, far) down{i} = Sub(up{i}, far)" for i in range(70))
+    inputs, results = ", ".join(f"float[8] in{i}" for i in range(70)), ", ".join(f"down{i}" for i in range(70))
+    model = parse(f"g ({inputs}) => (float[560] y) {{ {layers} y = Concat<axis = 0>({results}) }}", far=1e7)
+    report = analyze(model, {f"in{i}": normal(8, seed=i) for i in range(70)})
+    assert {fault.node for fault in report.faults} == {f"up{i}" for i in range(70)} and report.noise.ratio < 1
+
+
 def test_noise_alone_is_no_fault_and_its_culprit_has_the_largest_share():
     fault = FAULTS["slow_drift"]
     report = analyze(fault.model, fault.feeds, **fault.options)
