@@ -87,13 +87,15 @@ def fix(
     narrow_io: str | Sequence[str] = (),
     scheme: str | None = None,
     symmetric: bool = False,
+    max_size: float | None = None,
     **options: Unpack[Options],
 ) -> Fix:
     """Write the model in `precision`, with few nodes kept wide, if it passes on this data and on other data."""
     globs = [narrow_io] if isinstance(narrow_io, str) else narrow_io
     if not (isinstance(globs, Sequence) and all(isinstance(glob, str) for glob in globs)):
         raise InputError(f"The option narrow_io takes names or globs, not {narrow_io!r:.60}.")
-    return run_fix(model, data, Settings.of(options), _path(output, "output"), rewrite, globs, scheme, symmetric)
+    settings, path = Settings.of(options), _path(output, "output")
+    return run_fix(model, data, settings, path, rewrite, globs, scheme, symmetric, max_size)
 
 
 def run_fix(
@@ -105,6 +107,7 @@ def run_fix(
     narrow_io: Sequence[str],
     scheme: str | None,
     symmetric: bool,
+    max_size: float | None,
     progress: Progress = silent,
     report: Path | None = None,
 ) -> Fix:
@@ -116,7 +119,7 @@ def run_fix(
 
     refuse_the_meaningless(settings, fix=True, fix_in_steps=settings.is_stepped)
     target = Output.of(output, folder_of(model, bool(settings.decode)))
-    request = request_of(model, settings, scheme, symmetric)
+    request = request_of(model, settings, scheme, symmetric, max_size)
     if request is None:
         refuse_the_meaningless(settings, rewrite=rewrite)
         analysis = open_analysis(model, data, settings, progress)

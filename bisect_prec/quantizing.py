@@ -1,5 +1,5 @@
-"""What the scripts that `fix` prints import."""
+"""What the scripts that `fix` writes import."""
 
-from .repair.quantize.quantizer import calibration_data, prepared
+from .repair.quantize.script import calibration_data, prepared, quantize_in_blocks
 
-__all__ = ["calibration_data", "prepared"]
+__all__ = ["calibration_data", "prepared", "quantize_in_blocks"]

@@ -45,6 +45,13 @@ def relative(error: float) -> str:
     return f"{number(100 * error, 2)}%" if 1e-4 <= error < 100 else number(error, 2)
 
 
+def megabytes(size: int) -> str:
+    """Rounded up, to three digits or more, so that --max-size with this number admits the file."""
+    places = min(max(9 - len(str(size)), 1), 6)
+    unit = 10 ** (6 - places)
+    return f"{-(-size // unit) * unit / 1e6:.{places}f}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 

@@ -14,6 +14,8 @@ from ..folders.layout import WHOLE, Folder
 from ..folders.load import load_folder
 from ..folders.save import left_out, save_folder
 from ..graph.export import check_replaceable, data_file_of
+from ..graph.limits import Limits
+from ..graph.load import load_model
 from .converted import Written
 
 
@@ -50,6 +52,14 @@ class Output:
         else:
             check_writable([self.path, data_file_of(self.path), report], inputs)
             check_replaceable(self.path)
+
+    def bytes_of(self, file: Path, limits: Limits) -> int:
+        """Of the model that is alone in its scratch folder, once it is stored here."""
+        if not self.like:
+            return sum(each.stat().st_size for each in file.parent.iterdir())
+        with tempfile.TemporaryDirectory(dir=file.parent) as root:
+            saved = load_folder(save_folder(load_model(file, limits), self.like, Path(root)), limits)
+            return sum(each.stat().st_size for each in saved.files)
 
     @contextmanager
     def filled(self, write: Callable[[Path], Written]) -> Iterator[Written]:

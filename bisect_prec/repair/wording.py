@@ -6,14 +6,15 @@ import numpy as np
 
 from ..analysis.case import Case
 from ..base.numerics.formats import FLOAT32
-from ..base.phrases import counted, listed, number, percent
+from ..base.phrases import counted, listed, megabytes, number, percent
 from ..graph.export import bytes_of
 from ..graph.model import Model, Node
 from ..graph.types import FLOAT_TYPES
 from ..report import Culprit
 from .draws import Division
-from .quantize.layers import OPERATORS
-from .quantize.recipe import FLOAT, Recipe
+from .quantize.grids import FLOAT
+from .quantize.layers import OPERATORS, Layer
+from .quantize.recipe import Recipe
 from .widen import Widening
 
 
@@ -99,9 +100,13 @@ def on_nothing_passing(
     return f"{text} Loosen the tolerance, or use --precision float32, which keeps such nodes in float64."
 
 
-def on_trial(recipe: Recipe) -> str:
+def on_trial(recipe: Recipe, layers: Sequence[Layer]) -> str:
+    grids = [layer.grid_in(recipe) for layer in layers]
+    sizes = sorted({grid.block for grid in grids if grid.block})
+    blocks = f"blocks of {sizes[0]} to {sizes[-1]}" if len(sizes) > 1 else f"blocks of {listed(sizes)}"
     options = {
-        f"blocks of {recipe.block_size}" if recipe.scheme == "blocks" else recipe.scheme: True,
+        blocks if sizes else recipe.scheme: True,
+        "fitted to the data": recipe.fitted,
         "QOperator": recipe.as_operators,
         "symmetric": recipe.symmetric,
         "per channel": recipe.per_channel,
@@ -110,8 +115,8 @@ def on_trial(recipe: Recipe) -> str:
         "float inputs": recipe.scheme == "blocks" and not recipe.int8_activations,
         recipe.calibration: recipe.calibration != "minmax",
     }
-    widths = [recipe.bits_of(weight) for weight in {weight for weight, _ in recipe.raised}]
-    steps = [(widths.count(8), "in 8 bits"), (widths.count(FLOAT), "left out")]
+    widths = [grid.bits for grid in grids if grid.bits > recipe.bits]
+    steps = [(widths.count(8), "in 8 bits"), (widths.count(FLOAT.bits), "left out")]
     chosen = [option for option, is_on in options.items() if is_on]
     return ", ".join([*chosen, *(f"{counted(count, 'layer')} {what}" for count, what in steps if count)])
 
@@ -159,10 +164,17 @@ def on_own_draws(nodes: Sequence[str]) -> str:
     )
 
 
-def on_no_quantized_model(recipe: Recipe, least_share: float, finished: bool) -> str:
+def on_too_small(smallest: int, most: int, passing: int) -> str:
+    advice = f"--max-size {megabytes(passing)} passes on the search's data."
+    if smallest > most:
+        return f"The smallest file that was found has {megabytes(smallest)} MB. {advice}"
+    return f"{advice} For a smaller file, loosen the tolerance."
+
+
+def on_no_quantized_model(may_be_dynamic: bool, least_share: float, finished: bool) -> str:
     if not finished:
         return "The search was stopped before any file passed. Raise --budget, or the tolerance."
-    other = "--scheme dynamic or " if recipe.scheme == "static" else ""
+    other = "--scheme dynamic or " if may_be_dynamic else ""
     return (
         f"No file passes with at least {percent(least_share)} of its layers' weights quantised, and less would gain "
         f"next to nothing. Loosen the tolerance, judge by a metric of the task, or try {other}--precision float16."

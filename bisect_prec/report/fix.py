@@ -57,6 +57,17 @@ class Tradeoff:
     ratio: float
     bytes: int | None = None
     options: str = ""
+    is_written: bool = False
+    """Set for the quantised file that was chosen."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What top1 judges, and how many of them change."""
+
+    total: int
+    near_ties: int
+    damaged: int
 
 
 @dataclass(frozen=True)
@@ -70,7 +81,7 @@ class Verified:
 
 @dataclass(frozen=True, kw_only=True)
 class Quantized:
-    """How onnxruntime's quantisers wrote the file."""
+    """How the file was quantised."""
 
     scheme: Literal["static", "dynamic", "blocks"]
     options: str = ""
@@ -84,9 +95,19 @@ class Quantized:
     """If so, `ratio_before` is that of the quantised model that was given."""
     seconds_before: float | None = None
     seconds_after: float | None = None
-    """For one batch in a default session: of the float original, and of the file."""
+    seconds_given: float | None = None
+    """The median for one call in a default session: of the float original, the file, and the model to repair."""
+    timed: Literal["batch", "token", "step"] = "batch"
+    speed_range: tuple[float, float] | None = None
+    """As multiples of the original's speed, in the middle half of the timings."""
+    bytes_given: int | None = None
+    most_bytes: int | None = None
+    """The size that was asked for."""
+    choices: Choices | None = None
+    """Of the written file on all the data or, without one, of the most accurate file on the search's data."""
     script: str = ""
     """Python that writes the same model again."""
+    script_path: str | None = None
 
     @property
     def is_token(self) -> bool:

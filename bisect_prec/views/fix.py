@@ -3,20 +3,22 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from rich.text import Text
-
-from ..base.phrases import counted, listed, number, percent, told_apart
+from ..base.phrases import counted, listed, megabytes, number, percent, told_apart
 from ..report.fix import Doubled, Fix, Quantized, Rewrite
 from .findings import Paragraph, doubts
-from .marks import plain
 
 _MOST_LINES = 6
+# Under this share of the original's speed, the loss shows in the printed digits.
+_SLOWER = 0.95
 
 
 def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
     if fix.path is None:
-        yield Paragraph("FAIL", f"No model in {fix.precision} meets the tolerance, so nothing was written.")
+        most = fix.quantized and fix.quantized.most_bytes
+        size = f" of at most {_megabytes(most)}" if most else ""
+        yield Paragraph("FAIL", f"No model in {fix.precision}{size} meets the tolerance, so nothing was written.")
         yield from (Paragraph("", note) for note in fix.notes)
+        yield from _choices(fix.quantized, "In the most accurate file that was tried")
         yield from _curve(fix)
         yield from doubts(fix.doubt)
         return
@@ -88,12 +90,6 @@ def _unreached(fix: Fix) -> Iterator[Paragraph]:
         yield Paragraph("Untried", f"The data never reaches {listed(parts)}.")
 
 
-def script_lines(fix: Fix) -> list[Text]:
-    """At the margin, so that Python takes them as they are copied."""
-    script = fix.quantized.script if fix.quantized else ""
-    return [plain(line, "cyan") for line in script.splitlines()]
-
-
 def _quantized(fix: Fix, how: Quantized) -> Iterator[Paragraph]:
     share = f"{percent(how.share)} of its weights quantised" if how.share else "nothing quantised"
     if how.is_token:
@@ -102,14 +98,12 @@ def _quantized(fix: Fix, how: Quantized) -> Iterator[Paragraph]:
         yield Paragraph("PASS", f"Wrote {fix.path} in {fix.precision} ({how.options}), with {share}.")
         before = "as it was" if how.repaired else "with plain options"
         yield from _errors(fix, before, "in a default onnxruntime session")
+    yield from _choices(how, "In the written file")
     if fix.bytes_after:
-        was = f", where the original has {_megabytes(fix.bytes_before)}" if fix.bytes_before else ""
-        yield Paragraph("Size", f"{_megabytes(fix.bytes_after)}{was}.")
-    if how.seconds_before and how.seconds_after:
-        after, before = (f"{number(1000 * seconds)} ms" for seconds in (how.seconds_after, how.seconds_before))
-        device = "this CPU" if fix.provider in (None, "CPU") else fix.provider
-        speed = f"{how.seconds_before / how.seconds_after:.1f}x the speed on {device}"
-        yield Paragraph("Speed", f"{after} for a batch, where the original takes {before}: {speed}.")
+        sizes = [(fix.bytes_before, "the original has"), (how.bytes_given, "the model that was given has")]
+        where = " and ".join(f"{who} {_megabytes(size)}" for size, who in sizes if size)
+        yield Paragraph("Size", f"{_megabytes(fix.bytes_after)}{f', where {where}' if where else ''}.")
+    yield from _speed(how, "this CPU" if fix.provider in (None, "CPU") else str(fix.provider))
     if how.eight_bit:
         yield Paragraph("8 bits", f"{listed(how.eight_bit)}.")
     if how.excluded:
@@ -119,12 +113,39 @@ def _quantized(fix: Fix, how: Quantized) -> Iterator[Paragraph]:
         yield Paragraph("Kept", f"{listed(others, 8) if len(others) <= 8 else many}.")
     yield from _curve(fix)
     if not fix.finished:
-        yield Paragraph(
-            "Note", "Unfinished: the search was stopped. This file is verified, but a smaller one may pass."
-        )
+        better = "a more accurate one may fit" if how.most_bytes else "a smaller one may pass"
+        yield Paragraph("Note", f"Unfinished: the search was stopped. This file is verified, but {better}.")
     yield from (Paragraph("Note", note) for note in fix.notes)
-    if how.script:
-        yield Paragraph("Again", "This Python writes the same model:")
+    if how.script_path:
+        yield Paragraph("Again", f"{how.script_path} writes the same model.")
+
+
+def _speed(how: Quantized, device: str) -> Iterator[Paragraph]:
+    if not (how.seconds_before and how.seconds_after and how.speed_range):
+        return
+    low, high = how.speed_range
+    text = (
+        f"{_milliseconds(how.seconds_after)} for a {how.timed}, where the original takes "
+        f"{_milliseconds(how.seconds_before)}: {how.seconds_before / how.seconds_after:.1f}x the speed on {device} "
+        f"({low:.1f}x to {high:.1f}x in half of the timings)."
+    )
+    if how.seconds_given:
+        text += f" The model that was given takes {_milliseconds(how.seconds_given)}."
+    yield Paragraph("Speed", text)
+    if high < _SLOWER:
+        yield Paragraph("Slower", f"On {device} the file is slower than its original, so it only saves space.")
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{number(1000 * seconds)} ms"
+
+
+def _choices(how: Quantized | None, where: str) -> Iterator[Paragraph]:
+    if how and (choices := how.choices) and (changed := choices.near_ties + choices.damaged):
+        text = f"{where}, the top class changes for {changed:,} of {counted(choices.total, 'choice')}: "
+        yield Paragraph(
+            "Choices", f"{text}{counted(choices.near_ties, 'near tie')}, and {choices.damaged:,} by real damage."
+        )
 
 
 def _doubled(fix: Fix, how: Doubled) -> Iterator[Paragraph]:
@@ -157,7 +178,7 @@ def _doubled(fix: Fix, how: Doubled) -> Iterator[Paragraph]:
 
 
 def _megabytes(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size:,} bytes"
+    return f"{megabytes(size)} MB" if size >= 1e6 else f"{size:,} bytes"
 
 
 def _errors(fix: Fix, before: str = "as it was", run: str = "with real rounding at each node") -> Iterator[Paragraph]:
@@ -176,10 +197,12 @@ def _errors(fix: Fix, before: str = "as it was", run: str = "with real rounding 
 
 def _curve(fix: Fix) -> Iterator[Paragraph]:
     if len(fix.curve) > 1 and fix.quantized:
-        yield Paragraph("Trade", f"{'size':>13}{'error':>8}   options", is_command=True)
+        yield Paragraph("Trade", f"{'MB':>9}{'error':>8}   options", is_command=True)
         for point in fix.curve:
             error = f"{number(point.ratio, 2)}x" if point.ratio < float("inf") else "wrong"
-            yield Paragraph("", f"{_megabytes(point.bytes or 0):>13}{error:>8}   {point.options}", is_command=True)
+            options = f"written: {point.options}" if point.is_written else point.options
+            yield Paragraph("", f"{megabytes(point.bytes or 0):>9}{error:>8}   {options}", is_command=True)
+        yield Paragraph("", "The errors are on the search's data. For another size, give its number as --max-size.")
     elif len(fix.curve) > 1:
         yield Paragraph("Trade", f"{'wide nodes':>10}{'of the model':>14}   error", is_command=True)
         for point in fix.curve:

@@ -1,5 +1,7 @@
+import itertools
 import json
 import logging
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,16 +16,28 @@ from bisect_prec import InputError, fix
 from bisect_prec.graph.load import load_model
 from bisect_prec.reference import run_reference
 from bisect_prec.repair.quantize import recipe as recipes
+from bisect_prec.repair.quantize.grids import FLOAT, Grid
 from bisect_prec.repair.quantize.layers import Layer
-from bisect_prec.repair.quantize.recipe import FLOAT, Recipe
-from bisect_prec.repair.quantize.search import Result, climb, cured, ladder, without_needless_cures
+from bisect_prec.repair.quantize.recipe import Recipe
+from bisect_prec.repair.quantize.script import save_script
+from bisect_prec.repair.quantize.search import (
+    Result,
+    climb,
+    coarsest,
+    cured,
+    highest_within,
+    ladder,
+    without_needless_cures,
+)
 from bisect_prec.repair.quantize.worker import Reader
+from bisect_prec.report.fix import Choices, Fix, Quantized
+from bisect_prec.views.fix import fix_paragraphs
 from tests.models import normal, parse, save
 
 pytestmark = pytest.mark.slow
 
 SCHEMES = {
-    "static": {"precision": "int8"},
+    "static": {"precision": "int8", "scheme": "static"},
     "dynamic": {"precision": "int8", "scheme": "dynamic"},
     "blocks": {"precision": "int4"},
 }
@@ -79,7 +93,8 @@ def test_fix_for_int8_gives_the_nodes_kept_and_a_qdq_model_that_onnxruntime_runs
     feeds, out = {"x": normal(8, 40, seed=1)}, tmp_path / "out.onnx"
     done = cli("fix", *save(tmp_path, model, feeds), "--precision", "int8", "-o", out, "--json", tmp_path / "out.json")
     assert done.code == 0 and done.out.startswith("PASS") and "Kept up, down." in done.words
-    assert "nudged copies" in done.words and "the speed" in done.words and "\nq.quantize_static(\n" in done.out
+    assert "nudged copies" in done.words and "the speed" in done.words and "quantize_static" not in done.out
+    assert "\nq.quantize_static(\n" in (tmp_path / "out_quantize.py").read_text()
     result = json.loads((tmp_path / "out.json").read_text())
     assert (result["keep"], result["precision"], result["wide"]) == (["up", "down"], "int8", "float32")
     onnx.checker.check_model(out, full_check=True)
@@ -146,13 +161,93 @@ def test_symmetric_grids_have_no_zero_point(tmp_path):
     assert points and all(point.dtype == np.int8 and not point.any() for point in points)
 
 
-def test_a_table_that_is_tied_to_the_output_layer_is_quantised(tmp_path):
-    body = "e = Gather(table, ids) t = Transpose<perm = [1, 0]>(table) y = MatMul(e, t)"
-    model = parse(f"g (int64[N, 6] ids) => (float[N, 6, 200] y) {{ {body} }}", table=normal(200, 64))
+@pytest.mark.parametrize(("width", "is_stored_twice"), [(64, False), (40, True)])
+def test_a_table_that_is_tied_to_the_output_layer_stays_tied(width, is_stored_twice, tmp_path):
+    table = normal(200, width)
+    weights = {"table": table, "t": table.T.copy()} if is_stored_twice else {"table": table}
+    transpose = "" if is_stored_twice else "t = Transpose<perm = [1, 0]>(table)"
+    body = f"e = Gather(table, ids) {transpose} y = MatMul(e, t)"
+    model = parse(f"g (int64[N, 6] ids) => (float[N, 6, 200] y) {{ {body} }}", **weights)
     feeds = {"ids": np.random.default_rng(0).integers(0, 200, (8, 6))}
-    result = fix(model, feeds, tmp_path / "out.onnx", precision="int4", metric="l2:0.15")
-    assert operators(result.path) == {"GatherBlockQuantized", "MatMulNBits"}
-    assert error_of(result.path, model, feeds) < 0.15
+    result = fix(model, feeds, tmp_path / "out.onnx", precision="int4", metric="l2:0.2")
+    onnx.checker.check_model(result.path, full_check=True)
+    assert operators(result.path) >= {"GatherBlockQuantized", "MatMulNBits"}
+    assert result.bytes_after < table.size and error_of(result.path, model, feeds) < 0.2
+
+
+def layers_of_falling_weight():
+    """Four layers side by side, each of which counts a third as much as the one before it."""
+    body = " ".join(f"{y} = MatMul(x, w{y})" for y in "abcd")
+    weights = {f"w{y}": normal(128, 64, seed=place) / 3**place for place, y in enumerate("abcd")}
+    model = parse(f"g (float[N, 128] x) => (float[N, 64] y) {{ {body} y = Sum(a, b, c, d) }}", **weights)
+    return model, {"x": normal(32, 128, seed=9)}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "megabytes", "raised"), [("blocks", 0.0285, "eight_bit"), ("dynamic", 0.09, "excluded")]
+)
+def test_a_size_is_spent_on_the_layers_that_count(scheme, megabytes, raised, tmp_path):
+    model, feeds = layers_of_falling_weight()
+    result = fix(model, feeds, tmp_path / "out.onnx", max_size=megabytes, metric="l2:0.2", **SCHEMES[scheme])
+    assert 0.9 * megabytes < (tmp_path / "out.onnx").stat().st_size / 1e6 <= megabytes
+    assert getattr(result.quantized, raised) == ("a", "b")
+    assert [point.bytes for point in result.curve if point.is_written] == [result.bytes_after]
+
+
+def test_a_size_that_fails_names_one_that_passes_and_each_row_can_be_asked_for(cli, tmp_path):
+    files, out = save(tmp_path, *layers_of_falling_weight()), tmp_path / "out.onnx"
+    done = cli("fix", *files, "--precision", "int4", "--metric", "l2:0.04", "--max-size", "0.01", "-o", out)
+    assert done.code == 1 and "at most 10,000 bytes" in done.words and not out.exists()
+    rows = {float(size): float(error) for size, error in re.findall(r"(0\.\d+) +([\d.]+)x ", done.out)}
+    advised = float(re.search(r"--max-size (\S+) passes", done.words)[1])
+    assert rows[advised] <= 1
+    for size in min(rows), advised:
+        result = fix(*files, out, precision="int4", metric="l2:0.4", max_size=size)
+        (written,) = (point for point in result.curve if point.is_written)
+        assert written.bytes <= size * 1e6 and 10 * written.ratio < 1.06 * rows[size]
+
+
+def test_rounding_is_fitted_where_the_inputs_move_together(tmp_path):
+    model = parse("g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", w=normal(64, 64))
+    x = normal(264, 4, seed=1) @ normal(4, 64, seed=2) + normal(264, 64, seed=3, scale=0.05)
+    result = fix(model, x[:64], tmp_path / "out.onnx", precision="int4", metric="l2:0.04")
+    assert result.ratio_before > 1.5 and not result.quantized.eight_bit
+    assert error_of(result.path, model, {"x": x[64:]}) < 0.04
+
+
+def test_without_a_scheme_int8_is_dynamic_where_static_ranges_fail(tmp_path):
+    body = "a = MatMul(x, w) y = LpNormalization(a)"
+    model = parse(f"g (float[N, 64] x) => (float[N, 64] y) {{ {body} }}", w=normal(64, 64))
+    samples = [normal(4, 64, seed=seed, scale=30 ** (seed % 2)) for seed in range(8)]
+    result = fix(model, samples, tmp_path / "out.onnx", precision="int8", metric="cosine:0.999")
+    assert result.quantized.scheme == "dynamic" and "MatMulInteger" in operators(result.path)
+
+
+def test_a_changed_class_is_a_near_tie_or_damage(tmp_path):
+    model = parse("g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", w=normal(64, 64, scale=0.2))
+    feeds = {"x": normal(400, 64, seed=1)}
+    result = fix(model, feeds, tmp_path / "out.onnx", precision="int4", metric="top1:0.3")
+    right = run(model.SerializeToString(), feeds)
+    gaps = right.max(1) - right[np.arange(400), run(result.path, feeds).argmax(1)]
+    expected = Choices(400, np.sum((gaps > 0) & (gaps <= 0.1)), np.sum(gaps > 0.1))
+    assert result.quantized.choices == expected and expected.near_ties and expected.damaged
+
+
+def test_the_script_replaces_only_an_unchanged_one_of_ours(tmp_path):
+    model = tmp_path / "out.onnx"
+    first = save_script("one = 1\n", model)
+    assert save_script("two = 2\n", model) == first and first.read_text().endswith("\ntwo = 2\n")
+    first.write_text(edited := first.read_text() + "mine = 3\n")
+    assert save_script("one = 1\n", model).name == "out_quantize_2.py" and first.read_text() == edited
+
+
+@pytest.mark.parametrize(("speeds", "is_slower"), [((0.5, 0.7), True), ((0.5, 1.1), False)])
+def test_a_file_is_called_slower_only_beyond_the_spread(speeds, is_slower):
+    times = {"seconds_before": 0.006, "seconds_after": 0.01, "seconds_given": 0.004, "speed_range": speeds}
+    how = Quantized(scheme="blocks", share=1, timed="token", **times)
+    lines = {x.label: x.text for x in fix_paragraphs(Fix(path="a", precision="int4", wide="float32", quantized=how))}
+    assert ("Slower" in lines) == is_slower
+    assert "10 ms for a token" in lines["Speed"] and "was given takes 4 ms" in lines["Speed"]
 
 
 def quantised(folder, form, model, feeds):
@@ -211,6 +306,9 @@ def test_what_cannot_be_repaired_is_refused(tmp_path):
         ("--precision int4 --scheme dynamic", "--scheme is for int8"),
         ("--precision int8 --scheme dynamic --symmetric", "always has a zero point"),
         ("--precision int4 --calibration entropy", "is for static int8"),
+        ("--precision float16 --max-size 3", "--max-size is for quantising"),
+        ("--precision int4 --max-size 0", "positive number of megabytes"),
+        ("--precision int4 --max-size nan", "positive number of megabytes"),
         ("--precision int8 --rewrite", "--rewrite is for float16"),
     ],
 )
@@ -236,7 +334,7 @@ def test_the_chosen_calibration_is_used_on_samples_of_several_shapes(calibration
 def test_held_out_rows_are_not_calibrated_on(tmp_path):
     model, feeds = convolutions()
     feeds["x"][3] *= 20
-    result = fix(model, feeds, tmp_path / "out.onnx", precision="int8")
+    result = fix(model, feeds, tmp_path / "out.onnx", **SCHEMES["static"])
     assert result.path is None
 
 
@@ -288,7 +386,7 @@ def test_the_quantisers_leave_no_trace_and_only_our_own_file_is_replaced(tmp_pat
     handlers = list(logging.getLogger().handlers)
     for options in SCHEMES.values():
         assert fix("model.onnx", feeds, "out.onnx", **options).path
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "out.onnx", "weights"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "out.onnx", "out_quantize.py", "weights"]
     assert capfd.readouterr() == ("", "") and logging.getLogger().handlers == handlers
     onnx.save(convolutions()[0], "theirs.onnx")
     with pytest.raises(InputError, match="did not write it"):
@@ -309,18 +407,18 @@ def test_the_range_is_reduced_only_on_a_cpu_that_saturates(monkeypatch):
 
 def test_layers_go_by_share_per_byte_and_few_files_find_the_smallest():
     sizes, noise = [10_000, *[100] * 99], [50, *(30 / count for count in range(1, 100))]
-    layers = [Layer(str(place), (), size, (8, FLOAT)) for place, size in enumerate(sizes)]
-    effects = {(layer.weight, 8): x for layer, x in zip(layers, noise, strict=True)}
+    layers = [Layer(str(place), (), (size, 1), (Grid(8), FLOAT)) for place, size in enumerate(sizes)]
+    effects = {(layer.weight, Grid(8)): x for layer, x in zip(layers, noise, strict=True)}
     rungs, tried = ladder(Recipe("dynamic"), layers, effects, least=1000), {}
 
     def probe(recipe):
-        left = [layer for layer in layers if layer.bits_in(recipe) == 8]
-        ratio = (sum(effects[layer.weight, 8] for layer in left) / 100) ** 0.5
+        left = [layer for layer in layers if layer.grid_in(recipe) != FLOAT]
+        ratio = (sum(effects[layer.weight, Grid(8)] for layer in left) / 100) ** 0.5
         return tried.setdefault(recipe, Result(ratio, ratio, 4 * sum(sizes) - 3 * sum(x.elements for x in left)))
 
     climb(rungs, probe, 1)
     best = min((recipe for recipe in tried if tried[recipe].ratio <= 1), key=lambda recipe: tried[recipe].bytes)
-    assert best.raised == {(str(place), FLOAT) for place in range(1, 20)} and len(tried) <= 3
+    assert best.grids == {(str(place), FLOAT) for place in range(1, 20)} and len(tried) <= 3
 
 
 def test_a_cure_is_undone_when_the_layer_that_needed_it_is_left_out():
@@ -328,5 +426,21 @@ def test_a_cure_is_undone_when_the_layer_that_needed_it_is_left_out():
         return Result(*[(0.6 if recipe.reduce_range else 0.4) + (recipe.calibration == "minmax")] * 2, 100)
 
     plain, cures = recipes.Recipe("static"), {"per_channel": True, "calibration": "percentile:99.999"}
-    best = replace(plain, **cures, reduce_range=True, raised=frozenset({("first", 32)}))
+    best = replace(plain, **cures, reduce_range=True, grids=frozenset({("first", FLOAT)}))
     assert without_needless_cures(best, plain, probe) == replace(plain, **cures)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_rung_is_the_most_accurate_choice_of_its_size(seed):
+    rng, grids = np.random.default_rng(seed), (Grid(4, 32), Grid(4, 64), Grid(4, 16), Grid(8, 64), FLOAT)
+    layers = [Layer(str(place), (), (64, int(rng.integers(1, 50))), grids) for place in range(4)]
+    effects = {(x.weight, grid): rng.random() * grid.block / 2**grid.bits for x in layers for grid in grids[:-1]}
+    every = [
+        (sum(x.bytes_on(grid) for x, grid in pairs), sum(effects.get((x.weight, grid), 0) for x, grid in pairs))
+        for pairs in (list(zip(layers, choice, strict=True)) for choice in itertools.product(grids, repeat=4))
+    ]
+    rungs = ladder(coarsest(Recipe("blocks", 4), layers, effects), layers, effects, least=0)
+    for rung in rungs:
+        assert rung.noise == pytest.approx(min(noise for size, noise in every if size <= rung.bytes))
+    sizes = {rung.recipe: rung.bytes + 500 for rung in rungs}
+    assert [highest_within(rungs, sizes.get, size, overhead=400) for size in sizes.values()] == rungs

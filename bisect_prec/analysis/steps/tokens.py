@@ -10,7 +10,7 @@ from ...judge.metrics.top1 import agreements
 from ...report import StepResult
 
 # In logits. Within the first, two tokens' probabilities differ by a tenth. A coarse format ties up to the second.
-_TIE, _WIDEST_TIE = 0.1, 0.5
+TIE, _WIDEST_TIE = 0.1, 0.5
 
 
 @np.errstate(all="ignore")
@@ -28,7 +28,7 @@ def with_tokens(step: StepResult, got: Array | None, reference: Array, fmt: Form
     if not agreements(got, got):
         return replace(step, kl=kl, change="damage")
     gap = float(best - reference[chosen])
-    is_tie = gap <= max(_TIE, min(2 * float(fmt.spacing(best)), _WIDEST_TIE))
+    is_tie = gap <= max(TIE, min(2 * float(fmt.spacing(best)), _WIDEST_TIE))
     return replace(
         step,
         subject_token=chosen,

@@ -89,8 +89,13 @@ def refusal_of_the_checker(child: Child, path: Path) -> str | None:
     return None
 
 
-def quickest_runs(child: Child, deployment: Deployment, paths: Sequence[Path], feeds: Values) -> list[float]:
-    return list(child.call(served.quickest_runs, asdict(deployment), paths, feeds))
+def close_sessions(child: Child) -> None:
+    """Frees their memory. Each opens again if it is needed."""
+    child.call(served.close_sessions)
+
+
+def timings(child: Child, deployment: Deployment, sources: Sequence[Source], calls: Sequence[Values]) -> list[Any]:
+    return list(child.call(served.timings, asdict(deployment), [_parts(source) for source in sources], calls))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """What the child process does with onnxruntime. `host.py` is its other side."""
 
 import ctypes
-import math
 import os
 import re
 import tempfile
@@ -22,7 +21,7 @@ from .plugins import devices_of
 NOT_STARTED = "did not start: "
 # The sessions that were used last stay open, up to these many bytes of weights.
 _HELD_BYTES, _SESSION_BYTES = 1 << 30, 256 << 10
-_TIMING_SECONDS, _LEAST_TIMINGS, _MOST_TIMINGS = 1.5, 3, 30
+_TIMING_SECONDS, _LEAST_TIMINGS, _MOST_TIMINGS = 1.5, 5, 30
 
 _sessions: OrderedDict[int, tuple[Any, int]] = OrderedDict()
 
@@ -60,6 +59,10 @@ def open_session(number: int, job: dict[str, Any], model: bytes | Path, held: Va
     # A provider other than the CPU may list none of its options, and then nothing can be said.
     ignored = [key for key in job["options"] if key not in known] if known or job["provider"] == CPU else []
     return [[(node.name, node.op_type, part.ep_name) for part in parts for node in part.get_nodes()], ignored]
+
+
+def close_sessions() -> None:
+    _sessions.clear()
 
 
 def run_session(number: int, feeds: Values) -> Values | None:
@@ -110,20 +113,25 @@ def check(path: Path) -> None:
     onnx.checker.check_model(path, full_check=True)
 
 
-def quickest_runs(job: dict[str, Any], paths: Sequence[Path], feeds: Values) -> list[float]:
-    """In seconds, in sessions with the usual memory settings. They take turns, so that other work slows them alike."""
+def timings(job: dict[str, Any], models: Sequence[Any], calls: Sequence[Values]) -> list[list[float]]:
+    """For each model, the seconds of one call in each round. They take turns, so that other work slows them alike."""
     _sessions.clear()
-    sessions, best = [], [math.inf] * len(paths)
-    for path in paths:
-        options = _options(job)
+    sessions = []
+    for model, held in models:
+        # As a user's session, but its threads leave the cores to the next one when a call ends.
+        options = session_options(job["level"], job["libraries"], threads=0)
         options.enable_cpu_mem_arena = options.enable_mem_pattern = True
-        sessions.append(_created(job, path, {}, options))
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        sessions.append(_created(job, model, held, options))
+        _run(sessions[-1], calls[0])
+    rounds: list[list[float]] = [[] for _ in sessions]
     deadline = time.perf_counter() + _TIMING_SECONDS
     for count in range(1, _MOST_TIMINGS + 1):
-        for place, session in enumerate(sessions):
+        for session, seconds in zip(sessions, rounds, strict=True):
             start = time.perf_counter()
-            _run(session, feeds)
-            best[place] = min(best[place], time.perf_counter() - start)
+            for feeds in calls:
+                _run(session, feeds)
+            seconds.append((time.perf_counter() - start) / len(calls))
         if count >= _LEAST_TIMINGS and time.perf_counter() > deadline:
             break
-    return best
+    return rounds

@@ -1,4 +1,4 @@
-"""A recipe as calls of onnxruntime's quantisers: data that the worker runs, and the same as a script."""
+"""An int8 recipe as a call of onnxruntime's quantiser: data that the worker runs, and that a script shows."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from ...graph.model import Model, Node
 from .layers import BETWEEN, OPERATORS, Layer, float_elements, quantized_nodes
-from .recipe import FLOAT, Recipe
+from .recipe import Recipe
 
-BLOCKS = "MatMulNBitsQuantizer"
 # A proto cannot pass 2 GB, and the calibrator saves the whole float model.
 _MOST_EMBEDDED = 400_000_000
 
@@ -28,31 +27,17 @@ class Call(NamedTuple):
     keywords: dict[str, Any]
 
 
-def calls_for(model: Model, layers: Sequence[Layer], recipe: Recipe) -> list[Call]:
-    """Those that work in blocks change the model in memory. The last one saves it."""
+def call_for(model: Model, layers: Sequence[Layer], recipe: Recipe) -> Call:
     chosen = quantized_nodes(model, layers, recipe)
-    is_large = float_elements(model) > _MOST_EMBEDDED
+    saving = _given(use_external_data_format=float_elements(model) > _MOST_EMBEDDED)
     if recipe.scheme == "static":
-        return [
-            Call("quantize_static", _static(model, layers, chosen, recipe) | _given(use_external_data_format=is_large))
-        ]
-    calls, dynamic = [], list(chosen)
-    if recipe.scheme == "blocks":
-        dynamic = [node for node, bits in chosen.items() if (node.op, bits) == ("Gather", 8)]
-        for bits in sorted(set(chosen.values())):
-            nodes = [node for node in chosen if chosen[node] == bits and node not in dynamic]
-            # What an earlier call has packed is another operator now.
-            rest = [node for node in model.nodes if chosen.get(node, FLOAT) >= bits and node not in nodes]
-            calls += [Call(BLOCKS, _blocks(model, nodes, rest, bits, recipe))] if nodes else []
-    if not dynamic:
-        return [*calls, Call("save", _given(save_as_external_data=is_large))]
+        return Call("quantize_static", _static(model, layers, chosen, recipe) | saving)
     keywords = _given(
         per_channel=recipe.per_channel,
         reduce_range=recipe.reduce_range,
-        extra_options=_given(EnableSubgraph=any(node.parent for node in dynamic)),
-        use_external_data_format=is_large,
+        extra_options=_given(EnableSubgraph=any(node.parent for node in chosen)),
     )
-    return [*calls, Call("quantize_dynamic", _dynamic_selection(model, dynamic) | keywords)]
+    return Call("quantize_dynamic", _dynamic_selection(model, chosen) | keywords | saving)
 
 
 def _given(**keywords: Any) -> dict[str, Any]:
@@ -110,46 +95,7 @@ def _has_weight(node: Node, model: Model) -> bool:
     return node.op not in ("MatMul", "Gemm", "Gather") or node.inputs[node.op != "Gather"] in model.weights
 
 
-def _blocks(model: Model, nodes: Collection[Node], rest: Collection[Node], bits: int, recipe: Recipe) -> dict[str, Any]:
-    operators = sorted({node.op for node in nodes})
-    others = [n.name for n in rest if n.op in operators and _has_weight(n, model)]
-    return _given(
-        bits=bits,
-        block_size=recipe.block_size,
-        is_symmetric=recipe.symmetric,
-        accuracy_level=4 * recipe.int8_activations,
-        op_types_to_quantize=tuple(operators),
-        nodes_to_exclude=others,
-    )
-
-
-def script_of(calls: Sequence[Call], model: str, data: str, output: str) -> str:
-    """`model` and `data` are Python expressions. Everything else goes through repr, so that a name stays text."""
-    lines = [f"model = {model}"]
-    for function, keywords in calls:
-        leading = {BLOCKS: ["model"], "quantize_static": ["model", repr(output), data]}
-        arguments = leading.get(function, ["model", repr(output)])
-        name = {BLOCKS: BLOCKS, "save": "onnx.save"}.get(function, f"q.{function}")
-        body = [", ".join(arguments) + ",", *(line for item in keywords.items() for line in _keyword(*item))]
-        end = ").process()" if function == BLOCKS else ")"
-        lines += (
-            [f"{name}(", *(f"    {line}" for line in body), end] if keywords else [f"{name}({', '.join(arguments)})"]
-        )
-    functions = {call.function for call in calls}
-    helpers = [name for name in ("calibration_data", "prepared") if any(x.startswith(name) for x in (model, data))]
-    imports = []
-    if model.startswith("onnx.") or "save" in functions:
-        imports.append("import onnx")
-    if functions - {BLOCKS, "save"}:
-        imports.append("from onnxruntime import quantization as q")
-    if BLOCKS in functions:
-        imports.append(f"from onnxruntime.quantization.matmul_nbits_quantizer import {BLOCKS}")
-    if helpers:
-        imports.append(f"from bisect_prec.quantizing import {', '.join(helpers)}")
-    return "\n".join([*imports, *lines]) + "\n"
-
-
-def _keyword(key: str, value: Any) -> list[str]:
+def keyword_lines(key: str, value: Any) -> list[str]:
     """A long list is broken between its items."""
     if len(text := f"{key}={value!r},") <= 100 or not isinstance(value, list):
         return [text]

@@ -1,15 +1,19 @@
 """What a recipe quantises: layers, which hold the weights, and the nodes between them."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 from onnx import TensorProto
 
+from ...base.numerics.formats import Array
 from ...graph.model import Model, Node
 from ...graph.types import FLOAT_TYPES
-from .recipe import FLOAT, Recipe
+from .grids import FLOAT, Grid
+from .recipe import Recipe
 
 OPERATORS = {
     "static": ("Conv", "ConvTranspose", "Gemm", "MatMul", "Gather"),
@@ -18,22 +22,36 @@ OPERATORS = {
 }
 # Between two quantised layers these work on the codes, which saves a trip through float.
 BETWEEN = ("Relu", "Clip", "MaxPool", "AveragePool", "GlobalAveragePool", "Add", "Concat", "Flatten")
-# GatherBlockQuantized needs the int4 type.
-TABLE_OPSET = 21
+_BLOCK_SIZES = (16, 32, 64, 128)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layer:
     """The nodes that read one weight. Its bytes are only saved if all of them are quantised."""
 
     weight: str
     nodes: tuple[Node, ...]
-    elements: int
-    steps: tuple[int, ...]
-    """The bits that it can have, from the fewest up to FLOAT."""
+    shape: tuple[int, int]
+    """As a matrix. In blocks that is [inputs, outputs], and a table's rows are its outputs."""
+    grids: tuple[Grid, ...]
+    """Those that it can have. The first is the plain one."""
+    is_tied: bool = False
+    """Its nodes are a product, and a table that holds the same values."""
 
-    def bits_in(self, recipe: Recipe) -> int:
-        return next(bits for bits in self.steps if bits >= recipe.bits_of(self.weight))
+    @property
+    def elements(self) -> int:
+        """In the float model, where a tied table is a copy."""
+        return math.prod(self.shape) * (2 if self.is_tied else 1)
+
+    def bytes_on(self, grid: Grid) -> int:
+        return grid.bytes_for(*self.shape)
+
+    def grid_in(self, recipe: Recipe) -> Grid:
+        return recipe.own_grids.get(self.weight, self.grids[0])
+
+    def matrix(self, model: Model) -> Array:
+        values = model.weights[self.weight].read()
+        return values.T if self.nodes[0].op == "Gather" else values
 
 
 def weight_slot(node: Node) -> int:
@@ -50,11 +68,29 @@ def layers_of(model: Model, recipe: Recipe, fed: Collection[str] = ()) -> list[L
     for name, nodes in readers.items():
         is_table = any(node.op == "Gather" for node in nodes)
         # Beside another reader, the float copy would stay in the file too.
-        if name not in fed and not (is_table and len(nodes) < len(model.consumers[name])):
-            steps = (*_steps(model, recipe, nodes, is_table), FLOAT)
-            if len(steps) > 1:
-                layers.append(Layer(name, tuple(nodes), math.prod(model.weights[name].shape), steps))
-    return layers
+        if name in fed or (is_table and len(nodes) < len(model.consumers[name])):
+            continue
+        if recipe.scheme == "blocks" and len({node.op for node in nodes}) > 1:  # their blocks would cross
+            continue
+        first, *rest = model.weights[name].shape
+        shape = (math.prod(rest), first) if is_table else (first, math.prod(rest))
+        layers.append(Layer(name, tuple(nodes), shape, _grids(recipe, is_table)))
+    return _with_ties(layers, model) if recipe.scheme == "blocks" else layers
+
+
+def _with_ties(layers: list[Layer], model: Model) -> list[Layer]:
+    """By their values, since many exporters store a tied weight twice."""
+    products = [layer for layer in layers if layer.nodes[0].op == "MatMul"]
+    tables = []
+    for table in (layer for layer in layers if layer.nodes[0].op == "Gather"):
+        for place, product in enumerate(products):
+            may_tie = product.shape == table.shape and not product.is_tied
+            if may_tie and np.array_equal(product.matrix(model), table.matrix(model)):
+                products[place] = replace(table, weight=product.weight, nodes=product.nodes + table.nodes, is_tied=True)
+                break
+        else:
+            tables.append(table)
+    return tables + products
 
 
 def _can_quantize(node: Node, model: Model, recipe: Recipe) -> bool:
@@ -78,21 +114,18 @@ def _can_quantize(node: Node, model: Model, recipe: Recipe) -> bool:
     return recipe.scheme != "blocks" or len(weight.shape) == 2
 
 
-def _steps(model: Model, recipe: Recipe, nodes: list[Node], is_table: bool) -> list[int]:
-    steps = sorted({recipe.bits, 8})
-    if recipe.scheme != "blocks" or not is_table:
-        return steps
-    # A table has 8 bits from the dynamic quantiser, with a zero point.
-    in_blocks = recipe.bits == 4 and model.opsets[""] >= TABLE_OPSET
-    widths = [4] if in_blocks else []
-    if not recipe.symmetric and all(node.op == "Gather" for node in nodes):
-        widths.append(8)
-    return widths
+def _grids(recipe: Recipe, is_table: bool) -> tuple[Grid, ...]:
+    if recipe.scheme != "blocks":
+        return Grid(8), FLOAT
+    plain = Grid(max(recipe.bits, 4) if is_table else recipe.bits, recipe.block_size, not recipe.symmetric)
+    widths = sorted({plain.bits, max(plain.bits, 4), 8})
+    others = itertools.product(widths, _BLOCK_SIZES, sorted({False, plain.zero_point}))
+    return tuple(dict.fromkeys((plain, *itertools.starmap(Grid, others), FLOAT)))
 
 
-def quantized_nodes(model: Model, layers: Sequence[Layer], recipe: Recipe) -> dict[Node, int]:
-    """Each with its bits. A node that reads anything not on a grid, such as a mask, is left alone."""
-    chosen = {node: bits for layer in layers if (bits := layer.bits_in(recipe)) < FLOAT for node in layer.nodes}
+def quantized_nodes(model: Model, layers: Sequence[Layer], recipe: Recipe) -> set[Node]:
+    """A node that reads anything not on a grid, such as a mask, is left alone."""
+    chosen = {node for layer in layers if layer.grid_in(recipe) != FLOAT for node in layer.nodes}
     if recipe.scheme != "static":
         return chosen
     on_grids = {node.inputs[0] for node in chosen}
@@ -100,7 +133,7 @@ def quantized_nodes(model: Model, layers: Sequence[Layer], recipe: Recipe) -> di
     for node in model.graph.nodes:
         reads = node.inputs if node.op in ("Add", "Concat") else node.inputs[:1]
         if node.op in BETWEEN and not node.domain and on_grids.issuperset(reads) and _feeds_layer(node, model, chosen):
-            chosen[node] = 8
+            chosen.add(node)
             on_grids.add(node.outputs[0])
     return chosen
 

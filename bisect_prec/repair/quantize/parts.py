@@ -9,14 +9,19 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from ...analysis.analysis import Analysis
 from ...analysis.case import Case, Study
 from ...analysis.locate.undefined import has_unexplained_nan, nothing_compared
+from ...analysis.prepare import judge_for
+from ...base.numerics.formats import FLOAT32
 from ...base.progress import Progress
 from ...data.dataset import Batch, Dataset
 from ...errors import InputError
 from ...graph.declared import as_fed
 from ...graph.model import Node, Values
+from ...settings import Settings
 from ..draws import PARTS, Division, Draw, calls_of, free_rows, some_rows
+from .tokens import in_one_pass
 
 # The search holds this much of the data, with its reference. The written file is judged on all of it.
 _MOST_BATCHES, _MOST_BYTES = 256, 512 << 20
@@ -102,6 +107,13 @@ class Parts:
                 if len(rows) >= enough:
                     return enough
         return max(map(len, found.values()), default=0)
+
+
+def parts_of(analysis: Analysis, settings: Settings) -> Parts:
+    judge = judge_for(analysis.model, analysis.dataset, settings, FLOAT32, FLOAT32, True)
+    generated = in_one_pass(analysis)
+    batches = generated.__iter__ if generated else analysis.survey.batches
+    return Parts(replace(analysis.study, judge=judge), analysis.dataset, batches, analysis.tell, settings.seed)
 
 
 def _unverifiable(why: str) -> InputError:

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Literal
 
 import numpy as np
 import onnx.parser
 
 from ...graph.runtime.sessions import create_session, session_options
+from .grids import Grid
 
 Scheme = Literal["static", "dynamic", "blocks"]
-FLOAT = 32
-"""The bits of a layer that is left out."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,14 @@ class Recipe:
     block_size: int = 32
     int8_activations: bool = True
     """MatMulNBits may round its input in blocks too, which is its fast path."""
-    raised: frozenset[tuple[str, int]] = frozenset()
-    """Layers, by their weight's name, with the more bits that they get."""
+    fitted: bool = False
+    """Blocks are rounded with feedback from the data, in each layer where that helps."""
+    grids: frozenset[tuple[str, Grid]] = frozenset()
+    """By their weight's name, the layers that have a grid of their own."""
 
-    def bits_of(self, weight: str) -> int:
-        return max((bits for name, bits in self.raised if name == weight), default=self.bits)
+    @cached_property
+    def own_grids(self) -> dict[str, Grid]:
+        return dict(self.grids)
 
 
 Cure = Callable[[Recipe], Recipe]
@@ -48,7 +50,6 @@ Cure = Callable[[Recipe], Recipe]
 def cures_for(recipe: Recipe, has_products: bool, may_calibrate: bool) -> Iterator[Cure]:
     """Those that help most often come first."""
     if recipe.scheme == "blocks":
-        yield lambda recipe: replace(recipe, block_size=min(recipe.block_size, 32))
         yield lambda recipe: replace(recipe, int8_activations=False)
         return
     yield lambda recipe: replace(recipe, per_channel=True)

@@ -1,6 +1,7 @@
 """From the options of `fix` to what is to be quantised, and how. Options that do not fit are refused here."""
 
 from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
 
 from ...backends.emulated.calibrated import Calibrator
@@ -23,6 +24,9 @@ class Request:
     settings: Settings
     given: Model | None = None
     """The quantised model to repair."""
+    may_be_dynamic: bool = False
+    """Whether the recipe is static only for want of a choice."""
+    most_bytes: int | None = None
 
     @property
     def float_settings(self) -> Settings:
@@ -34,11 +38,15 @@ class Request:
         return self.given.files if self.given else []
 
 
-def request_of(model: ModelSource, settings: Settings, scheme: str | None, symmetric: bool) -> Request | None:
+def request_of(
+    model: ModelSource, settings: Settings, scheme: str | None, symmetric: bool, max_size: float | None = None
+) -> Request | None:
     """None if these options ask for a float format."""
     precision = (settings.precision or "").lower().replace("_", "")
     if scheme not in (None, "static", "dynamic"):
         raise InputError(f"There is no scheme {scheme}. Choose static or dynamic.")
+    if max_size is not None and not (isinstance(max_size, Real) and 1e-6 <= max_size < 1e12):
+        raise InputError(f"--max-size takes a positive number of megabytes, such as 105, not {max_size!r:.60}.")
     limits = Limits(settings.max_elements, settings.max_iterations, settings.max_depth)
     may_repair = settings.reference and precision in ("", "int8", "int4")
     given = open_model(model, limits, bool(settings.decode)) if may_repair else None
@@ -50,8 +58,9 @@ def request_of(model: ModelSource, settings: Settings, scheme: str | None, symme
                 "For another scheme, pass the original as MODEL and leave out --reference."
             )
     elif precision not in ("int8", "int4"):
-        if scheme or symmetric:
-            raise InputError(f"--{'scheme' if scheme else 'symmetric'} is for quantising. Add --precision int8.")
+        for flag, is_given in ("scheme", scheme), ("symmetric", symmetric), ("max-size", max_size):
+            if is_given:
+                raise InputError(f"--{flag} is for quantising. Add --precision int8.")
         return None
     elif given:
         raise InputError("MODEL is not quantised, so there is nothing to repair. Leave out --reference.")
@@ -61,7 +70,9 @@ def request_of(model: ModelSource, settings: Settings, scheme: str | None, symme
         recipe = Recipe("blocks", 4) if precision == "int4" else Recipe("dynamic" if scheme == "dynamic" else "static")
     recipe = replace(recipe, symmetric=recipe.symmetric or bool(symmetric), calibration=settings.calibration)
     _check(recipe, settings)
-    return Request(settings.reference or model, recipe, settings, given)
+    is_open = recipe == Recipe("static") and not (scheme or given)
+    most_bytes = round(max_size * 1e6) if max_size else None
+    return Request(settings.reference or model, recipe, settings, given, is_open, most_bytes)
 
 
 def _check(recipe: Recipe, settings: Settings) -> None:

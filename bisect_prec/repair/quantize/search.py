@@ -1,4 +1,4 @@
-"""The smallest quantised model that meets a goal, over a function that writes one and judges it."""
+"""The smallest quantised model for a goal, or the best for a size, over functions that write one and judge it."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .effects import Effects
+from .grids import FLOAT, Grid
 from .layers import Layer
-from .recipe import FLOAT, Cure, Recipe
+from .recipe import Cure, Recipe
 
 # A cure may cost some speed, so it must take this much off the error.
 _GAIN = 0.05
@@ -21,6 +22,10 @@ class Result(NamedTuple):
     l2: float
     bytes: int
 
+    def is_like(self, other: "Result") -> bool:
+        is_close = math.isclose(self.ratio, other.ratio, rel_tol=_GAIN) and (self.ratio > 1) == (other.ratio > 1)
+        return is_close and math.isclose(self.bytes, other.bytes, rel_tol=_CLOSE)
+
 
 Probe = Callable[[Recipe], Result]
 
@@ -29,8 +34,8 @@ class Rung(NamedTuple):
     recipe: Recipe
     noise: float
     """The squared error that is expected to remain."""
-    bytes: float
-    """Added to those of the first rung."""
+    bytes: int
+    """Of the layers."""
 
 
 def cured(recipe: Recipe, cures: Iterable[Cure], probe: Probe, goal: float) -> Recipe:
@@ -49,41 +54,81 @@ def without_needless_cures(best: Recipe, plain: Recipe, probe: Probe) -> Recipe:
     for undone in {"reduce_range": plain.reduce_range}, {"calibration": plain.calibration}:
         other = replace(best, **undone)
         best = other if probe(other).ratio < (1 - _GAIN) * probe(best).ratio else best
-    return replace(best, raised=plain.raised)
+    return replace(best, grids=plain.grids)
 
 
-def ladder(recipe: Recipe, layers: Sequence[Layer], effects: Effects, least: float) -> list[Rung]:
-    """Each rung gives one more layer its next step up: the one that removes most noise for each byte.
+def coarsest(recipe: Recipe, layers: Sequence[Layer], effects: Effects) -> Recipe:
+    """With every layer on its smallest grid."""
 
-    At `least` so many elements stay quantised.
+    def smallest(layer: Layer) -> Grid:
+        return min(layer.grids[:-1], key=lambda grid: (layer.bytes_on(grid), effects.get((layer.weight, grid), 0)))
+
+    return _with_grids(recipe, {layer: smallest(layer) for layer in layers})
+
+
+def _with_grids(recipe: Recipe, grids: dict[Layer, Grid]) -> Recipe:
+    return replace(recipe, grids=frozenset((x.weight, grid) for x, grid in grids.items() if grid != x.grids[0]))
+
+
+class _Step(NamedTuple):
+    gain_per_byte: float
+    grid: Grid
+    bytes: int
+
+
+def ladder(
+    recipe: Recipe, layers: Sequence[Layer], effects: Effects, least: float, room: float = math.inf
+) -> list[Rung]:
+    """Each rung gives one layer a finer grid: the change that removes most noise for each byte.
+
+    At `least` so many elements stay quantised, and no more than `room` bytes are added.
     """
-    bits = {layer: layer.steps[0] for layer in layers}
-    spare = sum(layer.elements for layer in layers) - least
+    grids = {layer: layer.grid_in(recipe) for layer in layers}
+    spare = sum(layer.elements for layer in layers if grids[layer] != FLOAT) - least
 
-    def step_of(layer: Layer) -> tuple[int, float, float]:
-        now = bits[layer]
-        up = layer.steps[layer.steps.index(now) + 1]
-        gain = effects.get((layer.weight, now), 0.0) - effects.get((layer.weight, up), 0.0)
-        return up, gain, layer.elements * (up - now) / 8
+    def steps_of(layer: Layer) -> list[_Step]:
+        """The best comes last."""
+        now, steps = grids[layer], []
+        for grid in layer.grids:
+            gain = effects.get((layer.weight, now), 0.0) - effects.get((layer.weight, grid), 0.0)
+            cost = layer.bytes_on(grid) - layer.bytes_on(now)
+            if gain > 0 or grid == FLOAT != now:
+                steps.append(_Step(gain / max(cost, 1), grid, cost))
+        return sorted(steps)
 
-    def noise() -> float:
-        return sum(effects.get((layer.weight, width), 0.0) for layer, width in bits.items())
+    def rung() -> Rung:
+        noise = sum(effects.get((layer.weight, grid), 0.0) for layer, grid in grids.items())
+        return Rung(_with_grids(recipe, grids), noise, sum(layer.bytes_on(grid) for layer, grid in grids.items()))
 
-    rungs = [Rung(recipe, noise(), 0)]
-    while True:
-        steps = {layer: step_of(layer) for layer in layers if bits[layer] < FLOAT}
-        allowed = [layer for layer, (up, _, _) in steps.items() if up < FLOAT or layer.elements <= spare]
-        if not allowed:
-            return rungs
-        layer = max(allowed, key=lambda layer: steps[layer][1] / steps[layer][2])
-        bits[layer], _, cost = steps[layer]
-        spare -= layer.elements * (bits[layer] == FLOAT)
-        recipe = replace(recipe, raised=recipe.raised | {(layer.weight, bits[layer])})
-        rungs.append(Rung(recipe, noise(), rungs[-1].bytes + cost))
+    rungs, steps = [rung()], {layer: steps_of(layer) for layer in layers}
+    while open_layers := [layer for layer in layers if steps[layer]]:
+        layer = max(open_layers, key=lambda layer: steps[layer][-1].gain_per_byte)
+        step = steps[layer].pop()
+        if step.bytes > room or (step.grid == FLOAT and layer.elements > spare):
+            continue
+        if step.grid == FLOAT:
+            spare -= layer.elements
+        grids[layer], room = step.grid, room - step.bytes
+        steps[layer] = steps_of(layer)
+        rungs.append(rung())
+    return rungs
+
+
+def highest_within(rungs: Sequence[Rung], size: Callable[[Recipe], int], most: int, overhead: int) -> Rung | None:
+    """By the real sizes of few files. `overhead` is a first guess of what a file holds besides its layers."""
+    low, high = -1, len(rungs)
+    while high - low > 1 and rungs[low + 1].bytes + overhead <= (1 + _CLOSE) * most:
+        guess = max((x for x in range(low + 1, high) if rungs[x].bytes + overhead <= most), default=low + 1)
+        real = size(rungs[guess].recipe)
+        overhead = real - rungs[guess].bytes
+        low, high = (guess, high) if 0 < real <= most else (low, guess)
+    return rungs[low] if low >= 0 else None
 
 
 def climb(rungs: Sequence[Rung], probe: Probe, goal: float) -> None:
-    """Probe until the lowest rung that meets the goal is known, to within a few bytes. The first one fails."""
+    """Probe until the lowest rung that meets the goal is known, to within a few bytes."""
+    if probe(rungs[0].recipe).ratio <= goal:
+        return
     low, high, count = 0, len(rungs), 0
     close = _CLOSE * probe(rungs[0].recipe).bytes
     while high - low > 1 and (high == len(rungs) or rungs[high].bytes - rungs[low + 1].bytes > close):

@@ -6,26 +6,15 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
-from ...errors import InputError
 from ...graph.cut import at_opset, with_nodes
 from ...graph.load import proto_of
 from ...graph.model import Model, Weight
-from .layers import TABLE_OPSET, layers_of
 from .recipe import Recipe
 
 
 def opset_for(model: Model, recipe: Recipe) -> int:
-    """A scale for each channel needs 13, and a table in 4 bits needs 21, if the model can be raised that far."""
-    current = model.opsets.get("", 13)
-    if recipe.scheme != "blocks":
-        return max(current, 13 if recipe.scheme == "static" else 11)
-    layers = layers_of(unshared(model), replace(recipe, symmetric=False))
-    if current < TABLE_OPSET and recipe.bits == 4 and any(layer.nodes[0].op == "Gather" for layer in layers):
-        try:
-            return at_opset(model, TABLE_OPSET).opsets[""]
-        except InputError:
-            pass
-    return max(current, 11)
+    """A scale for each channel needs 13."""
+    return max(model.opsets.get("", 13), 13 if recipe.scheme == "static" else 11)
 
 
 def source_of(model: Model, opset: int) -> Model:

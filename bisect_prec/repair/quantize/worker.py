@@ -19,15 +19,15 @@ import onnx
 from ... import __version__
 from ...base.child import Child
 from ...graph.model import Values
-from .calls import BLOCKS, Call, Member
+from .calls import Call, Member
 
-_CODES = {getattr(onnx.TensorProto, name) for name in ("INT8", "UINT8", "INT4", "UINT4")}
+_CODES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
 
 
-def write(child: Child, calls: Sequence[Call], source: Path, target: Path, batches: Sequence[Values]) -> int:
+def write(child: Child, call: Call, source: Path, target: Path, batches: Sequence[Values]) -> int:
     """Returns how many integer codes the file holds."""
-    members = [[key for key, x in call.keywords.items() if isinstance(x, Member)] for call in calls]
-    return int(child.call(_write_in_its_folder, calls, members, source, target, batches))
+    enums = [key for key, x in call.keywords.items() if isinstance(x, Member)]
+    return int(child.call(_write_in_its_folder, *call, enums, source, target, batches))
 
 
 def _write_in_its_folder(*arguments: Any) -> int:
@@ -51,24 +51,18 @@ class Reader:
         return next(self._rest, None)
 
 
-def _write(calls: list[Any], members: list[list[str]], source: Path, target: Path, batches: Sequence[Values]) -> int:
+def _write(
+    function: str, given: dict[str, Any], enums: list[str], source: Path, target: Path, batches: Sequence[Values]
+) -> int:
     from onnxruntime import quantization
 
-    model: Any = onnx.load(source) if calls[0][0] == BLOCKS else source
-    for (function, given), enums in zip(calls, members, strict=True):
-        keywords = {k: getattr(quantization, x[0])[x[1]] if k in enums else x for k, x in given.items()}
-        if function == BLOCKS:
-            from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-
-            MatMulNBitsQuantizer(model, **keywords).process()
-        elif function == "save":
-            onnx.save(model, target, location=f"{target.name}.data", **keywords)
-        elif function == "quantize_dynamic":
-            quantization.quantize_dynamic(model, target, **keywords)
-        else:
-            if "calibration_cache_path" in inspect.signature(quantization.quantize_static).parameters:
-                keywords["calibration_cache_path"] = f"{keywords.get('calibrate_method', 'ranges')}.json"
-            quantization.quantize_static(model, target, Reader(batches), **keywords)
+    keywords = {k: getattr(quantization, x[0])[x[1]] if k in enums else x for k, x in given.items()}
+    if function == "quantize_dynamic":
+        quantization.quantize_dynamic(source, target, **keywords)
+    else:
+        if "calibration_cache_path" in inspect.signature(quantization.quantize_static).parameters:
+            keywords["calibration_cache_path"] = f"{keywords.get('calibrate_method', 'ranges')}.json"
+        quantization.quantize_static(source, target, Reader(batches), **keywords)
     return _signed(target)
 
 
@@ -94,10 +88,5 @@ def _sort(graph: onnx.GraphProto) -> set[str]:
 
 
 def _codes_in(graph: onnx.GraphProto) -> int:
-    per_byte = {
-        node.input[1]: 8 // onnx.helper.get_node_attr_value(node, "bits")
-        for node in graph.node
-        if node.op_type == "MatMulNBits"
-    }
-    own = (math.prod(t.dims) * per_byte.get(t.name, 1) for t in graph.initializer if t.data_type in _CODES and t.dims)
+    own = (math.prod(t.dims) for t in graph.initializer if t.data_type in _CODES and t.dims)
     return sum(own) + sum(_codes_in(a.g) for node in graph.node for a in node.attribute if a.HasField("g"))
