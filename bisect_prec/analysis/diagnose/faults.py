@@ -15,7 +15,7 @@ from ..locate.bisect import Prober
 from ..locate.trace import Trace
 from .causes.discontinuity import Flipped
 from .causes.segment import Unopened
-from .cure import Cure
+from .cure import Cure, site_of
 from .finding import Finding
 from .fusions import diagnose_on_backend
 from .inquiry import judged_plainly
@@ -135,10 +135,17 @@ class _Search:
             # A good guess saves the bisection, which is most of a round. Only the budget limits those.
             if finding.node in suspects:
                 self._rounds += 1
-            cured = dict(self.found.plan().variants)
-            others = (node for node in finding.suspects(case.model, self._results) if node.index not in cured)
-            suspects = list(itertools.islice(others, _SUSPECTS))
+            suspects = self._suspects_after(finding, case)
         return self._without_harmless_repeats(case, outcome)
+
+    def _suspects_after(self, finding: Finding, case: Case) -> list[Node]:
+        """A fault that has come twice at one line is likely at that line's next node too."""
+        kind, cured = self._kinds.get(finding.kind(self._results)), dict(self.found.plan().variants)
+        site, later = site_of(self._results[finding.node.name]), case.model.nodes[finding.node.index + 1 :]
+        is_repeated = kind is not None and len(kind.faults) > 1
+        alike = (node for node in later if is_repeated and site_of(self._results[node.name]) == site)
+        others = itertools.chain(finding.suspects(case.model, self._results), itertools.islice(alike, 1))
+        return list(itertools.islice((node for node in others if node.index not in cured), _SUSPECTS))
 
     def _findings(self, prober: Prober, suspects: list[Node]) -> Iterator[Finding]:
         """At the first failing probe and then, as noise can fail long before a fault, at far worse ones."""
