@@ -171,7 +171,8 @@ def _doubled(fix: Fix, how: Doubled) -> Iterator[Paragraph]:
         yield Paragraph(
             "Digits",
             f"The export had rounded its constants to float32. The lost digits of {counted(how.digits, 'constant')} "
-            "were fitted to the library's outputs. Each still rounds to its stored value.",
+            "were fitted to the library's outputs. Each still rounds to its stored value. A new row that lies on a "
+            "threshold can still go the other way, and more data makes that rarer.",
         )
     yield Paragraph("Float64", f"{listed(fix.keep, 8)}.")
     yield from (Paragraph("Note", note) for note in fix.notes)

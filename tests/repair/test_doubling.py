@@ -68,6 +68,8 @@ def test_a_product_and_a_sum_before_a_linear_model(tmp_path):
     result = fix(model, x, tmp_path / "m.onnx", truth=pipeline.predict_proba, **CLOSE)
     assert result.doubled.wrong_before == wrong(pipeline, model.SerializeToString(), x) > 100
     assert wrong(pipeline, result.path, x) == wrong(pipeline, result.path, fresh) == 0
+    nodes = onnx.load(result.path).graph.node
+    assert [node.op_type for node in nodes if node.name in result.keep] == ["Mul", "Add"]
 
 
 def test_only_the_inputs_that_need_it_become_float64(tmp_path):

@@ -21,7 +21,7 @@ from ...graph.model import Graph, Model
 from ...judge.judge import Expected
 from .pipeline import Constants, Pipeline, Step
 
-_POINTS, _ZOOMS, _SWEEPS = 13, 16, 3
+_POINTS, _ZOOMS, _SWEEPS = 13, 20, 3
 # A grid is tried on at most this many of the rows that it can affect.
 _GRID_ROWS = 100
 
@@ -75,8 +75,11 @@ class Search:
             if ((found := self._ratios(self._all, moved)[0]) > 1).sum() < (ratios > 1).sum():
                 constants, ratios = moved, found
             low, high = np.maximum(best.min(0) - spacing, low), np.minimum(best.max(0) + spacing, high)
-            if not (ratios > 1).any() or (high - low > 0.8 * (_POINTS - 1) * spacing).all():
+            if not (ratios > 1).any() or (is_wrong == is_wrong[0]).all():
                 break
+            if (high - low > 0.8 * (_POINTS - 1) * spacing).all():
+                # Two constants that make up for each other leave a diagonal. Any part of it may do.
+                low[0], high[0] = max(middle[0] - spacing[0], low[0]), min(middle[0] + spacing[0], high[0])
         return constants, ratios
 
     def _moved(self, constants: Constants, step: Step, column: int, points: Array) -> Constants:

@@ -41,8 +41,9 @@ class Pipeline:
             model = at_opset(model, _RAISED_OPSET)
         self._source, self._types, self._weights = model, dict(model.types), dict(model.weights)
         self._tensor_names, self._node_names = UniqueNames(model.types), UniqueNames(model.by_name)
-        self._results: dict[str, int] = {}
-        """For each tensor that a step has written, the step's place."""
+        self._results: list[str] = []
+        self._halves: dict[str, int] = {}
+        """For the result of a step that has room for a second constant, that step's place."""
         front = _before_the_estimator(model)
         nodes = [new for node in model.graph.nodes for new in (self._spelled(node) if node in front else [node])]
         nodes = [replace(node, index=index) for index, node in enumerate(nodes)]
@@ -109,16 +110,17 @@ class Pipeline:
         if not (weight and is_row) or x in self._source.weights or name in self._source.defaults:
             return node
         constant = self._constant(f"{node.name}/{name}", weight.read())
-        before = self._results.get(x)
-        if before is not None and len(self.steps[before].constants) == 1 and self._source.producer[x].op in _ARITHMETIC:
+        before = self._halves.get(x)
+        if before is not None and len(self.steps[before].constants) == 1:
             self.steps[before] = Step(self.steps[before].tensor, (*self.steps[before].constants, constant))
-            self._results[node.outputs[0]] = before
+            self._results.append(node.outputs[0])
         else:
+            self._halves[node.outputs[0]] = len(self.steps)
             self._add_step(Step(x, (constant,)), node.outputs[0])
         return replace(node, inputs=[x, constant])
 
     def _add_step(self, step: Step, result: str) -> None:
-        self._results[result] = len(self.steps)
+        self._results.append(result)
         self.steps.append(step)
 
     def _constant(self, wanted: str, values: Any) -> str:
@@ -143,10 +145,10 @@ def _is_trees(node: Node) -> bool:
 
 
 def _before_the_estimator(model: Model) -> set[Node]:
-    """The nodes that no trees, products or other sums lead to."""
+    """The nodes that no trees, matrix products or reductions lead to."""
     front, later = set[Node](), set[str]()
     for node in model.graph.nodes:
-        mixes = _is_trees(node) or (has_trait(node, "sums") and node.op != "Scaler")
+        mixes = _is_trees(node) or (has_trait(node, "sums") and node.op not in ("Scaler", *_ARITHMETIC))
         if mixes or node.bodies or not later.isdisjoint(node.inputs):
             later.update(node.outputs)
         elif not node.is_size:
