@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -115,13 +116,20 @@ class Table:
         assert self._dialect
         encoding, delimiter, title_lines, _ = self._dialect
         return pyarrow.csv.open_csv(
-            str(self._source),
-            pyarrow.csv.ReadOptions(
-                autogenerate_column_names=True, use_threads=False, encoding=encoding, skip_rows=title_lines
-            ),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=_skip_blank),
+            str(self._source) if encoding.lower().startswith("utf-8") else pa.BufferReader(self._as_utf8),
+            pyarrow.csv.ReadOptions(autogenerate_column_names=True, use_threads=False, skip_rows=title_lines),
+            _parse_options(delimiter),
             pyarrow.csv.ConvertOptions(column_types={f"f{position}": pa.string() for position in range(width)}),
         )
+
+    @cached_property
+    def _as_utf8(self) -> Any:
+        """In Arrow's own memory. Its transcoder calls Python from a thread, which can abort the process at exit."""
+        assert self._dialect
+        sink = pa.BufferOutputStream()
+        with pa.input_stream(str(self._source)) as stream:
+            sink.write(stream.read().decode(self._dialect.encoding).encode())
+        return sink.getvalue()
 
     def _header(self) -> list[str]:
         first = self._lines(len(self._lines(0).schema)).read_next_batch()
@@ -179,6 +187,12 @@ def read_columns(source: Path | Any) -> dict[str, Array]:
         raise InputError(f"{table.label} has several columns named {repeated[0]}. Rename or remove the others.")
     (columns,) = table.pieces(positions)
     return {column.name: column.as_it_is() for column in columns}
+
+
+@cache
+def _parse_options(delimiter: str) -> Any:
+    """Kept for good: if a thread of Arrow's frees the handler while Python exits, the process aborts."""
+    return pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=_skip_blank)
 
 
 def _skip_blank(row: Any) -> str:
