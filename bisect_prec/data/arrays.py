@@ -202,9 +202,12 @@ def _refusal(start: bytes, path: Path) -> InputError:
         return convert("is a pickle, which is never loaded. If you trust it, convert it:", "numpy, pickle", load)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         return InputError(f"{path} is a workbook. Save its sheet as CSV UTF-8.")
+    if path.suffix.lower() in (".m4a", ".aac", ".mp4", ".wma", ".heic"):
+        return InputError(f"{path} is in a format that cannot be read. Save audio as WAV, and an image as JPEG.")
     if path.suffix.lower() == ".txt":
         load = 'numpy.loadtxt(sys.argv[1], ndmin=2, encoding="utf-8-sig")'
-        return convert("is text. If it is a table with a header, name it .csv or .tsv. Or convert it:", "numpy", load)
+        advice = "If it is a table with a header, name it .csv or .tsv. Or convert it:"
+        return convert(f"is text, and the model takes no input_ids. {advice}", "numpy", load)
     return InputError(
         f"{path} is not a .npy, .npz, .csv, .tsv, .parquet, .pb or Polygraphy .json file, nor a known kind of image "
         "or audio. Save the data as one."

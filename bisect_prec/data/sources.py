@@ -56,11 +56,29 @@ def parts_of(arguments: Sequence[str], model: Model, media: Media, note: Note) -
                 )
             parts += found
             files.setdefault(name, []).extend(file for part in found for file in part.files)
-    parts = _by_name(files, model) if any(named) else parts
+    parts = _by_name(files, model) if any(named) else _with_their_texts(parts, media)
     read = {file for part in parts for file in part.files}
     if left := [path for folder in folders for path in _left_in(folder, read, media)]:
         note(f"Not read: {listed(left)}. To add them, give them as DATA too.")
     return parts
+
+
+def _with_their_texts(parts: list[Part], media: Media) -> list[Part]:
+    """A model of both, such as CLIP, compares each image or sound with all the texts."""
+    signals = [part for part in parts if any(map(is_signal, part.files))]
+    texts = [part for part in parts if part.is_text]
+    if not (signals and media.takes_tokens):
+        return parts
+    if len(texts) != 1 or len(signals) + 1 < len(parts):
+        raise InputError("The model takes text. Give one file of texts, beside any images or audio that it takes too.")
+    (text,) = texts
+
+    def read(signal: Part) -> list[Sample]:
+        tokens = next(media.texts(text.files[0], text.label, in_one_batch=True))
+        return [{**tokens, **arrays} for arrays in media.signal(signal.files[0])]
+
+    side_files = (*text.side_files, *signals[0].side_files)
+    return [Part(x.label, partial(read, x), (*text.files, *x.files), side_files=side_files) for x in signals]
 
 
 def _split_name(argument: str, model: Model) -> tuple[str, str] | None:

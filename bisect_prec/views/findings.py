@@ -323,6 +323,8 @@ def next_command(report: Report) -> str | None:
         rewrite = ["--rewrite"] if any(fault.can_rewrite for fault in report.faults) else []
         output = _output_name(setup, "fixed" if precision == "float32" else precision)
         words = ["fix", *inputs, "--precision", precision, *flags_of(options), *rewrite, "-o", output]
+    elif options.get("group") and not report.faults:
+        return None  # a repro knows no groups, so noise that only reorders one would pass there
     else:
         words = [*inputs, *(["--precision", precision] if precision else []), *flags_of(options), "--repro", "repro"]
     return command(["bisect-prec", *words])

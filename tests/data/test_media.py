@@ -172,6 +172,24 @@ def test_images_as_cameras_and_editors_save_them(tmp_path):
 
 
 @needs_the_extra
+def test_each_image_runs_with_all_the_texts(tmp_path):
+    from PIL import Image
+
+    graph = """g (int64[T, S] input_ids, float[B, 3, H, W] pixel_values) => (int64[T, S] t, float[B, 3, H, W] i) {{
+        t = Neg(input_ids) i = Neg(pixel_values)
+    }}"""
+    model, labels = text_model(tmp_path, graph), written(tmp_path / "labels.txt", "red\ngreen sky\n")
+    written(tmp_path / "preprocessor_config.json", json.dumps(IMAGE_CONFIG))
+    for size in 4, 5:
+        Image.new("RGB", (size, size)).save(tmp_path / f"{size}.png")
+    samples, _ = read(model, [tmp_path / "*.png", labels])
+    assert [feeds["pixel_values"].shape[-1] for feeds in samples] == [4, 5]
+    assert all(feeds["input_ids"].tolist() == [[1, 4, 2, 3], [1, 5, 7, 2]] for feeds in samples)
+    with pytest.raises(InputError, match="takes text"):
+        read(model, tmp_path / "4.png")
+
+
+@needs_the_extra
 def test_stereo_audio_at_another_rate(tmp_path):
     def tone(rate):
         return np.sin(2 * np.pi * 440 * np.arange(rate // 10) / rate)

@@ -68,7 +68,7 @@ class Media:
             return False
         return any(column.is_text() for column in next(table.pieces(range(len(table.names)), 100)))
 
-    def texts(self, source: Path | Any, label: str) -> Iterator[Values]:
+    def texts(self, source: Path | Any, label: str, in_one_batch: bool = False) -> Iterator[Values]:
         model = self._model
         if self.takes_strings:
             yield {model.graph.inputs[0]: np.array(read_lines(source, self._note), object)}
@@ -78,6 +78,7 @@ class Media:
             texts = read_lines(source, self._note) if is_lines else read_rows(source, self._note)
             self._encoded[label] = encoded(texts, label, self.tokenizer, model, self._note)
         size = self._rows if self.can_mask or fixed_length(model) else 1
+        size = len(self._encoded[label]) if in_one_batch else size
         if self._has_groups and size == 1:
             raise InputError(f"--group needs texts in batches, which this model cannot mask with {MASK}. Leave it out.")
         yield from map(self._by_input, batches(self._encoded[label], size, self.tokenizer, model))
@@ -91,7 +92,7 @@ class Media:
         return Signals(self._root, self._note)
 
     def _signal(self, path: Path) -> Sequence[Values]:
-        return [self._by_input(self._signals.read(path, self.can_mask))]
+        return [self._by_input(self._signals.read(path, self.can_mask and not self.takes_tokens))]
 
     def _by_input(self, arrays: Values) -> Values:
         """A model's only input takes the main array, whatever its name."""

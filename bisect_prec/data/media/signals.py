@@ -14,8 +14,6 @@ from .library import present, pretrained, using_the_library
 IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif")
 AUDIO = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff")
 
-_DOWNLOAD = "Download its files again."
-
 
 def preprocessor_files(root: Path) -> list[Path]:
     return present(root, "preprocessor_config.json", "processor_config.json")
@@ -32,13 +30,13 @@ class Signals:
 
     @cached_property
     def _image_processor(self) -> Any:
-        with using_the_library(f"load the image preprocessor in {self._root}", _DOWNLOAD):
+        with using_the_library(f"load the image preprocessor in {self._root}", "Is it a model of images?"):
             # With torchvision installed, the default would resize a little differently.
             return pretrained("AutoImageProcessor", self._root, backend="pil")
 
     @cached_property
     def _extractor(self) -> Any:
-        with using_the_library(f"load the audio preprocessor in {self._root}", _DOWNLOAD):
+        with using_the_library(f"load the audio preprocessor in {self._root}", "Is it a model of audio?"):
             return pretrained("AutoFeatureExtractor", self._root)
 
     def _image(self, path: Path) -> Any:
