@@ -17,7 +17,7 @@ def _summed_axes(node: Node, inputs: list[Value]) -> set[int]:
     rank = np.ndim(inputs[0])
     if not node.op.startswith("Reduce"):
         return set(range(2, rank))
-    given = inputs[1] if len(inputs) > 1 and inputs[1] is not None else node.attributes.get("axes", [])
+    given = inputs[1] if len(inputs) > 1 and inputs[1] is not None else node.attributes.get("axes") or []
     return {int(axis) % rank for axis in np.ravel(given) if rank} or set(range(rank))
 
 
