@@ -48,6 +48,12 @@ def _length_axis(name: str, model: Model) -> int | None:
     return next(iter(named or (free if len(free) == 1 else [axis for axis in free if axis == len(shape) - 2])), None)
 
 
+def _has_streams(name: str, model: Model) -> bool:
+    """Models that also see images take positions in time, height and width. For text, the three are equal."""
+    shape = shape_of(name, model) or ()
+    return name == "position_ids" and len(shape) == 3 and shape[0] == 3
+
+
 def obstacle(model: Model) -> str | None:
     """Why the model is no such decoder."""
     caches, inputs = caches_of(model), model.graph.inputs
@@ -61,7 +67,7 @@ def obstacle(model: Model) -> str | None:
         return f"there is no rule for its input {listed(others, 8)}"
     if fixed := [name for name in caches if _length_axis(name, model) is None and not _STATE.search(name)]:
         return f"the cache {described(fixed[0], model)} has no free axis to grow along"
-    for name in (name for name in (TOKENS, MASK, "position_ids") if name in inputs):
+    for name in (name for name in (TOKENS, MASK, "position_ids") if name in inputs and not _has_streams(name, model)):
         if (shape := shape_of(name, model)) and (len(shape) != 2 or isinstance(shape[1], int)):
             return f"{described(name, model)} is not a batch of sequences of any length"
     return None
@@ -91,6 +97,8 @@ def token_inputs(model: Model, kinds: Mapping[str, str], tokens: Array, past: in
     }
     numbers = {BRANCH: past > 0, "num_logits_to_keep": count, "logits_to_keep": count}
     values = {name: arrays[kind] for name, kind in kinds.items() if kind in arrays}
+    for name in (name for name in values if _has_streams(name, model)):
+        values[name] = np.stack([values[name]] * 3)
     for name in (name for name, kind in kinds.items() if kind in numbers):
         values[name] = np.full((1,) * len(shape_of(name, model) or ()), numbers[kinds[name]])
     return {name: x.astype(helper.tensor_dtype_to_np_dtype(model.types[name])) for name, x in values.items()}

@@ -269,3 +269,19 @@ def test_drafted_tokens_count_only_if_one_pass_agrees(is_causal, monkeypatch):
     assert ("steps" in stages) != is_causal
     assert [step.token for step in drafted.steps] == [step.token for step in stepped.steps]
     assert [step.l2 for step in drafted.steps] == pytest.approx([step.l2 for step in stepped.steps])
+
+
+def test_text_has_the_same_positions_in_all_three_streams():
+    model = decoder(decoder_weights())
+    (streams,) = parse(
+        "g (int64[3, B, T] position_ids) => (int64[B, T] last) { last = Gather(position_ids, two) }"
+    ).graph.node
+    for node in model.graph.node:
+        node.input[:] = ["last" if name == "position_ids" else name for name in node.input]
+    model.graph.node.insert(0, streams)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(2), "two"))
+    model.graph.input[2].CopyFrom(
+        onnx.helper.make_tensor_value_info("position_ids", onnx.TensorProto.INT64, [3, "B", "T"])
+    )
+    tokens = greedy(decoder_weights(), PROMPT, 5).argmax(1).tolist()
+    assert [step.token for step in analyze(model, DATA, decode=5).steps] == tokens

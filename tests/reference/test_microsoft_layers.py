@@ -31,6 +31,12 @@ def linear(rule, queries, keys, states, decays):
     return ms("LinearAttention", *inputs, past, *gates[: 1 + ("delta" in rule)], update_rule=rule, outputs=2, **heads)
 
 
+def delta_net(decay, *gates, **attributes):
+    heads = normal(2, 3, 2, 8), normal(2, 3, 2, 8, seed=1) / 300, normal(2, 3, 4, 5)
+    rest = decay, np.abs(normal(2, 3, 4, seed=1)) / 3, normal(2, 4, 5, 8)
+    return ms("GatedDeltaNet", *heads, None, *rest, *gates, outputs=2, **attributes)
+
+
 def attention(tokens, total, past, *others, **attributes):
     inputs = normal(1, tokens, 64), normal(1, tokens, 32), normal(1, tokens, 32, seed=1), *normal(2, 1, 2, past, 16)
     sizes = np.int32([total - 1]), np.int32(total)
@@ -54,6 +60,31 @@ CASES = {
     "gated": linear("gated", 2, 2, 2, 8),
     "delta": linear("delta", 2, 2, 2, 2),
     "gated delta with shared keys": linear("gated_delta", 2, 2, 4, 4),
+    "delta net": delta_net(normal(2, 3, 4) / 9 - 0.3),
+    "delta net, a decay for each feature": delta_net(normal(2, 3, 4, 8) / 9 - 0.3),
+    "delta net with gates": delta_net(
+        normal(2, 3, 4),
+        normal(4),
+        normal(4, seed=1),
+        gate_activation="softplus",
+        beta_activation="sigmoid",
+        qk_l2_norm=1,
+    ),
+    **{
+        f"three streams of positions, layout {layout}": ms(
+            "MRotaryEmbedding",
+            X,
+            integers(np.int64, 0, 8, 3, 2, 3),
+            normal(9, 7),
+            normal(9, 7, seed=1),
+            mrope_section=[3, 2, 2],
+            mrope_layout=layout,
+            interleaved=layout,
+            num_heads=2,
+            rotary_embedding_dim=14,
+        )
+        for layout in (0, 1)
+    },
     "conv": ms("CausalConvWithState", X, normal(3, 1, 4), normal(3), normal(2, 3, 3), activation="silu", outputs=2),
     "conv, dilated": ms("CausalConvWithState", X, normal(32, 1, 3), channels_last=1, dilation=2, outputs=2),
     "gate": ms("LinearAttentionGate", X, normal(32), normal(32, seed=1), normal(2, 3, 32, seed=1), outputs=2),

@@ -15,7 +15,7 @@ from ..ops.simplified_norm import simplified_layer_normalization
 from ..registry import MICROSOFT, Array
 from .activations import logistic, swish
 from .conv import conv
-from .norm import rms_normalization
+from .norm import dividing, rms_normalization
 from .rules import Backward, BySlot, Linear, Point, by_slot, derivative, filled, sum_to, unchanged
 
 
@@ -73,6 +73,41 @@ def linear_attention(
             h = h * np.exp(decays[:, :, t, :, None])
         found = {0: as_packed(g_q, query), 1: as_packed(g_k, key), 2: g_v.reshape(value.shape), 3: h, 5: g_beta}
         return found | ({4: merge_heads(sum_to(g_decay, decays.shape))} if "gated" in update_rule else {})
+
+    return backward
+
+
+@derivative("GatedDeltaNet", domain=MICROSOFT, slots=range(9), several=True)
+def gated_delta_net(
+    at: Point,
+    *inputs: Array,
+    gate_activation: str,
+    beta_activation: str,
+    qk_l2_norm: int,
+    scale: float,
+    update_rule: str,
+) -> Backward:
+    plain = forward.delta_net_inputs(inputs, gate_activation, beta_activation, qk_l2_norm)
+    query, key, value, _, decay, beta, _, a_log, dt_bias = filled(inputs, 9)
+    attend = linear_attention(
+        at, *plain, kv_num_heads=value.shape[2], q_num_heads=query.shape[2], scale=scale, update_rule=update_rule
+    )
+
+    def backward(g: Array, g_state: Array | None = None) -> BySlot:
+        found = by_slot(attend(g, g_state if g_state is None else g_state.mT))
+        found[6] = found.pop(3).mT
+        for slot, x in (0, query), (1, key), (2, value), (4, decay):
+            if slot in found:
+                found[slot] = found[slot].reshape(x.shape)
+        for slot, heads in enumerate((query, key) if qk_l2_norm else ()):
+            lengths = forward.lengths_of(heads)
+            found[slot] = dividing(at, heads, lengths, heads / lengths, -1)(found[slot])
+        if gate_activation != "none" and 4 in found:
+            found[7] = found[4] * plain[4]
+            found[4] = found[8] = found[4] * -np.exp(a_log) * activations.sigmoid(decay + dt_bias)
+        if beta_activation == "sigmoid":
+            found[5] = found[5] * logistic(beta)
+        return found
 
     return backward
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from ..microsoft.rotary import places_in_cache
 from ..ops.attention import merge_heads, rotary_embedding, split_heads
 from ..registry import MICROSOFT, Array
 from .moves import gather
@@ -58,3 +59,29 @@ def microsoft_rotary(
     heads = num_heads or x.shape[-1] // (2 * cos_cache.shape[1])
     inner = rotary(at.inner(0, 2, 3), x, cos_cache, sin_cache, position_ids, interleaved=interleaved, num_heads=heads)
     return lambda g: renumber(inner(g), 0, 2, 3)
+
+
+@derivative("MRotaryEmbedding", domain=MICROSOFT, slots=(0, 2, 3), convert=False)
+def multimodal_rotary(
+    at: Point,
+    x: Array,
+    position_ids: Array,
+    *caches: Array,
+    mrope_section: list[int],
+    mrope_layout: int,
+    interleaved: int,
+    num_heads: int,
+) -> Backward:
+    at.compute()  # Refuses a scale.
+    places = places_in_cache(position_ids, mrope_section, mrope_layout)
+    heads, (cos, sin) = num_heads or x.shape[-1] // (2 * sum(mrope_section)), (cache[places] for cache in caches)
+    inner = rotary(at.inner(0, 2, 3), x, cos, sin, interleaved=interleaved, num_heads=heads)
+
+    def backward(g: Array) -> BySlot:
+        found = renumber(inner(g), 0, 2, 3)
+        for slot in found.keys() - {0}:
+            np.add.at(whole := np.zeros(caches[0].shape, at.dtype), places, found[slot])
+            found[slot] = whole
+        return found
+
+    return backward

@@ -1,5 +1,8 @@
 """Linear attention, with the convolution before it and the gates around it."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from bisect_prec.errors import Unsupported
@@ -10,6 +13,8 @@ from bisect_prec.reference.ops.conv import conv
 from bisect_prec.reference.ops.norm import EPSILON
 from bisect_prec.reference.ops.simplified_norm import simplified_layer_normalization
 from bisect_prec.reference.registry import MICROSOFT, Array, operator
+
+_LENGTH_EPSILON = 1e-12
 
 
 def for_each_state(x: Array, width: int, states: int) -> Array:
@@ -47,6 +52,52 @@ def linear_attention(
         update_rule=update_rule,
         outputs=outputs,
     )
+
+
+def lengths_of(heads: Array) -> Array:
+    return np.sqrt(np.square(heads).sum(-1, keepdims=True) + _LENGTH_EPSILON)
+
+
+def delta_net_inputs(
+    inputs: Sequence[Any], gate_activation: str, beta_activation: str, qk_l2_norm: int
+) -> tuple[Any, ...]:
+    """Those of LinearAttention, from those of GatedDeltaNet."""
+    given: list[Any] = [*inputs, *[None] * 9]
+    query, key, value, offsets, decay, beta, state, a_log, dt_bias = given[:9]
+    if query.ndim != 4 or key is None or offsets is not None or gate_activation not in ("none", "softplus", "qwen"):
+        raise Unsupported("packed sequences or heads, or a bounded decay")
+    if qk_l2_norm:
+        query, key = query / lengths_of(query), key / lengths_of(key)
+    if gate_activation != "none":
+        if decay.ndim != 3:
+            raise Unsupported("a gate for each feature of a key")
+        decay = -np.exp(a_log) * softplus(decay + dt_bias)
+    query, key, value, decay = (x if x is None else x.reshape(*x.shape[:2], -1) for x in (query, key, value, decay))
+    beta = sigmoid(beta) if beta_activation == "sigmoid" else beta
+    return query, key, value, state if state is None else state.mT, decay, beta
+
+
+@operator("GatedDeltaNet", domain=MICROSOFT)
+def gated_delta_net(
+    *inputs: Array,
+    outputs: int,
+    beta_activation: str = "none",
+    chunk_size: int = 64,
+    gate_activation: str = "none",
+    qk_l2_norm: int = 0,
+    scale: float = 0.0,
+    update_rule: str = "gated_delta",
+) -> tuple[Array, ...]:
+    """Linear attention with its gates and norms inside, an axis for the heads, and a transposed state."""
+    y, state = linear_attention(
+        *delta_net_inputs(inputs, gate_activation, beta_activation, qk_l2_norm),
+        outputs=2,
+        kv_num_heads=inputs[2].shape[2],
+        q_num_heads=inputs[0].shape[2],
+        scale=scale,
+        update_rule=update_rule,
+    )
+    return (y.reshape(inputs[2].shape), state.mT)[:outputs]
 
 
 def with_history(x: Array, w: Array, past_state: Array | None, channels_last: int, dilation: int) -> Array:

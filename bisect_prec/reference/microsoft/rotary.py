@@ -44,3 +44,34 @@ def rotary_embedding(
         return rotate(x, position_ids, cos_cache, sin_cache, interleaved)
     heads = x.reshape(*x.shape[:2], num_heads or x.shape[2] // (2 * cos_cache.shape[1]), -1).swapaxes(1, 2)
     return rotate(heads, position_ids, cos_cache, sin_cache, interleaved).swapaxes(1, 2).reshape(x.shape)
+
+
+def places_in_cache(position_ids: Array, sections: list[int], layout: int) -> tuple[Array, Array]:
+    """An index of the caches that gives [batch, token, pair]. Each pair follows one of three streams of positions."""
+    streams = np.repeat(np.arange(3), sections)
+    if layout:
+        streams[:] = 0
+        for stream in 1, 2:
+            streams[stream : 3 * sections[stream] : 3] = stream
+    return np.moveaxis(position_ids[streams], 0, -1), np.arange(len(streams))
+
+
+@operator("MRotaryEmbedding", domain=MICROSOFT, widen=False)
+def multimodal_rotary_embedding(
+    x: Array,
+    position_ids: Array,
+    cos_cache: Array,
+    sin_cache: Array,
+    *,
+    mrope_section: list[int],
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    mrope_layout: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,  # The sections say it too.
+    scale: float = 1.0,
+) -> Array:
+    places = places_in_cache(position_ids, mrope_section, mrope_layout)
+    cos, sin = (cache[places].reshape(-1, sum(mrope_section)) for cache in (cos_cache, sin_cache))
+    rows = np.arange(len(cos)).reshape(position_ids.shape[1:])
+    return rotary_embedding(x, rows, cos, sin, interleaved=interleaved, num_heads=num_heads, scale=scale)
