@@ -200,7 +200,8 @@ def _curve(fix: Fix) -> Iterator[Paragraph]:
     if len(fix.curve) > 1 and fix.quantized:
         yield Paragraph("Trade", f"{'MB':>9}{'error':>8}   options", is_command=True)
         for point in fix.curve:
-            error = f"{number(point.ratio, 2)}x" if point.ratio < float("inf") else "wrong"
+            digits = 3 if 0.95 < point.ratio < 1.1 else 2
+            error = f"{number(point.ratio, digits)}x" if point.ratio < float("inf") else "wrong"
             options = f"written: {point.options}" if point.is_written else point.options
             yield Paragraph("", f"{megabytes(point.bytes or 0):>9}{error:>8}   {options}", is_command=True)
         yield Paragraph("", "The errors are on the search's data. For another size, give its number as --max-size.")

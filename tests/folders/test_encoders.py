@@ -86,10 +86,10 @@ def test_other_backends_run_the_parts(tmp_path, options):
     assert (report.verdict, [step.subject_token for step in report.steps]) == ("pass", TOKENS)
 
 
-@pytest.mark.parametrize("scheme", ["dynamic", "static"])
-def test_a_quantised_folder_is_written_and_tested_against_its_original(tmp_path, scheme):
+@pytest.mark.parametrize(("precision", "scheme"), [("int8", "dynamic"), ("int8", "static"), ("int4", None)])
+def test_a_quantised_folder_is_written_and_tested_against_its_original(tmp_path, precision, scheme):
     folder, out = export(tmp_path / "t5", weights(), "both"), tmp_path / "int8"
-    result = fix(folder, MANY, out, decode=2, precision="int8", scheme=scheme, metric="l2:0.2")
+    result = fix(folder, MANY, out, decode=2, precision=precision, scheme=scheme, metric="l2:0.2")
     assert result.quantized.share > 0.5 and "decoder_model.onnx" in " ".join(result.notes)
     assert sorted(path.name for path in out.glob("*.onnx")) == ["decoder_model_merged.onnx", "encoder_model.onnx"]
     report = analyze(out, DATA, decode=1, reference=folder, metric="l2:0.2")

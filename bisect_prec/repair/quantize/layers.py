@@ -82,7 +82,8 @@ def _with_ties(layers: list[Layer], model: Model) -> list[Layer]:
     """By their values, since many exporters store a tied weight twice."""
     products = [layer for layer in layers if layer.nodes[0].op == "MatMul"]
     tables = []
-    for table in (layer for layer in layers if layer.nodes[0].op == "Gather"):
+    # An encoder may hold the same table as its decoder, which comes later and shares a file with the product.
+    for table in (layer for layer in reversed(layers) if layer.nodes[0].op == "Gather"):
         for place, product in enumerate(products):
             may_tie = product.shape == table.shape and not product.is_tied
             if may_tie and np.array_equal(product.matrix(model), table.matrix(model)):

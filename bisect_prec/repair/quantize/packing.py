@@ -69,13 +69,13 @@ class _Edit:
 
     def finished(self) -> Exported:
         proto, graph = self._exported.proto, self._exported.proto.graph
-        read = {*self._replace_in(graph)}
-        kept = [tensor for tensor in graph.initializer if tensor.name in read]
-        inputs = [x for x in graph.input if x.name in read or x.name not in self._model.weights]
+        unread = set(self._model.graph.captures).difference(self._replace_in(graph))
+        kept = [tensor for tensor in graph.initializer if tensor.name not in unread]
+        inputs = [x for x in graph.input if x.name not in unread]
         graph.CopyFrom(helper.make_graph(graph.node, graph.name, inputs, graph.output, kept))
         if all(opset.domain != _DOMAIN for opset in proto.opset_import):
             proto.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
-        return Exported(proto, {name: weight for name, weight in self._exported.held.items() if name in read})
+        return Exported(proto, {name: weight for name, weight in self._exported.held.items() if name not in unread})
 
     def _replace_in(self, graph: GraphProto) -> Iterator[str]:
         """Gives every name that is still read."""

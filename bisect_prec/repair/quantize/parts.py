@@ -31,9 +31,16 @@ _SAMPLE_BATCHES, _SAMPLE_ELEMENTS = 8, 40_000_000
 
 class Parts:
     def __init__(
-        self, study: Study, dataset: Dataset, batches: Callable[[], Iterator[Batch]], progress: Progress, seed: int
+        self,
+        study: Study,
+        dataset: Dataset,
+        batches: Callable[[], Iterator[Batch]],
+        progress: Progress,
+        settings: Settings,
     ) -> None:
         self._dataset, self._batches, self._progress = dataset, batches, progress
+        self.are_given = dataset.arguments != () or bool(settings.prompt)
+        """False for random inputs."""
         self._ran: dict[Batch, set[Node]] = {}
         self._elements: Counter[Batch] = Counter()
         head, size = [], 0
@@ -51,7 +58,7 @@ class Parts:
         if all(reasons := [nothing_compared(case.assess(case.expected), case) for case in self.head]):
             raise _unverifiable(str(reasons[0]))
         self.data = Division(Draw(self.head.__iter__))
-        self.data.hold_out(dataset, seed, partial(self._case, self._study))
+        self.data.hold_out(dataset, settings.seed, partial(self._case, self._study))
         self.data.given = Draw(self.given)
         self.seen = list(self.data.seen[0].cases())
         """What is calibrated on. A later round of the search may see more."""
@@ -113,7 +120,7 @@ def parts_of(analysis: Analysis, settings: Settings) -> Parts:
     judge = judge_for(analysis.model, analysis.dataset, settings, FLOAT32, FLOAT32, True)
     generated = in_one_pass(analysis)
     batches = generated.__iter__ if generated else analysis.survey.batches
-    return Parts(replace(analysis.study, judge=judge), analysis.dataset, batches, analysis.tell, settings.seed)
+    return Parts(replace(analysis.study, judge=judge), analysis.dataset, batches, analysis.tell, settings)
 
 
 def _unverifiable(why: str) -> InputError:

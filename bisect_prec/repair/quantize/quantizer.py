@@ -162,8 +162,7 @@ class _Quantizing:
         return outcome.ratio
 
     def _check_calibration(self) -> None:
-        is_random = self._analysis.dataset.arguments == () and not self._request.settings.prompt
-        if (rows := 0 if is_random else self._parts.distinct_rows(PARTS)) < PARTS:
+        if (rows := self._parts.distinct_rows(PARTS) if self._parts.are_given else 0) < PARTS:
             raise InputError(
                 f"Too little calibration data: {counted(rows, 'distinct row') if rows else 'none was given'}. Static "
                 f"int8 takes its ranges from real inputs: give at least {PARTS}, and better 100. "
@@ -271,7 +270,12 @@ class _Quantizing:
 
     def _curve(self, chosen: Recipe | None) -> tuple[Tradeoff, ...]:
         """The choice, each scheme's plain options, and some of the files that no smaller one beats."""
-        results = {recipe: result for recipe, result in self._trials.settled.items() if result.bytes}
+        plains, trials = [scope.plain for scope in self._scopes], self._trials
+        results = {
+            recipe: result
+            for recipe, result in trials.settled.items()
+            if result.bytes and (trials.is_current(recipe) or recipe in plains)
+        }
         front = [
             recipe
             for recipe, result in results.items()
@@ -279,7 +283,7 @@ class _Quantizing:
         ]
         passing = [recipe for recipe in front if results[recipe].ratio <= 1]
         first = chosen or min(passing, key=lambda recipe: results[recipe].bytes, default=None)
-        wanted = (first, *(scope.plain for scope in self._scopes), *front)
+        wanted = (first, *plains, *front)
         shown: list[Recipe] = []
         for recipe in (recipe for recipe in wanted if recipe and recipe in results):
             if len(shown) < _CURVE_POINTS and not any(results[recipe].is_like(results[other]) for other in shown):

@@ -15,6 +15,8 @@ from .grids import Feedback, Grid, rounded
 from .layers import Layer
 
 _LEAST_ROWS, _MOST_ROWS = 16, 4096
+# The second moments of so many inputs take 1 GB.
+_MOST_INPUTS = 1 << 14
 # Of the squared error. Feedback that leaves more is not worth its risk on other data.
 _WORTH = 0.9
 
@@ -29,7 +31,8 @@ class Rounding:
 
     def watch(self, cases: Iterable[Case]) -> None:
         """Note the inputs of each product, in the reference's run."""
-        layer_of = {node: layer for layer in self._numbers for node in layer.nodes if node.op == "MatMul"}
+        layers = [layer for layer in self._numbers if layer.shape[0] <= _MOST_INPUTS]
+        layer_of = {node: layer for layer in layers for node in layer.nodes if node.op == "MatMul"}
         rng = np.random.default_rng(0)
         for case in cases:
             if all(self._rows[layer] >= _MOST_ROWS for layer in layer_of.values()):
@@ -52,6 +55,10 @@ class Rounding:
             left = Feedback.of(fitted).share_left(others)
             self._left[layer] = left if left < _WORTH else 1.0
         return self._left[layer]
+
+    @property
+    def fits_any(self) -> bool:
+        return any(self.share_left(layer, layer.grids[0]) < 1 for layer in self._numbers)
 
     def weights(self, layer: Layer, grid: Grid, is_fitted: bool) -> list[Weight]:
         """The codes, the scales and, if the grid has them, the zero points."""

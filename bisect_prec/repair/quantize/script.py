@@ -5,7 +5,6 @@ import itertools
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import onnx
 from ...analysis.analysis import Analysis
 from ...base.files import new_file
 from ...data.dataset import DataSource
-from ...graph.export import check_replaceable, export
+from ...graph.export import EMBEDDED_BYTES, check_replaceable, data_file_of, export
 from ...graph.limits import Limits
 from ...graph.load import ModelSource, load_model
 from ...graph.model import Model
@@ -123,7 +122,7 @@ def prepared(model: ModelSource, opset: int) -> onnx.ModelProto:
 
 def calibration_data(model: ModelSource, data: DataSource, **options: Any) -> Reader:
     """The part of the data that `fix` calibrates on."""
-    settings = Settings.of(options)
+    settings = Settings.of(options | {"deployed": True})
     return Reader(parts_of(Analysis(model, data, settings), settings).calibration)
 
 
@@ -139,13 +138,15 @@ def quantize_in_blocks(
 ) -> None:
     """With the rounding `fitted` to the data, or else to the nearest value."""
     own = frozenset((name, Grid(*grid)) for name, grid in grids.items())
-    recipe, settings = Recipe("blocks", int8_activations=int8_inputs, fitted=fitted, grids=own), Settings.of(options)
+    recipe = Recipe("blocks", tables=tables, int8_activations=int8_inputs, fitted=fitted, grids=own)
+    settings = Settings.of(options | {"deployed": True})
     original = load_model(model, Limits(settings.max_elements, settings.max_iterations, settings.max_depth))
     source = source_of(original, opset_for(original, recipe))
-    layers = [layer for layer in layers_of(source, replace(recipe, tables=tables)) if layer.weight in grids]
+    layers = [layer for layer in layers_of(source, recipe) if layer.weight in grids]
     check_replaceable(Path(output))
     with tempfile.TemporaryDirectory(prefix="bisect-prec-") as folder, new_file(Path(output)) as path:
         rounding = Rounding(source, layers, Path(folder))
         if fitted:
             rounding.watch(parts_of(Analysis(source, data, settings, origin=original.path), settings).seen)
-        packed(source, layers, recipe, rounding).save(path)
+        embedded = 0 if data_file_of(Path(output)).exists() else EMBEDDED_BYTES
+        packed(source, layers, recipe, rounding).save(path, embedded)

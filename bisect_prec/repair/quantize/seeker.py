@@ -108,12 +108,14 @@ class Seeker:
         if recipe.scheme not in self.effects:
             self.effects[recipe.scheme] = self._effects(scope, recipe)
         effects = self.effects[recipe.scheme]
-        start = coarsest(replace(recipe, fitted=recipe.scheme == "blocks"), scope.layers, effects)
+        fitted = recipe.scheme == "blocks" and self._trials.rounding.fits_any
+        start = coarsest(replace(recipe, fitted=fitted), scope.layers, effects)
         return ladder(start, scope.layers, effects, self._least[recipe.scheme])
 
     def _effects(self, scope: Scope, recipe: Recipe) -> Effects:
         if recipe.scheme == "blocks":
-            self._trials.rounding.watch(self._parts.seen)
+            if self._parts.are_given:  # a fit to random inputs could harm the real ones
+                self._trials.rounding.watch(self._parts.seen)
             return effects_in_blocks(self._parts.sample(), scope.layers, self._trials.rounding)
         effects: Effects = defaultdict(float)
         for case in self._parts.sample():

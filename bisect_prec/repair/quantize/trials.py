@@ -76,7 +76,7 @@ class Trials:
     def probe(self, recipe: Recipe) -> Result:
         """The worst over the searched data. A recipe that onnxruntime refuses has an infinite error."""
         result = self.results.get(recipe, Result(0.0, 0.0, 0))
-        if result.ratio > 1 or not self._unjudged(recipe):
+        if result.ratio > 1 or self.is_current(recipe):
             return result
         # A file that is written already has cost most of its time.
         self._budget.spend(enforce=bool(self.results) and (recipe in self.results or recipe not in self._files))
@@ -96,7 +96,11 @@ class Trials:
     @property
     def settled(self) -> dict[Recipe, Result]:
         """Without those that passed before more data was added."""
-        return {recipe: x for recipe, x in self.results.items() if x.ratio > 1 or not self._unjudged(recipe)}
+        return {recipe: x for recipe, x in self.results.items() if x.ratio > 1 or self.is_current(recipe)}
+
+    def is_current(self, recipe: Recipe) -> bool:
+        """Whether its result is on all the data that the search has seen."""
+        return not self._unjudged(recipe)
 
     def size(self, recipe: Recipe) -> int:
         """0 if onnxruntime refuses it."""
