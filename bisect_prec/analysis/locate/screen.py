@@ -18,7 +18,8 @@ from ...data.dataset import Batch, Dataset
 from ...errors import InputError, NodeError, having_to_load
 from ...graph.model import Values
 from ...judge.judge import Expected
-from ...judge.judgement import Outcome, pooled
+from ...judge.judgement import Outcome
+from ...judge.ledger import Ledger, scaled_by_head
 from ...judge.soundness import BASIS_ELEMENTS
 from ..case import Case, Study
 from .maps import is_maps, target_without_maps, without_maps
@@ -153,26 +154,24 @@ def screen(
             study, all_batches, progress, [Placed(first[0])], padded=first[0] if first[0].real_rows else None
         )
     results = _with_progress(runner(study, itertools.chain(first, batches)), progress)
-    head = head_of(results)
-    study = replace(study, judge=study.judge.based_on([result.target for _, result in head]))
+    judge, results = scaled_by_head(study.judge, results, lambda pair: pair[1].target, lambda pair: room_of(*pair))
+    study, ledger = replace(study, judge=judge), Ledger(judge)
     screening = Screening(study, all_batches, progress, batches=0)
-    outcomes, ratios, starts = [], [], [0]
-    for batch, result in itertools.chain((head.popleft() for _ in range(len(head))), results):
-        case, outputs = Case(study, batch).knowing(result.target), result.outputs
+    counts, starts = list[int](), [0]
+    for batch, result in results:
+        case = Case(study, batch).knowing(result.target)
         case.emulation.reference.unchecked.update(result.unchecked)
-        outcome = Outcome({}, raised=outputs) if isinstance(outputs, NodeError) else case.assess(outputs)
-        outcomes.append(replace(outcome, outputs=None))
+        outcome = ledger.add(result.outputs, result.target)
         rows = batch.rows_of(case.judged)
-        rows = rows and (batch.real_rows or rows)
-        ratios.append(None if rows is None else outcome.row_ratios(rows))
+        if rows is not None:
+            counts.append(rows and (batch.real_rows or rows))
         # A recording knows the batches that it has served by their identity.
         placed = batch if study.backend.implementation else replace(batch, first_row=starts[-1])
         _remember(screening, Placed(placed, starts[-1], outcome.ratio), case)
-        starts.append(starts[-1] + (1 if rows is None else rows))
-    screening.outcome = whole = pooled(outcomes)
-    if len(by_batch := [part for part in ratios if part is not None]) == len(ratios):
-        # A batch that raised has no judgement, so the joined outcome lacks its rows.
-        screening.row_ratios = np.concatenate(by_batch) if whole.raised else whole.row_ratios(starts[-1])
+        starts.append(starts[-1] + (1 if rows is None else counts[-1]))
+    screening.outcome = whole = ledger.whole()
+    if len(counts) == screening.batches:
+        screening.row_ratios = ledger.row_ratios(whole, counts)
     if strict and not whole.fails and not study.backend.implementation:
         # A crossing that heals leaves no sign at the outputs, so every batch must be traced.
         crossing = (
@@ -182,18 +181,12 @@ def screen(
     return screening
 
 
-def head_of(results: Results) -> deque[tuple[Batch, BatchResult]]:
-    """The first results, from which the judge takes its scale."""
-    head, held, rows = deque[tuple[Batch, BatchResult]](), 0, 0
-    for batch, result in results:
-        head.append((batch, result))
-        # Mapped inputs cost nothing to hold, but inputs read from many small files do.
-        owned = [x for x in batch.feeds.values() if isinstance(x, np.ndarray) and x.flags.owndata]
-        held += sum(as_tensor(value).size for value in (*result.target.values.values(), *owned))
-        rows += batch.rows_of(result.target.values) or 1
-        if held > BASIS_ELEMENTS or rows > _BASIS_ROWS:
-            break
-    return head
+def room_of(batch: Batch, result: BatchResult) -> float:
+    """Of what is held until the judge has its scale."""
+    # Mapped inputs cost nothing to hold, but inputs read from many small files do.
+    owned = [x for x in batch.feeds.values() if isinstance(x, np.ndarray) and x.flags.owndata]
+    elements = sum(as_tensor(value).size for value in (*result.target.values.values(), *owned))
+    return max(elements / BASIS_ELEMENTS, (batch.rows_of(result.target.values) or 1) / _BASIS_ROWS)
 
 
 def _with_progress(results: Results, progress: Progress) -> Results:

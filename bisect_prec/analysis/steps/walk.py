@@ -1,7 +1,6 @@
 """Both sides through all the steps, side by side. Steps are judged as rows of data are, a few at a time."""
 
 import itertools
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -18,6 +17,7 @@ from ...graph.evaluate import Engine
 from ...graph.model import Value, Values
 from ...judge.judge import Expected
 from ...judge.judgement import Outcome, pooled
+from ...judge.ledger import Ledger, scaled_by_head
 from ...judge.scales import Scales, tail_of
 from ...programs.decoding import Generating
 from ...programs.engines import Widened
@@ -91,24 +91,16 @@ def walk(study: Study, courses: Iterable[Batch], progress: Progress) -> Walk:
             return _pairs(found, sample, _from_rows(expected), progress)
         return _pairs(found, sample, _in_float64(found, sample, reference), progress)
 
-    chunks = (chunk for sample in range(len(drafts)) for chunk in _chunks(pairs_of(sample)))
-    head, held = deque[list[_Pair]](), 0
-    while held < _HEAD_ELEMENTS and (first := next(chunks, None)):
-        head.append(first)
-        held += sum(max(x.size, 32) for pair in first for x in pair.reference.values())
-    judge = study.judge.based_on([_expected(chunk) for chunk in head])
-    parts: list[list[Outcome]] = [[] for _ in found.courses]
-    for chunk in itertools.chain((head.popleft() for _ in range(len(head))), chunks):
-        expected, got = _expected(chunk), [pair.got for pair in chunk if not isinstance(pair.got, NodeError)]
-        if isinstance(raised := chunk[0].got, NodeError):
-            outcome = Outcome({}, raised=raised)
-        else:
-            outcome = judge.outcome({name: np.stack([x[name] for x in got]) for name in got[0]}, expected)
-        parts[chunk[0].result.sample].append(replace(outcome, outputs=None))
+    chunks: Iterator[list[_Pair]] = (chunk for sample in range(len(drafts)) for chunk in _chunks(pairs_of(sample)))
+    judge, chunks = scaled_by_head(study.judge, chunks, _expected, _room_of)
+    ledgers = [Ledger(judge) for _ in found.courses]
+    for chunk in chunks:
+        expected = _expected(chunk)
+        outcome = ledgers[chunk[0].result.sample].add(_got(chunk), expected)
         found.shapes += [{name: x.shape for name, x in chunk[0].reference.items()}] * len(chunk)
         found.steps += _measured(chunk, outcome, expected)
-    found.study, found.outcomes = replace(study, judge=judge), list(map(pooled, parts))
-    found.outcome = pooled([outcome for part in parts for outcome in part])
+    found.study, found.outcomes = replace(study, judge=judge), [ledger.whole() for ledger in ledgers]
+    found.outcome = pooled([part for ledger in ledgers for part in ledger.parts])
     ratios = iter(replace(found.outcome, raised=None).row_ratios(0).tolist() if found.outcome.judgements else ())
     found.steps = [step if step.ratio else replace(step, ratio=next(ratios)) for step in found.steps]
     return found
@@ -187,6 +179,18 @@ def _chunks(pairs: Iterator[_Pair]) -> Iterator[list[_Pair]]:
         for first in alike:
             size = sum(x.size for x in first.reference.values())
             yield [first, *itertools.islice(alike, min(_CHUNK_ELEMENTS // (size or 1), _CHUNK_STEPS))]  # noqa: B031
+
+
+def _room_of(chunk: list[_Pair]) -> float:
+    return sum(max(x.size, 32) for pair in chunk for x in pair.reference.values()) / _HEAD_ELEMENTS
+
+
+def _got(chunk: list[_Pair]) -> Values | NodeError:
+    """A step that raised is a chunk by itself."""
+    if isinstance(chunk[0].got, NodeError):
+        return chunk[0].got
+    got = [pair.got for pair in chunk if not isinstance(pair.got, NodeError)]
+    return {name: np.stack([x[name] for x in got]) for name in got[0]}
 
 
 def _expected(chunk: list[_Pair]) -> Expected:

@@ -1,10 +1,9 @@
 """One pass over the data, which judges the backend against the truth and measures both halves of that gap."""
 
 import itertools
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,14 +14,19 @@ from ...data.dataset import Batch, Dataset
 from ...errors import NodeError
 from ...graph.model import Values
 from ...judge.judge import Expected
-from ...judge.judgement import Outcome, pooled
+from ...judge.judgement import Outcome
+from ...judge.ledger import Ledger, scaled_by_head
 from ..case import Case, Study
 from ..locate.rows import independent_rows
-from ..locate.screen import Batches, BatchResult, Runner, head_of
+from ..locate.screen import Batches, BatchResult, Runner, room_of
 from .forms import parts_of, path_of
 from .stream import TruthStream
 
-_Item = TypeVar("_Item")
+
+class _Part(NamedTuple):
+    batch: Batch
+    result: BatchResult
+    truth: Expected
 
 
 @dataclass(frozen=True)
@@ -56,63 +60,49 @@ def compare(
     study: Study, dataset: Dataset, batches: Batches, truth: Any, runner: Runner, progress: Progress
 ) -> Compared:
     results = runner(study, batches())
-    first_results = head_of(results)
-    case = Case(study, first_results[0][0], progress)
+    first = next(results)
+    case = Case(study, first[0], progress)
     outputs, label = case.judged, path_of(truth) or "The truth"
     stream = TruthStream(str(label), parts_of(truth, dataset, outputs, dataset.note), outputs, dataset.note)
     judge = replace(study.judge, outputs={name: study.judge.outputs[name] for name in stream.names})
-    head = deque(_with_truth(_drained(first_results), stream))
-    study = replace(study, judge=judge.based_on([target for _, _, target in head]))
+    parts = _with_truth(itertools.chain([first], results), stream)
+    judge, parts = scaled_by_head(judge, parts, lambda part: part.truth, lambda part: room_of(part.batch, part.result))
+    study = replace(study, judge=judge)
     has_rows = independent_rows(case.on(study)) is not None
-    verdicts, exports, runs, truths = [], [], [], []
+    verdicts, exports, runs, truths = Ledger(judge), Ledger(judge), Ledger(judge), []
     counts, near, padded = list[int](), list[Array](), None
-    for batch, result, target in itertools.chain(_drained(head), _with_truth(results, stream)):
+    for batch, result, target in parts:
         progress("Screening batches", len(counts), None)
         study.backend.emulation.reference.unchecked.update(result.unchecked)
         rows = batch.rows_of(result.target.values)
         has_rows, padded = has_rows and bool(rows), batch if batch.real_rows else padded
         counts.append(batch.real_rows or rows or 1)
         truths.append(target.values)
-        verdicts.append(_judged(study, result.outputs, target))
-        exports.append(_judged(study, result.target.values, target))
-        runs.append(_judged(study, result.outputs, result.target))
+        verdicts.add(result.outputs, target)
+        exports.add(result.target.values, target)
+        runs.add(result.outputs, result.target)
         near += [_within_digits(result.outputs, target, stream.step, counts[-1])] if stream.step else []
     stream.finish()
-    verdict, counts = pooled(verdicts), counts if has_rows else [1] * len(counts)
-    if not has_rows:
-        ratios = np.array([each.ratio if verdict.fails else min(each.ratio, 1) for each in verdicts])
-    elif verdict.raised:  # a batch that raised has no judgement, so the joined outcome lacks its rows
-        ratios = np.concatenate([each.row_ratios(rows) for each, rows in zip(verdicts, counts, strict=True)])
+    verdict, counts = verdicts.whole(), counts if has_rows else [1] * len(counts)
+    if has_rows:
+        ratios = verdicts.row_ratios(verdict, counts)
     else:
-        ratios = verdict.row_ratios(sum(counts))
+        ratios = np.array([each.ratio if verdict.fails else min(each.ratio, 1) for each in verdicts.parts])
     starts = [0, *itertools.accumulate(counts)]
     near = near if has_rows else [np.array([each.all()]) for each in near]
     within = int((np.concatenate(near) & (ratios > 1)).sum()) if near else 0
     return Compared(
-        study, stream, truths, verdict, pooled(exports), pooled(runs), starts, ratios, has_rows, within, padded
+        study, stream, truths, verdict, exports.whole(), runs.whole(), starts, ratios, has_rows, within, padded
     )
 
 
-def _with_truth(
-    results: Iterator[tuple[Batch, BatchResult]], stream: TruthStream
-) -> Iterator[tuple[Batch, BatchResult, Expected]]:
+def _with_truth(results: Iterator[tuple[Batch, BatchResult]], stream: TruthStream) -> Iterator[_Part]:
     """With only the outputs that the truth has, as tensors."""
     for batch, (target, outputs, unchecked) in results:
         target = target._replace(values={name: as_tensor(target.values[name]) for name in stream.names})
         if not isinstance(outputs, NodeError):
             outputs = {name: as_tensor(outputs[name]) for name in stream.names}
-        yield batch, BatchResult(target, outputs, unchecked), target._replace(values=stream.take(target))
-
-
-def _drained(items: deque[_Item]) -> Iterator[_Item]:
-    """So that each is freed once it has been used."""
-    return (items.popleft() for _ in range(len(items)))
-
-
-def _judged(study: Study, outputs: Values | NodeError, target: Expected) -> Outcome:
-    if isinstance(outputs, NodeError):
-        return Outcome({}, raised=outputs)
-    return replace(study.judge.outcome(outputs, target), outputs=None)
+        yield _Part(batch, BatchResult(target, outputs, unchecked), target._replace(values=stream.take(target)))
 
 
 def _within_digits(outputs: Values | NodeError, target: Expected, step: float, rows: int) -> Array:
