@@ -8,9 +8,8 @@ import numpy as np
 from ..base.progress import News
 from ..base.search.budget import Budget
 from ..graph.model import Graph, Node
-from ..judge.judgement import Outcome
 from ..programs.stepped import Stepped
-from ..report import Culprit, Effect, Noise, Report, RowGroup
+from ..report import Culprit, Effect, Report, RowGroup
 from ..report.grouping import group_nodes
 from ..settings import Settings
 from .case import Case
@@ -25,6 +24,7 @@ from .investigation import Investigation
 from .locate.screen import Placed, Screening
 from .locate.shares import Shares, shares_of
 from .locate.trace import Trace, trace
+from .readings import noise_of
 from .wording import notes
 from .wording.causes import evidence_of, remedy_of
 
@@ -73,7 +73,7 @@ def blame(
         faults=listed,
         # What a fault pushes out of range is no harmless mask.
         nodes=tuple(replace(node, drift=node.l2) if node.name in faulty else node for node in report.nodes),
-        noise=_noise(faults.noise) if listed and faults.noise else None,
+        noise=noise_of(faults.noise) if listed and faults.noise else None,
         probes=faults.probes,
         row_groups=_row_groups(faults, screening) if report.failing_rows else (),
         notes=(*report.notes, *notes.on_probes(faults.probes), *notes.on_faults(faults)),
@@ -105,11 +105,6 @@ def _search(
 
 def _unopened(faults: Faults, leader: Finding) -> Finding | None:
     return next((found for found in (*faults.findings, leader) if isinstance(found.evidence, Unopened)), None)
-
-
-def _noise(outcome: Outcome) -> Noise | None:
-    name = outcome.worst_output
-    return None if name is None else Noise(name, outcome.judgements[name].l2, outcome.ratio)
 
 
 def _up_to_the_crossing(case: Case, traced: Trace) -> Case | None:

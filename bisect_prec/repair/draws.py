@@ -39,18 +39,18 @@ class Draw:
         self.cases: Cases = cases if len(self.head) > _FEW else self.head.__iter__
         self._hardest: Case | None = None
 
-    def ratio(self, trial: Trial, in_full: bool = False) -> float:
+    def outcome(self, trial: Trial, in_full: bool = False) -> Outcome:
         """A row that fails settles it, so the batch that failed last goes first."""
         first = trial(self._hardest) if self._hardest else None
         if first and first.fails_in_any_company and not in_full:
-            return first.ratio
+            return first
         outcomes = []
         for case in self.cases():
             outcomes.append(replace(first if first and case is self._hardest else trial(case), outputs=None))
             if outcomes[-1].fails_in_any_company and not in_full:
                 self._hardest = case
-                return outcomes[-1].ratio
-        return pooled(outcomes).ratio
+                return outcomes[-1]
+        return pooled(outcomes)
 
 
 class Unseen(NamedTuple):

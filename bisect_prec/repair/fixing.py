@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from ..analysis.readings import worst_reading
+from ..judge.judgement import Outcome
 from ..report.fix import Fix, Verified
 from . import wording
 from .converted import Written
@@ -47,22 +49,25 @@ def fix(repair: Repair[Choice], data: Division, output: Output) -> Fix:
             return repair.nothing()
         try:
             with output.filled(partial(repair.write, choice)) as written:
-                ratio = data.given.ratio(written.trial, in_full=True)
+                given = data.given.outcome(written.trial, in_full=True)
+                ratio = given.ratio
                 unseen = data.held_out or data.nudged(_FEW_COPIES if ratio < 0.5 else _COPIES)
-                other = max((draw.ratio(written.trial, in_full=True) for draw in unseen.draws), default=0.0)
-                if ratio > 1 or other > repair.margin(choice, ratio):
+                outcomes = (draw.outcome(written.trial, in_full=True) for draw in unseen.draws)
+                other = max(outcomes, key=lambda outcome: outcome.ratio, default=Outcome({}))
+                if ratio > 1 or other.ratio > repair.margin(choice, ratio):
                     raise _Rejected
                 result = repair.result(choice, written)
-                verified = Verified(unseen.kind, len(unseen.draws), other) if unseen.draws else None
+                verified = Verified(unseen.kind, len(unseen.draws), other.ratio, worst_reading(other))
                 notes = (*result.notes, *output.notes, *wording.on_little_data(data))
                 return replace(
                     result,
                     path=str(output.path),
                     ratio_after=ratio,
+                    reading_after=worst_reading(given),
                     bytes_after=written.bytes,
-                    unseen=verified,
+                    unseen=verified if unseen.draws else None,
                     notes=notes,
                 )
         except _Rejected:
             data.see([*unseen.draws, data.given] if ratio > 1 else unseen.draws)
-    return repair.nothing(wording.on_rejection(ratio, other))
+    return repair.nothing(wording.on_rejection(ratio, other.ratio))

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from ..analysis.case import IN_FLOAT64
 from ..analysis.locate.shares import shares_of
+from ..analysis.readings import worst_reading
 from ..base.numerics.formats import FLOAT64
 from ..base.search.budget import Budget
 from ..base.search.keep import MARGIN, Kept, Level, Unit, search_keep
 from ..base.search.subset import minimize
 from ..graph.declared import as_declared
-from ..report import Report
+from ..report import MetricResult, Report
 from ..report.fix import Fix, Tradeoff
 from . import units, wording
 from .converted import Written, write
@@ -33,6 +34,8 @@ class Narrowing:
         self._budget, self._notes = Budget("Trying sets of nodes", seconds, self._case.progress), list[str]()
         self._kept: Kept | None = None
         self._why_nothing = ""
+        self._readings: dict[float, MetricResult | None] = {}
+        """For each ratio that the search was given."""
         # A model that passes as it is has been fitted to nothing.
         self._is_plain = report.verdict == "pass" and not widening.narrow_io
 
@@ -56,7 +59,10 @@ class Narrowing:
             narrow_io=tuple(self._widening.narrow_io),
             evaluations=self._budget.evaluations,
             finished=kept.finished,
-            curve=tuple(Tradeoff(len(nodes), sum(map(self._costs.__getitem__, nodes)), x) for nodes, x in kept.curve),
+            curve=tuple(
+                Tradeoff(len(nodes), sum(map(self._costs.__getitem__, nodes)), ratio, reading=self._readings.get(ratio))
+                for nodes, ratio in kept.curve
+            ),
             notes=(why or self._why_nothing,),
         )
 
@@ -67,7 +73,9 @@ class Narrowing:
         def ratio_on(draw: Draw, nodes: Unit) -> float:
             # The cure of the faults is always tried.
             budget.spend(enforce=budget.evaluations > 0)
-            return draw.ratio(widening.trial([*nodes, *widening.required]))
+            outcome = draw.outcome(widening.trial([*nodes, *widening.required]))
+            self._readings[outcome.ratio] = worst_reading(outcome)
+            return outcome.ratio
 
         def ratio(nodes: Unit, limit: float) -> float:
             worst = 0.0
@@ -147,4 +155,5 @@ class Narrowing:
         case = max(given.head, key=lambda case: trial(case).ratio).in_full
         by_outputs = case.assess(as_declared(case.expected, model, widening.narrow_io)).fails
         by_inputs = not by_outputs and case.as_deployed(model, self._case.rule(IN_FLOAT64), widening.narrow_io).fails
-        return wording.on_nothing_passing(widening, case, kept.curve[-1][1], by_inputs, by_outputs, self._report.faults)
+        reading = self._readings.get(kept.curve[-1][1])
+        return wording.on_nothing_passing(widening, case, reading, by_inputs, by_outputs, self._report.faults)

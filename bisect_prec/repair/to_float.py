@@ -9,6 +9,7 @@ import numpy as np
 
 from ..analysis.analysis import Analysis
 from ..analysis.case import Case
+from ..analysis.readings import worst_reading
 from ..analysis.refusals import refuse_the_meaningless
 from ..base.numerics.formats import FLOAT32
 from ..errors import InputError
@@ -70,8 +71,9 @@ def save_converted(analysis: Analysis, path: Path, keep: Collection[str]) -> Fix
     widening = Widening(raised.case)
     repair, chosen = Narrowing(widening, analysis.report, 0), widening.candidates & set(keep)
     with output.filled(partial(repair.write, chosen)) as written:
-        ratio = Draw(raised.cases).ratio(written.trial, in_full=True)
-        result = replace(repair.result(chosen, written), path=str(path), ratio_after=ratio, bytes_after=written.bytes)
+        outcome = Draw(raised.cases).outcome(written.trial, in_full=True)
+        result = replace(repair.result(chosen, written), path=str(path), bytes_after=written.bytes)
+        result = replace(result, ratio_after=outcome.ratio, reading_after=worst_reading(outcome))
     return _completed(result, analysis, analysis.report, notes)
 
 
@@ -118,4 +120,8 @@ def _completed(result: Fix, analysis: Analysis, before: Report, notes: Sequence[
     ratio = np.inf if before.raised else max((output.ratio for output in before.outputs), default=0.0)
     size = sum(path.stat().st_size for path in analysis.model.files) or None
     notes = (*notes, *result.notes) if result.path else (*result.notes, *notes)
-    return replace(result, ratio_before=ratio, doubt=before.doubt, bytes_before=size, notes=notes)
+    # A changed label says nothing more once the scores fail too.
+    scores = [output for output in before.outputs if output.ratio > 1 and (output.soundness or output.metrics)]
+    worst = max(scores or before.outputs, key=lambda output: output.ratio, default=None)
+    result = replace(result, ratio_before=ratio, reading_before=worst.reading if worst and not before.raised else None)
+    return replace(result, doubt=before.doubt, bytes_before=size, notes=notes)

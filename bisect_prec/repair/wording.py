@@ -6,11 +6,12 @@ import numpy as np
 
 from ..analysis.case import Case
 from ..base.numerics.formats import FLOAT32
-from ..base.phrases import counted, listed, megabytes, number, percent
+from ..base.phrases import counted, listed, megabytes, percent
 from ..graph.export import bytes_of
 from ..graph.model import Model, Node
 from ..graph.types import FLOAT_TYPES
-from ..report import Culprit
+from ..report import Culprit, MetricResult
+from ..report.readings import in_words
 from .draws import Division
 from .quantize.grids import FLOAT
 from .quantize.layers import OPERATORS, Layer
@@ -49,7 +50,7 @@ def on_rejection(ratio: float, other: float) -> str:
             "so its pass is luck. Give more data."
         )
     return (
-        f"Whatever passes on this data leaves no margin on other data ({number(other, 2)}x the tolerance), "
+        f"Whatever passes on this data {'fails' if other > 1 else 'only just passes'} on other data, "
         "so its pass is luck. Loosen the tolerance, or give more data."
     )
 
@@ -78,11 +79,15 @@ def on_no_cheap_cure(wide: str, finished: bool) -> str:
 
 
 def on_nothing_passing(
-    widening: Widening, case: Case, ratio: float, by_inputs: bool, by_outputs: bool, faults: Sequence[Culprit]
+    widening: Widening,
+    case: Case,
+    reading: MetricResult | None,
+    by_inputs: bool,
+    by_outputs: bool,
+    faults: Sequence[Culprit],
 ) -> str:
     wide = widening.case.emulation.wide.name
-    error = f"{number(ratio, 2)} times the tolerance" if ratio < float("inf") else "not finite"
-    text = f"Even with every node in {wide}, the error is {error}."
+    text = f"Even with every node in {wide}, it fails: {in_words(reading)}."
     if widening.narrow_io and (by_inputs or by_outputs):
         return f"{text} The narrow {'inputs' if by_inputs else 'outputs'} lose too much. Leave them out of --narrow-io."
     if by_inputs:
@@ -152,9 +157,10 @@ def on_refusal(reason: str) -> str:
     return f"onnxruntime cannot write or run the quantised model: {reason}"
 
 
-def on_float_failing(ratio: float) -> str:
-    error = f"{number(ratio, 2)} times the tolerance" if ratio < float("inf") else "not finite"
-    return f"Even in float, the error of a default session is {error}. Run bisect-prec --deployed to find that fault."
+def on_float_failing(reading: MetricResult | None) -> str:
+    return (
+        f"Even in float, a default session fails: {in_words(reading)}. Run bisect-prec --deployed to find that fault."
+    )
 
 
 def on_own_draws(nodes: Sequence[str]) -> str:

@@ -31,9 +31,13 @@ class Element:
 
 @dataclass(frozen=True)
 class MetricResult:
+    """A figure and its limit. The default verdict's are l2, row, column and zeros, and that of integers is equal."""
+
     name: str
     value: float
     limit: float
+    count: int | None = None
+    """For top1 and equal: how many were compared."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,8 @@ class OutputResult:
     format: str | None = None
     """That of the worst element's ULPs."""
     excused: Excused | None = None
+    reading: MetricResult | None = None
+    """The one figure that says most of its verdict."""
 
 
 @dataclass(frozen=True)
@@ -207,6 +213,7 @@ class Noise:
     output: str
     l2: float
     ratio: float
+    reading: MetricResult | None = None
 
 
 @dataclass(frozen=True)
@@ -440,6 +447,10 @@ class Report:
     @cached_property
     def by_name(self) -> dict[str, NodeResult]:
         return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def faulty_nodes(self) -> frozenset[str]:
+        return frozenset(fault.node for fault in self.faults)
 
     def to_json(self) -> str:
         return json.dumps(to_json(self), allow_nan=False)

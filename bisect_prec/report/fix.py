@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..base.jsonform import to_json
-from . import FORMAT, Doubt
+from . import FORMAT, Doubt, MetricResult
 
 TOKEN_SHARE = 0.1
 """With less than this share of its weights in integers, a model does not count as quantised."""
@@ -59,6 +59,7 @@ class Tradeoff:
     options: str = ""
     is_written: bool = False
     """Set for the quantised file that was chosen."""
+    reading: MetricResult | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Verified:
     on: Literal["held out", "nudged"]
     copies: int
     ratio: float
+    reading: MetricResult | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +158,9 @@ class Fix:
     ratio_before: float = 0.0
     ratio_after: float | None = None
     """The error over the tolerance: with no node kept, and of the written file."""
+    reading_before: MetricResult | None = None
+    reading_after: MetricResult | None = None
+    """The same two errors, in the unit of their limit."""
     unseen: Verified | None = None
     curve: tuple[Tradeoff, ...] = ()
     """Set if noise had to be bought down."""

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..base.numerics.error import ULP_EDGES
 from ..base.numerics.formats import FORMATS
 from ..base.phrases import counted, instead_of, listed, number, percent, shape_text
 from ..report import Effect, Element, NodeResult, Probe, Quantization, Report
-from .findings import Paragraph, kinds_of
+from .findings import Paragraph, iteration_text, kinds_of
 from .marks import error_text, handed_on, has_shares, marks_of, share_text, ulps_apart, worst
 
 ULP_LABELS = ("0", *(f"≤{edge:g}" if edge < 1024 else f"≤{edge / 1024:g}k" for edge in ULP_EDGES[1:]), "more", "inf")
 PROBES_EXPLAINED = "Each probe runs the graph as the subject up to a node, and in float64 after it."
+# A fault that adds less than this part of the error that it inherits does not show in its figures.
+_HIDDEN = 0.1
 
 
 class Gauge(NamedTuple):
@@ -51,8 +54,19 @@ class Details:
         yield from self._blame(node)
         yield from self._findings(node)
         yield from self._share([node], self._effects.get(node.name), is_fault=node.name in self._faults)
+        if self._is_hidden(node):
+            yield Paragraph("hidden", "Another fault has already ruined its inputs. It shows once that one is cured.")
+            node = replace(node, local=None)
         yield from _errors(node)
+        if node.iteration:
+            yield Paragraph("worst in", iteration_text(node.iteration, self._report))
         yield from _description(node)
+
+    def _is_hidden(self, node: NodeResult) -> bool:
+        """The figures are of the run with no fault cured, in which a later fault may add nothing."""
+        if node.name not in self._faults or len(self._faults) < 2 or node.overflows:
+            return False
+        return node.local is not None and node.local < _HIDDEN * (node.inherited or 0)
 
     def of_module(self, name: str, nodes: Sequence[NodeResult]) -> Iterator[Paragraph]:
         faults = [node.name for node in nodes if node.name in self._faults]
@@ -104,7 +118,7 @@ class Details:
 
     def _share(self, nodes: Sequence[NodeResult], effect: Effect | None, is_fault: bool = False) -> Iterator[Paragraph]:
         cured = ", with the faults cured" if self._faults else ""
-        if self._has_shares:
+        if self._has_shares and not is_fault:
             share = share_text(nodes)
             yield Paragraph("share", "unknown" if share == "?" else f"{share} of the noise{cured}")
         if effect:
@@ -139,8 +153,6 @@ def _description(node: NodeResult) -> Iterator[Paragraph]:
         yield Paragraph("attrs", ", ".join(f"{name}={value}" for name, value in node.attributes.items()))
     if node.source or node.code:
         yield Paragraph("source", "  ".join(filter(None, (node.source, node.code))))
-    if node.iteration:
-        yield Paragraph("loop", f"The worst iteration is {', '.join(map(str, node.iteration))}.")
     for fit in node.quantization:
         yield Paragraph("grid", _grid(fit))
     for element in node.worst:

@@ -1,5 +1,6 @@
 """The findings of a report as labelled paragraphs of plain text, for every view to lay out."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -7,11 +8,18 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from ..base.phrases import command, counted, instead_of, listed, number, percent, relative, shape_text, told_apart
-from ..report import Culprit, Doubt, Excused, NodeResult, OutputResult, Report, Setup, Soundness
+from ..report import Culprit, Doubt, Excused, MetricResult, NodeResult, OutputResult, Report, Setup, Soundness
+from ..report.readings import in_words
 from ..settings import Settings, flags_of
-from .marks import news_of_a_crossing, ulps_apart
+from .marks import culprit_word, is_spread, news_of_a_crossing, ulps_apart
+from .shares import TRUSTED
 from .steps import place_of_step, sentences
 from .truth import is_arithmetic, may_be_doubled, truth_sentences
+
+CULPRIT_LABELS = {"culprit": "Culprit", "largest share": "Largest", "last straw": "Last"}
+_BY_ELEMENT = frozenset(("elementwise", "absolute", "quantile"))
+# A row or a column that uses more of its limit than this is worth a mention beside a pass.
+_NEAR_THE_LIMIT = 0.5
 
 
 class Paragraph(NamedTuple):
@@ -21,17 +29,17 @@ class Paragraph(NamedTuple):
     """A line to copy, which must not be broken."""
 
 
-def headline(report: Report) -> list[str]:
+def headline(report: Report, in_full: bool = False) -> list[str]:
     """The sentences that follow the verdict."""
     subject = report.setup.subject
-    worst = max(report.outputs, key=lambda output: output.ratio, default=None)
+    worst = max(report.outputs, key=lambda output: (output.ratio, output.l2), default=None)
     unchecked = sum(node.unchecked is not None for node in report.nodes)
     lines = [report.undefined] if report.undefined else []
     if report.raised:
         return [*lines, f"The model runs in float64 and stops in {subject}: {report.raised}"]
     if worst and worst.ratio > 1:
         others = [output.name for output in report.outputs if output.ratio > 1 and output is not worst]
-        lines += _failure(worst, report)
+        lines += _failure(worst, report, in_full)
         if others:
             lines.append(f"Also failing: {listed(others)}.")
         if report.only_order_differs:
@@ -48,16 +56,16 @@ def headline(report: Report) -> list[str]:
     if worst is None:
         return ["Every recorded tensor is within the tolerance."]
     which = f"{worst.name} passes" if len(report.outputs) == 1 else f"All {len(report.outputs)} outputs pass"
-    noisiest = max(report.outputs, key=lambda output: output.l2)
-    where = "" if len(report.outputs) == 1 else f" at most, in {noisiest.name}"
-    noise = f"noise of {relative(noisiest.l2)} (relative L2){where}" if noisiest.l2 else "no error at all"
     if report.truth:
         which += " against the library"
-    if noisiest.metrics and noisiest.l2 == float("inf"):
-        return [f"{which} in {subject} ({_limits(noisiest)}), though {noisiest.name} changes shape or is not finite."]
-    lines = [f"{which} in {subject}, with {noise}."]
-    if worst.ratio:
-        lines[0] += f" It uses {percent(worst.ratio)} of the tolerance ({_limits(worst)})."
+    if not any(output.l2 for output in report.outputs):
+        lines = [f"{which} in {subject}, with no error at all."]
+    elif len(report.outputs) == 1:
+        lines = [f"{which} in {subject}: {_figures(worst, report)}."]
+    else:
+        lines = [f"{which} in {subject}. Nearest its limit is {worst.name}: {_figures(worst, report)}."]
+    if odd := [output.name for output in report.outputs if output.metrics and output.l2 == math.inf]:
+        lines.append(f"The metric allows that {listed(odd)} changes shape or is not finite.")
     lines += [_excuse(output.name, output.excused, report) for output in report.outputs if output.excused][:3]
     for output in [output for output in report.outputs if output.failed_metrics][:3]:
         lines.append(
@@ -77,12 +85,20 @@ def _excuse(name: str, excused: Excused, report: Report) -> str:
     )
 
 
-def _limits(output: OutputResult) -> str:
+def _figures(output: OutputResult, report: Report) -> str:
+    """Each beside its limit."""
     if found := output.soundness:
-        return f"{relative(found.limit)} in all, and {relative(found.part_limit)} in a row or column"
+        text = in_words(MetricResult("l2", found.error, found.limit))
+        text += ", at its worst step" if report.steps[1:] else ""
+        if found.part_error / found.part_limit > max(found.error / found.limit, _NEAR_THE_LIMIT):
+            text += f" ({in_words(MetricResult(found.part, found.part_error, found.part_limit))})"
+        return text
     if output.metrics:
-        return ", ".join(f"{m.name} {number(m.value, 4)} against {number(m.limit, 4)}" for m in output.metrics)
-    return f"rtol {number(output.rtol)}, atol {number(output.atol, 2)}"
+        return "; ".join(map(in_words, output.metrics))
+    limits = f"rtol {number(output.rtol)}, atol {number(output.atol, 2)}"
+    if output.outside:
+        return f"{percent(output.outside)} of its elements are outside {limits}"
+    return f"at worst {in_words(output.reading)} ({limits})" if output.reading else f"within {limits}"
 
 
 def _broken(name: str, found: Soundness, report: Report) -> str:
@@ -110,7 +126,7 @@ def _element(index: tuple[int, ...], report: Report) -> str:
     return f"{step}, {list(index[1:])}," if index[1:] else step
 
 
-def _failure(output: OutputResult, report: Report) -> Iterator[str]:
+def _failure(output: OutputResult, report: Report, in_full: bool) -> Iterator[str]:
     subject, has_faults = report.setup.subject, bool(report.faults or report.truth)
     right = "the library" if report.truth else "float64"
     if output.too_tight:
@@ -120,22 +136,28 @@ def _failure(output: OutputResult, report: Report) -> Iterator[str]:
         yield f"{output.name} has the shape {got} in {subject}, and {wanted} in {right}."
         return
     worst = output.worst
-    if output.soundness and output.ratio < float("inf"):
-        yield _broken(output.name, output.soundness, report)
-    elif output.ratio < float("inf"):
-        times = number(output.ratio, 2 if output.ratio > 1.1 else 4)
-        yield f"{output.name} is {times}x over tolerance in {subject} ({_limits(output)})."
-    else:
+    is_ruined = bool(worst and (isinstance(worst.got, str) or not math.isfinite(worst.got)))
+    # Under a limit of zero, any error has an infinite ratio.
+    is_measured = output.ratio < math.inf or (not output.soundness and not is_ruined and output.l2 < math.inf)
+    if not is_measured:
         how = f"{'differs' if worst and isinstance(worst.got, str) else 'is infinitely far'} from {right}"
-        yield f"{output.name} {'is NaN' if worst and worst.got != worst.got else how} in {subject}."
-    if worst:
-        apart = ulps_apart(worst, output.format)
-        share = "" if output.metrics or output.soundness else f"{percent(output.outside)} of its elements are outside. "
-        # A tolerance that a fault passes is no use. The default verdict offers one only where it lacks a scale.
-        is_offered = output.passing and (output.soundness or not has_faults)
-        passing = f" It would pass with {output.passing}." if is_offered else ""
-        place = _element(worst.index, report)
-        yield f"{share}At {place} it gives {instead_of(worst.got, worst.reference)}{apart}.{passing}"
+        share = "" if output.metrics or output.soundness else f", and {percent(output.outside)} of it is wrong"
+        yield f"{output.name} {'is NaN' if worst and worst.got != worst.got else how} in {subject}{share}."
+    elif output.soundness:
+        yield _broken(output.name, output.soundness, report)
+    else:
+        yield f"{output.name} fails in {subject}: {_figures(output, report)}."
+    details = []
+    # A metric of the whole output has no worst element. The one on record is worst by another rule.
+    if worst and (is_ruined or not output.metrics or _BY_ELEMENT.intersection(output.failed_metrics)):
+        apart = ulps_apart(worst, output.format) if in_full else ""
+        details.append(f"At {_element(worst.index, report)} it gives {instead_of(worst.got, worst.reference)}{apart}.")
+    # A tolerance that a fault or real damage passes is no use. The default verdict offers one only without a scale.
+    is_damaged = any(step.change == "damage" for step in report.steps)
+    if output.passing and not is_damaged and (output.soundness or not has_faults):
+        details.append(f"It would pass with {output.passing}.")
+    if details:
+        yield " ".join(details)
 
 
 def _rows(rows: Sequence[int], most: int) -> str:
@@ -146,20 +168,30 @@ def _settings(report: Report) -> Settings:
     return Settings(**{name: x for name, x in report.setup.options.items() if hasattr(Settings(), name)})
 
 
+def iteration_text(iteration: tuple[int, ...], report: Report | None) -> str:
+    """In a run of steps, the first entry is the step."""
+    parts = []
+    if report and report.steps_were_searched:
+        parts, iteration = [f"step {iteration[0]:,}"], iteration[1:]
+    if iteration:
+        parts.append(f"iteration {', '.join(map(str, iteration))}")
+    return ", ".join(parts)
+
+
 def place_of(node: NodeResult, iteration: tuple[int, ...] = (), report: Report | None = None) -> str:
     """Such as `node_pow_5 (Pow) in block.1/layer_norm, modeling_t5.py:66`."""
     text = f"{node.name} ({node.op})"
     module = "/".join(node.module)
     if module and module not in node.name:
         text += f" in {'/'.join(node.module[-3:])}"
-    if iteration and report and report.steps_were_searched:
-        text, iteration = f"{text}, step {iteration[0]:,}", iteration[1:]
     if iteration:
-        text += f", iteration {', '.join(map(str, iteration))}"
+        text += f", {iteration_text(iteration, report)}"
     return f"{text}, {node.source}" if node.source else text
 
 
 def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragraph]:
+    if report.culprit and is_spread(report):
+        yield Paragraph("Spread", _spread(report, report.culprit))
     yield from (Paragraph(label, text) for label, text in sentences(report))
     yield from (Paragraph(label, text) for label, text in truth_sentences(report))
     if report.comparison:
@@ -198,6 +230,18 @@ def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragra
         yield Paragraph("Note", f"This ran unoptimised. {_to_test_a_session(report)}")
 
 
+def _spread(report: Report, leader: Culprit) -> str:
+    text, share = "No one node is at fault: many small errors add up.", report.by_name[leader.node].share
+    if share is None:
+        return text
+    is_estimate = any(effect.node == leader.node and not effect.measured for effect in report.ranking or ())
+    text += f" The largest share is {'an estimated ' if is_estimate else ''}{percent(share)}."
+    low, high = TRUSTED
+    if report.explained is not None and not low <= report.explained <= high:
+        text += f" Estimates from derivatives add up to {report.explained:.0%} of the error, so the order is rough."
+    return text
+
+
 def _to_test_a_session(report: Report) -> str:
     """The CPU provider computes narrow formats in float32, so its session would only send the user back here."""
     if report.setup.format in ("float32", "float64"):
@@ -224,15 +268,16 @@ def _blame(report: Report, culprit: Culprit, most: int | None) -> Iterator[Parag
     if rest := [f"{kind[0].cause} at {kind[0].node}" for kind in kinds[most or len(kinds) :]]:
         yield Paragraph("More", f"{listed(rest, 3)}. --all shows every fault.")
     if not kinds:
-        yield Paragraph("Culprit", place_of(report.by_name[culprit.node], culprit.iteration, report))
+        label = CULPRIT_LABELS[culprit_word(report)]
+        yield Paragraph(label, place_of(report.by_name[culprit.node], culprit.iteration, report))
         yield from _diagnosis(report, culprit)
     if any(probe.verdict == "skipped" for probe in report.probes):
         yield Paragraph("Uncertain", "This rests on a search that had to skip probes. The note below says which.")
     if noise := report.noise:
-        left = f"is off by {relative(noise.l2)}" if noise.l2 else "has no error"
-        verdict = "passes" if noise.ratio <= 1 else f"is still {number(noise.ratio, 2)}x over the tolerance"
+        left = in_words(noise.reading) if noise.reading else f"{relative(noise.l2)} off"
+        verdict = "passes" if noise.ratio <= 1 else "still fails"
         cured = "those" if report.faults[1:] else "that"
-        yield Paragraph("Noise", f"With {cured} cured, {noise.output} {left}, which {verdict}.")
+        yield Paragraph("Noise", f"With {cured} cured, {noise.output} {verdict}: {left if noise.l2 else 'no error'}.")
     if names := report.lossy_inputs:
         yield Paragraph(
             "Inputs",
@@ -262,7 +307,7 @@ def doubts(doubt: Doubt | None) -> Iterator[Paragraph]:
             f" (from {' to '.join(told_apart(doubt.worst.reference, doubt.worst.got))} at {list(doubt.worst.index)})"
         )
     if doubt.kind == "unstable":
-        yield Paragraph("Doubt", f"The result is unstable: {moves} when the inputs move by one float64 ULP.")
+        yield Paragraph("Doubt", f"The result is unstable: {moves} when the inputs change in their last float64 bit.")
         yield Paragraph("  remedy", "No format will do. Use a better-conditioned formula, or judge another output.")
     else:
         yield Paragraph(

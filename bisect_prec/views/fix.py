@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ..base.phrases import counted, listed, megabytes, number, percent, told_apart
 from ..report.fix import Doubled, Fix, Quantized, Rewrite
+from ..report.readings import in_words
 from .findings import Paragraph, doubts
 
 _MOST_LINES = 6
@@ -55,7 +56,7 @@ def fix_paragraphs(fix: Fix) -> Iterator[Paragraph]:
             "between these nodes or clamp their constants, and bring the fault back.",
         )
     if len(fix.curve) > 1:
-        yield Paragraph("Noise", "It is from many roundings, so it was bought down in order of share per cost.")
+        yield Paragraph("Noise", "Many roundings add up, so the nodes that remove most error for their size stay wide.")
         yield from _curve(fix)
     if not fix.finished:
         yield Paragraph("Note", "Unfinished: the search was stopped. This set is verified, but a smaller one may pass.")
@@ -96,7 +97,7 @@ def _quantized(fix: Fix, how: Quantized) -> Iterator[Paragraph]:
         yield Paragraph("WRITTEN", f"Wrote {fix.path} with {share}, which says nothing of {fix.precision}.")
     else:
         yield Paragraph("PASS", f"Wrote {fix.path} in {fix.precision} ({how.options}), with {share}.")
-        before = "as it was" if how.repaired else "with plain options"
+        before = "As it was" if how.repaired else "With plain options"
         yield from _errors(fix, before, "in a default onnxruntime session")
     yield from _choices(how, "In the written file")
     if fix.bytes_after:
@@ -182,34 +183,38 @@ def _megabytes(size: int) -> str:
     return f"{megabytes(size)} MB" if size >= 1e6 else f"{size:,} bytes"
 
 
-def _errors(fix: Fix, before: str = "as it was", run: str = "with real rounding at each node") -> Iterator[Paragraph]:
+def _errors(fix: Fix, before: str = "As it was", run: str = "with real rounding at each node") -> Iterator[Paragraph]:
     if fix.provider:
         run = f"in a {fix.provider} session"
-    after = f"{_times(fix.ratio_after or 0)} in the written file, {run}"
-    yield Paragraph("Error", f"{_times(fix.ratio_before).capitalize()} {before}, and {after}.")
+    yield Paragraph("Error", f"{before}: {in_words(fix.reading_before)}.")
+    yield Paragraph("", f"The written file, {run}: {in_words(fix.reading_after)}.")
     if not (unseen := fix.unseen):
-        yield Paragraph("", "The data is too little to hold out or to nudge, so other data was not tried.")
+        yield Paragraph("", "There is too little data to set any aside or to vary it, so other data was not tried.")
         return
-    copies = f"{unseen.copies} nudged {'copies' if unseen.copies > 1 else 'copy'} of the data"
-    data = copies if unseen.on == "nudged" else "the quarter of the data that was held out of the search"
-    size = f"{_times(unseen.ratio)}{' at most' if unseen.on == 'nudged' else ''}"
-    yield Paragraph("", f"{size if unseen.ratio < float('inf') else 'It fails'} on {data}.")
+    if unseen.on == "held out":
+        data = "the quarter of the data that was held out of the search"
+    elif unseen.copies == 1:
+        data = "a slightly changed copy of the data"
+    else:
+        data = f"the worst of {unseen.copies} slightly changed copies of the data"
+    yield Paragraph("", f"On {data}: {in_words(unseen.reading)}.")
 
 
 def _curve(fix: Fix) -> Iterator[Paragraph]:
-    if len(fix.curve) > 1 and fix.quantized:
-        yield Paragraph("Trade", f"{'MB':>9}{'error':>8}   options", is_command=True)
-        for point in fix.curve:
-            digits = 3 if 0.95 < point.ratio < 1.1 else 2
-            error = f"{number(point.ratio, digits)}x" if point.ratio < float("inf") else "wrong"
+    if len(fix.curve) < 2:
+        return
+    errors = [in_words(point.reading) for point in fix.curve]
+    data = "These errors are the worst on the data that the search saw"
+    data += ", so they can differ from those under Error." if fix.path else "."
+    if fix.quantized:
+        width = max(map(len, errors))
+        yield Paragraph("Trade", f"{'MB':>7}   {'error':{width}}   options", is_command=True)
+        for point, error in zip(fix.curve, errors, strict=True):
             options = f"written: {point.options}" if point.is_written else point.options
-            yield Paragraph("", f"{megabytes(point.bytes or 0):>9}{error:>8}   {options}", is_command=True)
-        yield Paragraph("", "The errors are on the search's data. For another size, give its number as --max-size.")
-    elif len(fix.curve) > 1:
+            yield Paragraph("", f"{megabytes(point.bytes or 0):>7}   {error:{width}}   {options}", is_command=True)
+        yield Paragraph("", f"{data} For another size, give its number as --max-size.")
+    else:
         yield Paragraph("Trade", f"{'wide nodes':>10}{'of the model':>14}   error", is_command=True)
-        for point in fix.curve:
-            yield Paragraph("", f"{point.nodes:>10,}{point.cost:>14.0%}   {_times(point.ratio)}", is_command=True)
-
-
-def _times(ratio: float) -> str:
-    return f"{number(ratio, 2)}x the tolerance" if ratio < float("inf") else "not finite"
+        for point, error in zip(fix.curve, errors, strict=True):
+            yield Paragraph("", f"{point.nodes:>10,}{point.cost:>14.0%}   {error}", is_command=True)
+        yield Paragraph("", data)

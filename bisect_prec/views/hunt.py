@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..base.phrases import counted, listed, number, percent, told_apart
+from ..base.phrases import counted, instead_of, listed, percent
 from ..extras.hunt.search import Found, Hunt, PushSearch, SeedSearch
 from ..report import Report
+from ..report.readings import in_words
 from .findings import Paragraph, headline
 
 
@@ -24,7 +25,7 @@ def hunt_paragraphs(hunt: Hunt, report: Report, replays: Replays) -> Iterator[Pa
     if seeds.failing:
         yield Paragraph("Failing", f"{listed(seeds.failing, 10)}.")
     if seeds.one_ulp:
-        yield Paragraph("One ULP", _one_ulp(seeds))
+        yield Paragraph("Last bit", _one_ulp(seeds))
     if seeds.undefined:
         yield Paragraph(
             "No answer",
@@ -60,9 +61,9 @@ def _answer(hunt: Hunt, report: Report) -> str:
 
 def _one_ulp(seeds: SeedSearch) -> str:
     if seeds.one_ulp < len(seeds.failing):
-        return f"{seeds.one_ulp:,} of the {len(seeds.failing):,} failing seeds are off by only one ULP or less."
+        return f"{seeds.one_ulp:,} of the {len(seeds.failing):,} failing seeds are off only in the last bit."
     return (
-        "Every failure is only one ULP of the output's format, or less. The tolerance asks for more than the "
+        "Every failure is only in the last bit of the output's format. The tolerance asks for more than the "
         "format can be relied on to give: loosen it, or use a wider format."
     )
 
@@ -72,7 +73,7 @@ def _pushed(pushed: PushSearch, replay: str | None) -> Iterator[Paragraph]:
     if worst is None:
         yield Paragraph("Pushed", f"{moves} within the ranges found nothing worse than that seed.")
     else:
-        one_ulp = " It fails by only one ULP or less." if worst.one_ulp else ""
+        one_ulp = " It fails only in the last bit." if worst.one_ulp else ""
         yield Paragraph("Pushed", f"After {moves} within the ranges: {_described(worst)}{one_ulp}")
         if replay:
             yield Paragraph("  replay", replay, is_command=True)
@@ -86,15 +87,9 @@ def _described(found: Found) -> str:
     output = found.output
     if output is None:
         return f"{found.raised}."
-    if not found.fails:
-        size = f"uses {percent(found.ratio)} of the tolerance"
-    elif found.ratio < float("inf"):
-        size = f"is {number(found.ratio, 2 if found.ratio > 1.1 else 4)}x over tolerance"
-    else:
-        size = "has the wrong shape" if output.subject_shape is not None else "is wrong at any tolerance"
-    if output.worst is None:
-        return f"{output.name} {size}."
-    got, reference = told_apart(output.worst.got, output.worst.reference)
-    ulps = output.worst.ulps
-    apart = f" ({number(ulps)} ULPs)" if ulps is not None and ulps < float("inf") else ""
-    return f"{output.name} {size}, with {got} for {reference} at {list(output.worst.index)}{apart}."
+    if output.subject_shape is not None:
+        return f"{output.name} has the wrong shape."
+    text = f"{output.name} {'fails' if found.fails else 'passes'}: {in_words(output.reading)}."
+    if worst := output.worst:
+        text += f" At {list(worst.index)} it gives {instead_of(worst.got, worst.reference)}."
+    return text

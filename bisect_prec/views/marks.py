@@ -113,6 +113,31 @@ def share_text(nodes: Sequence[NodeResult]) -> str:
     return f"≥{text}" if is_partial else text
 
 
+def share_cell(nodes: Sequence[NodeResult], report: Report) -> str:
+    """Shares are of what is left once the faults are cured, so a fault's own would make it look harmless."""
+    return "fault" if len(nodes) == 1 and nodes[0].name in report.faulty_nodes else share_text(nodes)
+
+
+def tree_title(report: Report) -> str:
+    if not has_shares(report):
+        return "Where the error grows"
+    return "Faults, and the noise once they are cured" if report.faults else "Where the noise comes from"
+
+
+def is_spread(report: Report) -> bool:
+    """Whether no node is at fault, and none makes most of the error."""
+    if report.culprit is None or report.faults:
+        return False
+    share = report.by_name[report.culprit.node].share
+    return report.culprit.cause == "accumulation" if share is None else share <= 0.5
+
+
+def culprit_word(report: Report) -> str:
+    if not is_spread(report):
+        return "culprit"
+    return "largest share" if has_shares(report) else "last straw"
+
+
 def share_bar(nodes: Sequence[NodeResult], width: int) -> str:
     whole, eighths = divmod(round(min(share_of(nodes), 1) * width * 8), 8)
     return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
@@ -122,7 +147,7 @@ def marks_of(report: Report) -> dict[str, str]:
     """What to write beside the nodes that the findings name, the most important first."""
     culprit, crossing = report.culprit, news_of_a_crossing(report)
     named = [
-        (culprit and culprit.node, "culprit"),
+        (culprit and culprit.node, culprit_word(report)),
         *((fault.node, f"fault {(fault.kind or 0) + 1}") for fault in report.faults if fault.kind),
         (report.comparison and report.comparison.node, "differs"),
         (crossing and crossing.node, "first crossing"),

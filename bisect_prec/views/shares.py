@@ -1,18 +1,19 @@
 """The list of shares that the TUI and the HTML page show: one entry for each node, or for each module."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..report import Effect, Report
 from ..report.grouping import Group, members_of
-from .marks import error_text, handed_on, has_shares, share_of, share_text
+from .marks import error_text, handed_on, has_shares, share_cell, share_of
 
 NO_SHARES = "This report has no shares. They are computed for a failure, and with --rank for a pass."
-_TRUSTED = 0.8, 1.2
+TRUSTED = 0.8, 1.2
 
 
 class Entry(NamedTuple):
-    """A figure that is unknown is None."""
+    """A figure that is unknown is None. A fault's share is infinite, which puts it on top."""
 
     item: Group | int
     name: str
@@ -53,7 +54,9 @@ def _entries(report: Report, items: Sequence[tuple[Group | int, str]], ranking: 
         if is_shared or name in effects:
             nodes = [report.nodes[index] for index in members_of(item)]
             share = share_of(nodes) if any(node.share is not None for node in nodes) else None
-            entries.append(Entry(item, name, share, share_text(nodes), effects.get(name), handed_on(nodes)))
+            if isinstance(item, int) and name in report.faulty_nodes:
+                share = math.inf
+            entries.append(Entry(item, name, share, share_cell(nodes, report), effects.get(name), handed_on(nodes)))
     return entries
 
 
@@ -73,7 +76,7 @@ def about_shares(report: Report) -> str:
         return "This report has effects, but no shares." if report.ranking else NO_SHARES
     text = f"Shares of the noise at the outputs{', with the faults cured' if report.faults else ''}."
     if report.explained is not None:
-        low, high = _TRUSTED
+        low, high = TRUSTED
         doubt = "" if low <= report.explained <= high else ", so trust only what comes from a run"
         text += f" The derivatives explain {report.explained:.0%} of it{doubt}."
     if unknown := sum(node.share is None for node in report.nodes):

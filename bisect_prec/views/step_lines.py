@@ -12,7 +12,7 @@ from .steps import both_texts, curve_of, generated, is_decoding, mark_of, marked
 
 _AXIS, _WIDEST_BAR, _PROMPT_END = 10, 4, 60
 _STYLES = {None: "green", "fails": "red", "damage": "red", "near tie": "yellow"}
-_MARKERS = {"damage": "▲", "near tie": "△"}
+_MARKERS: dict[str | None, str] = {"damage": "▲", "near tie": "△"}
 
 
 def plot_lines(report: Report, width: int, rows: int) -> list[Text]:
@@ -28,10 +28,13 @@ def plot_lines(report: Report, width: int, rows: int) -> list[Text]:
         label = number(10.0 ** (curve.high if row else curve.low), 1) if row in (0, rows - 1) else ""
         cells = ((" " + BARS)[min(max(level - 8 * row, 0), 8)] * each for level in levels)
         lines.append(Text.assemble((f"{label:>{_AXIS - 1}} ", "dim"), *zip(cells, styles, strict=True)))
-    if any(map(mark_of, curve.columns)):
-        markers = (_MARKERS.get(mark, "^" * each if mark else "").ljust(each) for mark in map(mark_of, curve.columns))  # type: ignore[arg-type]
-        label = "changed" if is_decoding(report) else "fails"
-        lines.append(Text.assemble((f"{label:>{_AXIS - 1}} ", "dim"), *zip(markers, styles, strict=True)))
+    # A step can fail and keep its token, so the row of marks shows one thing or the other.
+    label, markers = "changed", [_MARKERS.get(step.change, "") for step in curve.columns]
+    if not any(markers):
+        label, markers = "fails", ["^" * each if step.ratio > 1 else "" for step in curve.columns]
+    if any(markers):
+        cells = (marker.ljust(each) for marker in markers)
+        lines.append(Text.assemble((f"{label:>{_AXIS - 1}} ", "dim"), *zip(cells, styles, strict=True)))
     end = f"{last:,}".rjust(max(each * len(levels) - 1, 3)) if last else ""
     legend = [f"{marker} {mark}" for mark, marker in _MARKERS.items() if mark in map(mark_of, curve.columns)]
     axis = f"{'step':>{_AXIS - 1}} 0{end}"

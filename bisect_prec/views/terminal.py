@@ -1,30 +1,58 @@
-"""The first screen: the answer, then the tree, in about 40 lines for any model."""
+"""The first screen: the answer, then the tree, in at most 45 lines for any model."""
 
 import io
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
 
-from ..base.phrases import number, percent
+from ..base.phrases import counted, listed, number, percent
 from ..report import Report
 from .findings import Paragraph, findings, headline
-from .marks import VERDICT_STYLES, error_text, plain, share_text, worst_grids
+from .marks import VERDICT_STYLES, error_text, plain, share_cell, worst_grids
 from .step_lines import plot_lines, table_lines, text_lines
 from .tree import tree_lines
 
-_SCREEN_LINES, _LEAST_TREE_LINES, _MOST_TREE_LINES = 40, 12, 22
+_USUAL_LINES, _MOST_LINES = 40, 45
+_LEAST_TREE_LINES, _USUAL_TREE_LINES, _MOST_TREE_LINES = 7, 12, 22
 _LABEL = 10
 _LABEL_STYLES = {
     "Culprit": "bold red",
     "Fault": "bold red",
     "Column": "bold red",
     "UNCHECKED": "bold yellow reverse",
+    "Spread": "bold yellow",
     "Uncertain": "bold yellow",
     "Note": "dim",
 }
-_TABLE_ROWS, _FAULTS, _TEXTS, _PLOT_ROWS = 5, 3, 2, 3
+_RANKED, _PLOT_ROWS = 5, 3
+
+
+class _Layout(NamedTuple):
+    """How many of each are shown. None is all."""
+
+    faults: int | None = None
+    texts: int | None = None
+    grids: int | None = None
+    notes: int | None = None
+    has_plot: bool = True
+
+
+_EVERYTHING = _Layout()
+# The first that fits is taken. Notes say how far to trust the answer, so they go last.
+_LAYOUTS = (
+    _Layout(faults=3, texts=2, grids=5),
+    _Layout(faults=3, texts=1, grids=3),
+    _Layout(faults=3, texts=1, grids=0),
+    _Layout(faults=2, texts=1, grids=0),
+    _Layout(faults=1, texts=1, grids=0),
+    _Layout(faults=1, texts=0, grids=0, has_plot=False),
+    *(_Layout(faults=1, texts=0, grids=0, notes=notes, has_plot=False) for notes in (4, 2, 0)),
+)
 
 
 def paragraph_lines(paragraphs: Iterable[Paragraph], console: Console) -> list[Text]:
@@ -45,37 +73,63 @@ def paragraph_lines(paragraphs: Iterable[Paragraph], console: Console) -> list[T
     return lines
 
 
-def answer_lines(report: Report, console: Console, most_faults: int | None = _FAULTS) -> list[Text]:
-    first, *rest = headline(report)
+def _answer_lines(report: Report, console: Console, layout: _Layout) -> list[Text]:
+    first, *rest = headline(report, in_full=layout is _EVERYTHING)
     top = [Paragraph(report.verdict.upper(), first), *(Paragraph(" " * len(report.verdict), text) for text in rest)]
-    found = paragraph_lines(findings(report, most_faults), console)
+    paragraphs = list(findings(replace(report, notes=report.notes[: layout.notes]), layout.faults))
+    if left_out := list(_left_out(report, layout)):
+        paragraphs.append(Paragraph("Note", f"--all also shows {listed(left_out)}."))
+    found = paragraph_lines(paragraphs, console)
     return [*paragraph_lines(top, console), *([Text(), *found] if found else [])]
 
 
+def _left_out(report: Report, layout: _Layout) -> Iterator[str]:
+    if layout.notes is not None and (rest := report.notes[layout.notes :]):
+        yield counted(len(rest), "other note")
+    if layout.texts == 0 and report.prompts:
+        yield "the text"
+    if not layout.has_plot and report.steps[1:]:
+        yield "the error of each step"
+    if layout.grids == 0 and worst_grids(report):
+        yield "the worst grids"
+
+
 def report_lines(report: Report, console: Console, every_node: bool = False) -> list[Text]:
-    lines = answer_lines(report, console, None if every_node else _FAULTS)
-    most = None if every_node else _TABLE_ROWS
-    ranking = _ranking(report, console.width, most) if report.setup.options.get("rank") else []
-    for part in _steps(report, console, every_node):
-        lines += [Text(), *part] if part else []
-    for table in ranking, _quantization(report, console.width, most):
-        lines += [Text(), *table] if table else []
-    if report.nodes and (every_node or any(node.total is not None for node in report.nodes)):
-        room = None if every_node else max(min(_SCREEN_LINES - len(lines) - 1, _MOST_TREE_LINES), _LEAST_TREE_LINES)
-        lines += [Text(), *tree_lines(report, console.width, room)]
+    if every_node:
+        lines = _above_the_tree(report, console, _EVERYTHING)
+        return [*lines, Text(), *tree_lines(report, console.width, None)] if report.nodes else lines
+    has_tree = any(node.total is not None for node in report.nodes)
+    for layout in _LAYOUTS:
+        lines = _above_the_tree(report, console, layout)
+        # The terminal wraps a long command.
+        used = sum(max(math.ceil(line.cell_len / console.width), 1) for line in lines)
+        if used + (1 + _LEAST_TREE_LINES if has_tree else 0) <= _MOST_LINES:
+            break
+    if not has_tree:
+        return lines
+    wanted = max(min(_USUAL_LINES - used - 1, _MOST_TREE_LINES), _USUAL_TREE_LINES)
+    room = max(min(wanted, _MOST_LINES - used - 1), _LEAST_TREE_LINES)
+    return [*lines, Text(), *tree_lines(report, console.width, room)]
+
+
+def _above_the_tree(report: Report, console: Console, layout: _Layout) -> list[Text]:
+    lines, width, in_full = _answer_lines(report, console, layout), console.width, layout is _EVERYTHING
+    parts = (
+        text_lines(report, console, width, layout.texts),
+        plot_lines(report, width, _PLOT_ROWS) if layout.has_plot and report.steps[1:] else [],
+        table_lines(report) if in_full else [],
+        _ranking(report, width, None if in_full else _RANKED) if report.setup.options.get("rank") else [],
+        _quantization(report, width, layout.grids),
+    )
+    for part in filter(None, parts):
+        lines += [Text(), *part]
     return lines
-
-
-def _steps(report: Report, console: Console, in_full: bool) -> Iterable[list[Text]]:
-    yield text_lines(report, console, console.width, None if in_full else _TEXTS)
-    yield plot_lines(report, console.width, _PLOT_ROWS) if report.steps[1:] else []
-    yield table_lines(report) if in_full else []
 
 
 def short_report(report: Report) -> str:
     """The answer without the tree, as plain text."""
     console = Console(file=io.StringIO(), width=100)
-    return "\n".join(line.plain for line in answer_lines(report, console))
+    return "\n".join(line.plain for line in _answer_lines(report, console, _LAYOUTS[0]))
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> list[Text]:
@@ -104,9 +158,9 @@ def _shortened(name: str, room: int) -> str:
 
 
 def _ranking(report: Report, width: int, most: int | None) -> list[Text]:
-    faulty, rows = {fault.node for fault in report.faults}, []
+    rows = []
     for effect in (report.ranking or ())[:most]:
-        share = "fault" if effect.node in faulty else share_text([report.by_name[effect.node]])
+        share = share_cell([report.by_name[effect.node]], report)
         rows.append((effect.node, error_text(effect.effect), share, "a run" if effect.measured else "derivatives"))
     return _table(("Effect on the output (relative L2)", "effect", "share", "from"), rows, width)
 

@@ -18,8 +18,9 @@ from .marks import (
     marks_of,
     plain,
     share_bar,
-    share_text,
+    share_cell,
     strip,
+    tree_title,
     worst,
 )
 
@@ -47,7 +48,7 @@ def tree_lines(report: Report, width: int, most: int | None) -> list[Text]:
     head += f"{'error':>{_FIGURE}}"
     if most is None:
         head += f"{'local':>{_FIGURE}}"
-    title = "Where the noise comes from" if is_shared else "Where the error grows"
+    title = tree_title(report)
     label_width = max(width - len(head) - bars - 2, 12)
     labels = [_label(row, report.nodes, marks, label_width) for row in rows]
     label_width = min(label_width, max(len(title), *(label.cell_len for label in labels)) + 2)
@@ -57,7 +58,7 @@ def tree_lines(report: Report, width: int, most: int | None) -> list[Text]:
         nodes = [report.nodes[index] for item in row.items for index in members_of(item)]
         line.truncate(label_width, overflow="ellipsis", pad=True)
         if is_shared:
-            line.append(f"{share_text(nodes):>{_SHARE}} ").append(f"{share_bar(nodes, _BAR):{_BAR}}", "cyan")
+            line.append(f"{share_cell(nodes, report):>{_SHARE}} ").append(f"{share_bar(nodes, _BAR):{_BAR}}", "cyan")
         if len(row.items) > 1:
             lines.append(line)
             line.rstrip()

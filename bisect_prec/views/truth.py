@@ -35,7 +35,10 @@ def truth_sentences(report: Report) -> Iterator[tuple[str, str]]:
         yield "", "The two cancel: the library rounds as the model does."
     if not (examined := truth.by_export + truth.by_inputs + truth.by_arithmetic):
         return
-    noun = "failing batch" if report.failing_rows is None else "failing row" if report.failing_rows else "worst row"
+    if report.failing_rows is None:
+        noun = "failing run" if report.steps_were_searched else "failing batch"
+    else:
+        noun = "failing row" if report.failing_rows else "worst row"
     parts = {
         "wrong even in float64": truth.by_export,
         "broken by rounding the inputs": truth.by_inputs,
@@ -59,6 +62,13 @@ def truth_sentences(report: Report) -> Iterator[tuple[str, str]]:
             "Missing",
             f"No column's rounding explains {truth.unexplained:,} of them, but nearly all of those lack a value for "
             f"{listed(truth.missing)}. The export may treat a missing value otherwise than the library does.",
+        )
+    elif truth.unexplained and report.steps_were_searched:
+        yield (
+            "Unknown",
+            "The rounding of the inputs does not explain it, and wider nodes cannot help. Check that the truth has "
+            "the data's steps in order, from the same first state. If it has, the export computes something else "
+            "than the library, or its constants have lost digits.",
         )
     elif truth.unexplained:
         yield (

@@ -55,7 +55,7 @@ def long_model(name_of):
 def test_the_first_screen_fits_and_opens_on_the_culprit(name_of, cli, tmp_path):
     files = save(tmp_path, *long_model(name_of))
     lines = cli(*files, "--precision", "float16").out.splitlines()
-    assert lines[0].startswith("FAIL") and len(lines) <= 42
+    assert lines[0].startswith("FAIL") and len(lines) <= 45
     assert all(cell_len(line) <= 80 for line in lines if "bisect-prec fix" not in line)
     assert sum("◀ culprit" in line for line in lines) == 1
     assert len(cli(*files, "--all").out.splitlines()) > 300

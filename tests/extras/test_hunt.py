@@ -43,7 +43,7 @@ def test_finds_exactly_the_seeds_that_overflow_and_bisects_one(hunt, replay, tmp
     seeds = result["hunt"]["seeds"]
     assert done.code == 1 and 0 < len(overflowing) < 30
     assert seeds["failing"] == overflowing and seeds["failure_rate"] == len(overflowing) / 60
-    assert f"{len(overflowing)} of 60 seeds failed" in done.words and "One ULP" not in done.out
+    assert f"{len(overflowing)} of 60 seeds failed" in done.words and "Last bit" not in done.out
     assert Report.load(tmp_path / "hunt.json").culprit.cause == "overflow"
     assert result["hunt"]["replay"]["seed"] in done.out
     assert replay(result["hunt"]["replay"]["seed"])["outputs"] == result["outputs"]
@@ -106,7 +106,7 @@ def test_pushed_integers_stay_in_their_range(hunt, tmp_path):
 def test_says_when_the_failures_are_one_ulp(hunt):
     tight = (*HALF, "--rtol", 1e-4, "--atol", 1e-4, "--seeds", 30, "--push", 0)
     done, _ = hunt("g (float[2] x) => (float[2] y) { y = Sqrt(x) }", *tight)
-    assert done.code == 1 and "Every failure is only one ULP" in done.words
+    assert done.code == 1 and "Every failure is only in the last bit" in done.words
 
     _, result = hunt(SQUARE, *tight)
     count = 0

@@ -42,7 +42,7 @@ def test_only_confident_detections_count(flags, cli, tmp_path):
     files = save(tmp_path, DETECTOR, {"corners": CORNERS, "confidence": np.array([0.9, 0.2, 0.09999])})
     assert cli(*files, *flags[:2]).code == 1
     done = cli(*files, *flags)
-    assert done.code == 0 and "confident_boxes 0 against 2" in done.words
+    assert done.code == 0 and "confident_boxes 0, limit 2" in done.words
 
 
 def test_it_leads_the_search_and_fix(flags, cli, tmp_path):

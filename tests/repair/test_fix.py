@@ -155,7 +155,7 @@ def test_noise_that_is_bought_down_stays_down_on_other_data(cli, tmp_path):
     done = cli("fix", *save(tmp_path, model, {"t0": x}), *flags, "-o", tmp_path / "out.onnx")
     result = json.loads((tmp_path / "fix.json").read_text())
     assert done.code == 0 and 0 < len(result["keep"]) < 24 and result["unseen"]["on"] == "nudged"
-    assert "nudged copies" in done.words and "wide nodes of the model error" in done.words
+    assert "slightly changed copies" in done.words and "wide nodes of the model error" in done.words
     half = ReferenceEvaluator(str(tmp_path / "out.onnx"))
     for seed in range(10):
         feeds = {"t0": x * (1 + normal(4, 32, seed=seed, scale=1e-3))}

@@ -93,7 +93,7 @@ def test_fix_for_int8_gives_the_nodes_kept_and_a_qdq_model_that_onnxruntime_runs
     feeds, out = {"x": normal(8, 40, seed=1)}, tmp_path / "out.onnx"
     done = cli("fix", *save(tmp_path, model, feeds), "--precision", "int8", "-o", out, "--json", tmp_path / "out.json")
     assert done.code == 0 and done.out.startswith("PASS") and "Kept up, down." in done.words
-    assert "nudged copies" in done.words and "the speed" in done.words and "quantize_static" not in done.out
+    assert "slightly changed copies" in done.words and "the speed" in done.words and "quantize_static" not in done.out
     assert "\nq.quantize_static(\n" in (tmp_path / "out_quantize.py").read_text()
     result = json.loads((tmp_path / "out.json").read_text())
     assert (result["keep"], result["precision"], result["wide"]) == (["up", "down"], "int8", "float32")

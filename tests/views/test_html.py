@@ -55,7 +55,7 @@ def settled(page, expression):
 def test_a_report_of_the_first_release_opens_on_its_culprit(show):
     page = show(drawn.failing())
     assert page.texts("h1") == ["fail net.onnx in float16"]
-    assert "y is 40x over tolerance" in page.texts("#headline")[0]
+    assert "y fails in float16: 25% of its elements are outside" in page.texts("#headline")[0]
     assert page.texts(".row[aria-current]") == ["square Pow◀ culpritinfinf"]
     assert facts(page)["cause"] == "overflow: 300^2 = 90,000 is beyond 65,504."
     assert facts(page)["worst"] == "At [1, 3] it gives inf where 90,000 is right"

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from ...backends.provider.deployed import Deployed
 from ...base import thresholds
-from ...base.phrases import number, percent
 from ...base.search.subset import minimize
-from ...errors import CannotProbe, NodeError
+from ...errors import CannotProbe
 from ...graph.model import Node
+from ...report.readings import in_words
 from ..locate.bisect import Prober
+from ..readings import worst_reading
 from ..wording.causes import REPORT_IT
 from .causes import diagnose
 from .causes.kernel import OfTheKernel
@@ -18,19 +19,17 @@ from .finding import Finding
 
 @dataclass(frozen=True)
 class Fusion(OfTheKernel):
-    deployed: float | NodeError
-    node_by_node: float
-    """The prefix's error over its tolerance."""
+    deployed: str
+    node_by_node: str
+    """How the outputs fare, with the graph up to this node run in each way."""
     optimizers: tuple[str, ...]
 
     def sentence(self, finding: Finding) -> str:
         became = f"{finding.node.op} becomes {finding.fused_into}, and the" if finding.fused_into else "The"
-        if isinstance(self.deployed, NodeError):
-            result = f"raises ({self.deployed.reason})"
-        else:
-            result = f"is {number(self.deployed, 2)} times over the tolerance"
-        alone = f"Node by node, it uses {percent(self.node_by_node)} of the tolerance."
-        return f"{became} prefix that ends here {result}. {alone}"
+        return (
+            f"{became} optimised session {self.deployed} when it runs the model up to here. "
+            f"Run one by one, the same nodes do better ({self.node_by_node})."
+        )
 
 
 def diagnose_on_backend(prober: Prober, node: Node) -> Finding:
@@ -68,5 +67,6 @@ def diagnose_on_backend(prober: Prober, node: Node) -> Finding:
     remedies: tuple[str, ...] = ("lower --opt-level, change the provider's precision options", REPORT_IT)
     if cure:
         remedies = (f"create the session with disabled_optimizers={list(cure)}, which cures it",)
-    evidence = Fusion(probe.raised or probe.ratio, alone.ratio, tuple(cure))
+    failure = f"stops ({probe.raised.reason})" if probe.raised else f"fails ({in_words(worst_reading(probe))})"
+    evidence = Fusion(failure, in_words(worst_reading(alone)), tuple(cure))
     return Finding("kernel", node, case.format, evidence, remedies, fused_into=fused_into())

@@ -13,8 +13,9 @@ from ...judge import matching
 from ...judge.judge import Judge, no_classes
 from ...judge.judgement import Judgement, Outcome
 from ...judge.metrics.elementwise import ELEMENTWISE
-from ...report import Excused, Lost, MetricResult, OutputResult, Soundness
+from ...report import Excused, Lost, OutputResult, Soundness
 from ..case import Case
+from ..readings import reading_of, result_of
 from .measure import element
 
 
@@ -45,7 +46,7 @@ def _describe(name: str, judgement: Judgement, judge: Judge, fmt: Format | None)
         rtol=tolerance.rtol,
         atol=atol,
         worst=element(worst.position, worst.got, worst.reference, fmt) if worst and worst.ratio else None,
-        metrics=tuple(MetricResult(m.label, judgement.value(m), m.limit) for m in metrics if m != ELEMENTWISE),
+        metrics=tuple(result_of(m, judgement) for m in metrics if m != ELEMENTWISE),
         subject_shape=got_shape if got_shape != shape else None,
         format=fmt.name if fmt else None,
         soundness=_soundness(judgement),
@@ -53,6 +54,7 @@ def _describe(name: str, judgement: Judgement, judge: Judge, fmt: Format | None)
         passing=_passing_flags(name, judgement, judge) if failed else None,
         too_tight=_too_tight(judgement, tolerance.rtol, atol, fmt) if failed and fmt else None,
         excused=_excused(judgement, judge, fmt),
+        reading=reading_of(judgement),
     )
 
 

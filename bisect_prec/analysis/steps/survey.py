@@ -21,12 +21,13 @@ from ...programs.cache import TOKENS
 from ...programs.datasets import Prompts, SteppedData
 from ...programs.decoding import Decoding, Generating, OnePass
 from ...programs.stepped import Stepped
-from ...report import Noise, Report, StepResult, Texts
+from ...report import Report, StepResult, Texts
 from ...settings import Settings
 from ..case import Case, Study
 from ..investigation import Investigation
 from ..locate.screen import Placed, Runner, Screening
 from ..locate.undefined import has_unexplained_nan
+from ..readings import noise_of
 from ..survey import Survey
 from ..wording import notes
 from .walk import walk
@@ -145,8 +146,8 @@ class StepSurvey(Survey):
             return found
         if report.faults and not report.opened:
             cured = whole.run(found.cure)
-            if not cured.fails and (name := cured.worst_output):
-                return found._replace(report=replace(report, noise=Noise(name, cured.judgements[name].l2, cured.ratio)))
+            if not cured.fails and (noise := noise_of(cured)):
+                return found._replace(report=replace(report, noise=noise))
         screening.case, screening.worst = whole, [Placed(whole.batch)]
         return super().investigation(with_shares)
 
@@ -185,10 +186,12 @@ class StepSurvey(Survey):
 
     def limits(self) -> list[str]:
         count, program = len(self._walk.steps), self._programs[0]
-        partial = [f"{name} at {len(rows):,}" for name, rows in program.kept.items() if len(rows) < count]
+        partial = {name: len(rows) for name, rows in program.kept.items() if len(rows) < count}
         if isinstance(program, Generating) or not partial:
             return []
-        return [f"Of {counted(count, 'step')}, the searches saw {listed(partial, 3)}."]
+        first, *others = partial
+        rest = f", and skipped steps of {counted(len(others), 'other output')} too" if others else ""
+        return [f"To save memory, the search compared {first} at only {partial[first]:,} of the {count:,} steps{rest}."]
 
     def _on_the_steps(self, report: Report) -> Iterator[str]:
         stalled = {name: part for name, part in self._walk.stalled.items() if part >= 0.5}

@@ -122,6 +122,7 @@ class TruthSurvey(Survey):
             first_crossing=report.first_crossing if report.culprit else None,
             only_order_differs=False,
             truth=truth,
+            steps_were_searched=self.screening.case.program.is_stepped,
             notes=(*self._notes(is_complete), *report.notes),
         )
         return found._replace(report=report)

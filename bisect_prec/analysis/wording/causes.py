@@ -21,8 +21,8 @@ def evidence_of(finding: Finding, share: float | None = None) -> str:
     if share is None:
         return f"{text} Many roundings add up, and this node is only the last straw."
     if share > 0.5:
-        return f"{text} It makes {percent(share)} of the squared error."
-    return f"{text} Many roundings add up. This one has the largest share, {percent(share)} of the squared error."
+        return f"{text} It makes {percent(share)} of the error."
+    return f"{text} Many roundings add up, and it has the largest share of the error."
 
 
 def remedy_of(finding: Finding) -> str:

@@ -49,7 +49,7 @@ class Doubling:
         self._given, seen = data.given, [data.given] if data.given in data.seen else data.seen
 
         def passes(choice: Choice) -> bool:
-            return all(draw.ratio(self._trial(choice)) <= 1 for draw in seen)
+            return not any(draw.outcome(self._trial(choice)).fails for draw in seen)
 
         for nodes in self._pipeline.extents():
             choice = Choice(nodes, tuple(self._pipeline.float_inputs), self._constants)

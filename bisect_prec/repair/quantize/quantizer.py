@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...analysis.analysis import Analysis
+from ...analysis.readings import worst_reading
 from ...base.phrases import counted
 from ...base.search.budget import Budget, OutOfBudget
 from ...errors import Cancelled, InputError
@@ -30,6 +31,7 @@ from .recognize import shares_weights
 from .request import Request, another_model, check_original
 from .scope import Scope
 from .script import save_script, script_of
+from .search import Result
 from .seeker import Seeker
 from .source import opset_for, source_of
 from .timing import speeds
@@ -112,14 +114,14 @@ class _Quantizing:
 
     def refusal(self) -> Fix | None:
         """The result, if the model has too little to quantise."""
-        scope, before = self._scope, self._given_ratio()
+        scope, before = self._scope, self._given_result()
         if scope.reach < TOKEN_SHARE * self._elements:
             return self.nothing(wording.on_few_layers(scope.plain, scope.reach / self._elements))
         if scope.layers:
             if scope.plain.scheme == "static":
                 self._check_calibration()
-            plain = self._trials.probe(scope.plain).ratio
-            self._base = replace(self._base, ratio_before=plain if before is None else before)
+            plain = self._trials.probe(scope.plain)
+            self._start_from(before or plain)
         elif self._request.most_bytes:
             return self.nothing("The data reaches no layer, so the model cannot be made smaller.")
         return None
@@ -149,7 +151,10 @@ class _Quantizing:
         """A file needs one only if its layers were chosen to just pass."""
         return _UNSEEN_MARGIN if recipe.grids and not self._request.most_bytes else 1
 
-    def _given_ratio(self) -> float | None:
+    def _start_from(self, before: Result) -> None:
+        self._base = replace(self._base, ratio_before=before.ratio, reading_before=before.reading)
+
+    def _given_result(self) -> Result | None:
         if not (given := self._request.given):
             return None
         # A copy, so that its weights are read only where our own loader allows.
@@ -159,7 +164,7 @@ class _Quantizing:
             raise another_model("neither its outputs nor its weights resemble the model's")
         if not outcome.fails:
             self._notes.append("The model that was given passes too.")
-        return outcome.ratio
+        return Result(outcome.ratio, outcome.l2, 0, worst_reading(outcome))
 
     def _check_calibration(self) -> None:
         if (rows := self._parts.distinct_rows(PARTS) if self._parts.are_given else 0) < PARTS:
@@ -196,7 +201,7 @@ class _Quantizing:
         if outcome.fails and (random := [node.name for node in self._model.nodes if is_random(node)]):
             return wording.on_own_draws(random)
         if outcome.fails:
-            return wording.on_float_failing(outcome.ratio)
+            return wording.on_float_failing(worst_reading(outcome))
         may_be_dynamic = list(self._by_scheme) == ["static"]
         return wording.on_no_quantized_model(may_be_dynamic, _LEAST_SHARE, self._base.finished)
 
@@ -230,7 +235,7 @@ class _Quantizing:
             script=script_of(self._original, self._analysis, scope.layers, recipe, self._path) if self._path else "",
         )
         if not self._request.given:
-            self._base = replace(self._base, ratio_before=self._trials.results[scope.plain].ratio)
+            self._start_from(self._trials.results[scope.plain])
         return replace(self._written(recipe, self._timed(how, written.path)), curve=self._curve(recipe))
 
     def _choices(self, path: Path) -> Choices | None:
@@ -296,6 +301,7 @@ class _Quantizing:
                 results[recipe].bytes,
                 wording.on_trial(recipe, self._by_scheme[recipe.scheme].layers),
                 is_written=recipe == chosen,
+                reading=results[recipe].reading,
             )
             for recipe in sorted(shown, key=lambda recipe: results[recipe].bytes)
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...report import MetricResult
 from .effects import Effects
 from .grids import FLOAT, Grid
 from .layers import Layer
@@ -21,6 +22,7 @@ class Result(NamedTuple):
     ratio: float
     l2: float
     bytes: int
+    reading: MetricResult | None = None
 
     def is_like(self, other: "Result") -> bool:
         is_close = math.isclose(self.ratio, other.ratio, rel_tol=_GAIN) and (self.ratio > 1) == (other.ratio > 1)

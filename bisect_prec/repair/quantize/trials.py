@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...analysis.case import Case
+from ...analysis.readings import worst_reading
 from ...backends.backend import Backend
 from ...backends.provider.host import AsFile, Hosted, Source, close_sessions
 from ...base.child import Raised
@@ -85,7 +86,8 @@ class Trials:
             for draw in self._unjudged(recipe):
                 outcome = self.outcome(file.path, draw.cases(), self.choices[recipe])
                 self.refusal = self.refusal or (outcome.raised.reason if outcome.raised else None)
-                result = Result(max(result.ratio, outcome.ratio), max(result.l2, outcome.l2), file.bytes)
+                reading = worst_reading(outcome) if outcome.ratio >= result.ratio else result.reading
+                result = Result(max(result.ratio, outcome.ratio), max(result.l2, outcome.l2), file.bytes, reading)
             if result.ratio > 1:
                 shutil.rmtree(file.path.parent)
         except Raised as refusal:

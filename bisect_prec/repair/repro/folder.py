@@ -58,7 +58,9 @@ class Saved:
 
     def __str__(self) -> str:
         minimal = "" if self.is_minimal else " It is not shrunk."
-        result = f"repro.py shows the fault.{minimal}" if self.fails else "It passes on these inputs."
+        result = f"repro.py shows the fault.{minimal}"
+        if not self.fails:
+            result = "repro.py runs them in onnxruntime, which passes on these inputs."
         return (
             f"Wrote {self.folder}: {counted(len(self.nodes), 'node')} ({listed(self.nodes)}), {self.bytes:,} "
             f"bytes. {result}"

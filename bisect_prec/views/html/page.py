@@ -12,7 +12,7 @@ from string import Template
 
 from ...base.phrases import printable
 from ...report import Report
-from ..findings import findings, headline, place_of
+from ..findings import CULPRIT_LABELS, findings, headline, place_of
 from ..links import Links
 from ..terms import TERMS
 from .data import page_data
@@ -62,7 +62,7 @@ def _findings(report: Report, links: Links) -> Iterator[str]:
         style = "main" if label[:1].isupper() else "minor"
         if label.startswith("Fault"):
             body, style = _with_links(body, next(kinds), report), "main red"
-        elif label == "Culprit" and report.culprit:
+        elif label in CULPRIT_LABELS.values() and report.culprit:
             body, style = _with_links(body, [links.index[report.culprit.node]], report), "main red"
         yield f'<dt class="{style}">{_text(label)}</dt><dd>{body}</dd>'
 

@@ -9,7 +9,7 @@ from textual import events
 
 from ...base.phrases import number
 from ...report import Report
-from ..marks import BARS, drift_of, limit_of, news_of_a_crossing
+from ..marks import BARS, culprit_word, drift_of, limit_of, news_of_a_crossing
 from ..profile import NO_INTERMEDIATES, Column, columns_for, columns_of, decades
 from .lines import HIGHLIGHT, Painted
 from .outline import Outline
@@ -80,7 +80,7 @@ def _findings(report: Report, columns: int) -> Text:
         place(fault.node, "^", "red")
     found = (
         (news_of_a_crossing(report), "△", "first crossing", "yellow"),
-        (report.culprit, "▲", "culprit", "bold red"),
+        (report.culprit, "▲", culprit_word(report), "bold red"),
     )
     placed = [(place(finding.node, marker, style), label, style) for finding, marker, label, style in found if finding]
     for column, label, style in reversed(placed):

@@ -14,9 +14,9 @@ from textual.geometry import Size
 from ...base.phrases import counted
 from ...errors import InputError
 from ...report import NodeResult, Report
-from ..details import against_tolerance
+from ...report.readings import in_words
 from ..findings import headline
-from ..marks import plain
+from ..marks import culprit_word, plain
 from .browser import Browser
 from .dialogs import Prompt
 from .heatmap import HeatMap
@@ -186,7 +186,7 @@ class Workbench(Browser):
             self.jobs.analysis, report = result
             self.trials.clear()
             self.load(report)
-            culprit = f" The culprit is {report.culprit.node}; c goes there." if report.culprit else ""
+            culprit = f" The {culprit_word(report)} is {report.culprit.node}; c goes there." if report.culprit else ""
             self._tell(f"{report.verdict.upper()}: {headline(report)[0]}{culprit}")
 
         setup = self.report.setup
@@ -240,7 +240,7 @@ def _export(analysis: "Analysis", path: Path, keep: list[str]) -> str:
     verdict = "fails" if (fix.ratio_after or 0) > 1 else "passes"
     required = f", {len(fix.required):,} of them because they must be" if fix.required else ""
     written = f"Wrote {path} in {fix.precision}, with {counted(len(fix.keep), 'node')} kept in {fix.wide}{required}."
-    return " ".join([written, f"It {verdict}: {against_tolerance(fix.ratio_after)}.", *fix.notes])
+    return " ".join([written, f"It {verdict}: {in_words(fix.reading_after)}.", *fix.notes])
 
 
 def _tolerance(text: str) -> tuple[float | None, float | None]:

@@ -35,8 +35,8 @@ def test_every_fault_is_found_and_the_most_harmful_leads_in_any_order(order):
 def test_the_screen_lists_the_faults_and_offers_no_tolerance_for_them(cli, tmp_path):
     done = cli(*save(tmp_path, *in_a_row("lift", "sink")), "--precision", "float16", "--rtol", "0.01", "--atol", "0.01")
     assert "Fault 1 sink (Mul)" in done.words and "Fault 2 lift (Add)" in done.words
-    assert "With those cured, y is off by" in done.words and "would pass" not in done.words
-    assert "gives 0 where" in done.words and "float16 ULPs" in done.words
+    assert "With those cured, y passes: " in done.words and "would pass" not in done.words
+    assert "gives 0 where" in done.words and "ULPs" not in done.words
 
 
 def stacked_norms(count, then="y = Identity(total)"):

@@ -96,7 +96,9 @@ class Miss(OfTheKernel):
 
     def sentence(self, finding: Finding) -> str:
         op, (got, ideal) = finding.node.op, pair(self.got, self.ideal)
-        away = f", {number(self.ulps)} ULPs away" if self.ulps is not None and np.isfinite(self.ulps) else ""
+        away = ""
+        if self.ulps is not None and np.isfinite(self.ulps):
+            away = f", {number(self.ulps)} steps of {finding.format.name} away"
         if self.terms:
             adds = f"{op} adds {self.terms:,} terms to a growing float32 total"
             return f"{adds}, which drops their last digits: {got} for {ideal}{away}."

@@ -1,0 +1,75 @@
+from dataclasses import replace
+
+import pytest
+from rich.console import Console
+
+from bisect_prec.report import Culprit, Effect, MetricResult
+from bisect_prec.report.readings import in_words
+from bisect_prec.views.details import Details
+from bisect_prec.views.terminal import report_lines
+
+from . import drawn
+
+
+def screen(report, every_node=False):
+    return [line.plain for line in report_lines(report, Console(width=80), every_node)]
+
+
+def words(report, every_node=False):
+    return " ".join(" ".join(screen(report, every_node)).split())
+
+
+@pytest.mark.parametrize(
+    ("reading", "text"),
+    [
+        (("l2", 0.005, 0.03), "0.5% off, limit 3%"),
+        (("l2", 0.03002, 0.03), "3.002% off, limit 3%"),
+        (("row", 0.2, 0.15), "a row 20% off, limit 15%"),
+        (("kl", 0.0451, 0.1), "KL 0.045, limit 0.1"),
+        (("top1", 31 / 32, 0.99, 32), "31 of 32 labels agree, at least 99% needed"),
+        (("top1", 0.5, 1.0), "50% of the labels agree, all needed"),
+        (("cosine", 0.999871, 0.999), "cosine 0.99987, at least 0.999 needed"),
+        (("sqnr", 31.2, 40.0), "SQNR 31 dB, at least 40 dB needed"),
+        (("l2", drawn.INF, 0.03), "NaN or infinite error"),
+    ],
+)
+def test_a_figure_stands_beside_its_limit(reading, text):
+    assert in_words(MetricResult(*reading)) == text
+
+
+def test_a_crowded_screen_keeps_the_answer_and_says_what_it_left_out():
+    steps, report = drawn.generating(), drawn.quantised()
+    notes = tuple(f"Note {count} {'is long ' * 12}" for count in range(9))
+    report = replace(report, steps=steps.steps, prompts=steps.prompts, notes=notes)
+    assert len(screen(report)) <= 45
+    for part in "FAIL", "Fault 1", "cancellation at scale", "Try bisect-prec fix", "◀ culprit", "other notes, the text":
+        assert part in words(report)
+    assert "Note 8" in words(report, every_node=True) and "Worst grids" in words(report, every_node=True)
+
+
+def test_a_fault_has_no_share_to_make_it_look_harmless():
+    (row,) = (line for line in screen(drawn.faulty()) if "◀ culprit" in line)
+    assert row.split("◀ culprit")[1].split()[0] == "fault"
+
+
+def test_a_fault_that_another_hides_says_so():
+    report = drawn.faulty()
+    hidden = replace(report.by_name["again"], overflows=False, total=1.0, local=0.0, inherited=1.0)
+    facts = {label: text for label, text, _ in Details(report).of_node(hidden)}
+    assert "Another fault" in facts["hidden"] and "local" not in facts["at worst"]
+
+
+def test_spread_error_is_said_first_and_has_no_culprit():
+    leader = Culprit("project", "accumulation", "Ordinary.", "Loosen it.")
+    ranking = (Effect("project", 1e-3, measured=False),)
+    text = words(replace(drawn.faulty(), culprit=leader, faults=(), noise=None, ranking=ranking, explained=0.67))
+    assert "is right. Spread No one node is at fault" in text
+    assert "an estimated 40%" in text and "67% of the error" in text and "culprit" not in text.lower()
+
+
+def test_real_damage_gets_no_looser_metric_and_only_changed_steps_are_marked():
+    report = drawn.generating()
+    output = replace(report.outputs[0], metrics=(MetricResult("kl", 0.75, 0.1),), passing="--metric kl:0.8")
+    report = replace(report, outputs=(output,), steps=tuple(replace(step, ratio=2.0) for step in report.steps))
+    assert words(report).startswith("FAIL y fails in float16: KL 0.75, limit 0.1. Tokens")
+    assert [line.split() for line in screen(report) if "changed" in line] == [["changed", "▲"]]
