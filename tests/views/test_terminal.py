@@ -42,7 +42,7 @@ def test_a_crowded_screen_keeps_the_answer_and_says_what_it_left_out():
     notes = tuple(f"Note {count} {'is long ' * 12}" for count in range(9))
     report = replace(report, steps=steps.steps, prompts=steps.prompts, notes=notes)
     assert len(screen(report)) <= 45
-    for part in "FAIL", "Fault 1", "cancellation at scale", "Try bisect-prec fix", "◀ culprit", "other notes, the text":
+    for part in "FAIL", "Fault 1", "cancellation at scale", "Try bisect-prec", "◀ culprit", "other notes, the text":
         assert part in words(report)
     assert "Note 8" in words(report, every_node=True) and "Worst grids" in words(report, every_node=True)
 

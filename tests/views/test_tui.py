@@ -212,7 +212,7 @@ async def test_every_fault_is_reached():
 @asynchronous
 async def test_the_list_of_shares():
     async with opened(drawn.faulty(), size=(140, 36)) as user:
-        assert await visits(user, ">>><") == ["project", "softmax", "scores", "softmax"]
+        assert await visits(user, ">>>>><") == ["square", "again", "scale", "project", "softmax", "project"]
         assert "40% 0.50 1.3e-3 a run project" in user.words
         assert "? inf ? root" in user.words
         assert user.main.shares.entries[-1].name == "root"
