@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from ..base.phrases import printable
-from ..report import Report
+from ..report import NodeResult, Report
 from .findings import kinds_of
 from .marks import drift_of, has_shares, marks_of, news_of_a_crossing
 
@@ -53,12 +53,16 @@ class Links:
     @cached_property
     def keywords(self) -> list[str]:
         """What a search looks through for each node."""
-        marks = marks_of(self._report)
-        parts = (
-            (n.name, n.op, "/".join(n.module), n.source, n.code, n.tensor, *n.weights, marks.get(n.name))
-            for n in self._nodes
-        )
-        return [printable(" ".join(filter(None, words))).lower() for words in parts]
+        report, marks = self._report, marks_of(self._report)
+        # A cause may name a weight that the node reads only through others.
+        causes = {fault.node: fault.evidence for fault in (report.culprit, *report.faults) if fault}
+
+        def words(node: NodeResult) -> tuple[str | None, ...]:
+            tensors = node.tensor, *node.weights, *(fit.tensor for fit in node.quantization)
+            origin = "/".join(node.module), node.source, node.code
+            return node.name, node.op, *origin, *tensors, marks.get(node.name), causes.get(node.name)
+
+        return [printable(" ".join(filter(None, words(node)))).lower() for node in self._nodes]
 
     def search(self, query: str) -> list[int]:
         """The nodes that match every word. One of that name comes first, then the one that makes that tensor."""

@@ -40,7 +40,10 @@ ORDERS: dict[str, Callable[[Entry], float | None]] = {
 
 
 def node_entries(report: Report) -> list[Entry]:
-    return _entries(report, [(index, node.name) for index, node in enumerate(report.nodes)], report.ranking)
+    """The faults come first, in order of harm."""
+    places = {fault.node: place for place, fault in enumerate(report.faults)}
+    items = [(index, node.name) for index, node in enumerate(report.nodes)]
+    return _entries(report, sorted(items, key=lambda item: places.get(item[1], len(places))), report.ranking)
 
 
 def module_entries(report: Report, root: Group) -> list[Entry]:

@@ -3,7 +3,7 @@
 TERMS = {
     "subject": "The run under test. The reference is the same model in float64.",
     "fault": "A node that breaks the outputs by itself. Those of one cause and source line are one kind.",
-    "culprit": "The fault that does most harm. If only noise fails, the node with the largest share.",
+    "culprit": "The fault that does most harm. If only noise fails, a node that makes most of it.",
     "noise": "The ordinary roundings that are left when the faults are cured.",
     "effect": "The outputs' relative L2 error from one node alone, from a run or estimated from derivatives.",
     "share": "A node's squared effect over the sum of them all. Shares add up by module. ? is unknown.",
@@ -19,4 +19,6 @@ TERMS = {
     "probe": "A run of the graph as the subject up to a node, and in float64 after it.",
     "grid": "The values that a quantised tensor can take. Those beyond its ends are clipped.",
     "SQNR": "Signal to quantisation noise. 20 dB is an error of 10%, and 40 dB one of 1%.",
+    "KL": "How far the probabilities of the next token are from the right ones. 0 is no change.",
+    "margin": "How far the right token's logit is above the next best. A small margin is a near tie.",
 }

@@ -39,6 +39,9 @@ class Browser:
             while not self.seen("Page.loadEventFired"):
                 self._read()
 
+    def use_scheme(self, scheme):
+        self._call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
+
     def screenshot(self, path):
         path.write_bytes(base64.b64decode(self._call("Page.captureScreenshot")["data"]))
 

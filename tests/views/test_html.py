@@ -1,4 +1,5 @@
 import itertools
+import re
 import shutil
 from dataclasses import replace
 
@@ -44,6 +45,13 @@ def chosen(page):
     return title.split()[0]
 
 
+def is_in_view(page, element="document.activeElement"):
+    """Neither off the screen nor under the chart."""
+    return page.run(f"""{{
+        const found = {element}, box = found.getBoundingClientRect();
+        [box.top + 3, box.bottom - 3].every(y => found.contains(document.elementFromPoint(box.left + 20, y))) }}""")
+
+
 def facts(page):
     return dict(zip(page.texts("#detail dt"), page.texts("#detail dd"), strict=True))
 
@@ -85,14 +93,15 @@ def test_the_shares_sort_and_the_unknown_comes_last(show):
     page = show(drawn.faulty())
     assert "attention (2)35%9.0e-4" in page.texts("#tree .row")
     page.click("#tabs button", "Shares")
-    assert page.texts("#shares .rows .share")[:3] == ["40%", "20%", "15%"]
-    assert page.texts("#shares .rows .from")[:2] == ["a run", "derivatives"]
-    page.click("#shares .rows .row")
+    assert page.texts("#shares .rows .share")[:6] == ["fault"] * 3 + ["40%", "20%", "15%"]
+    assert page.texts("#shares .rows .name")[0].startswith("square")
+    assert page.texts("#shares .rows .from")[3:5] == ["a run", "derivatives"]
+    page.click("#shares .rows .row", "project")
     assert (facts(page)["weights"], facts(page)["share"]) == ("head.weight", "40% of the noise, with the faults cured")
     page.press("ArrowDown")
     assert chosen(page) == "softmax"
     page.click("#shares .heads button", "share")
-    assert page.texts("#shares .rows .share")[-2:] == ["40%", "?"]
+    assert page.texts("#shares .rows .share")[-2:] == ["fault", "?"]
     page.click("#shares .heads button", "effect")
     assert page.texts("#shares .rows .effect")[:4] == ["0.50", "1.3e-3", "9.0e-4", "?"]
     page.click(".choice", "modules")
@@ -162,6 +171,68 @@ def test_keys_in_the_tree(show):
         page.press(key)
         visited.append(chosen(page))
     assert visited == "root block/norm block/norm block/attention block/attention scores head net square".split()
+
+
+def test_the_page_follows_the_selection_and_the_focus_stays(show):
+    page = show(drawn.with_names(*(f"n{count}" for count in range(130))))
+    for key in "c", "End", "ArrowRight", "ArrowRight", "End", "Home", "c":
+        page.press(key)
+        assert is_in_view(page) and page.run("document.activeElement.ariaCurrent"), key
+        page.run("scrollTo(0, 1e5)")
+    page.click("#next")
+    assert page.run("document.activeElement.id") == "next" and is_in_view(page)
+    page.click("#search")
+    page.type("deep")
+    page.press(*["Enter"] * 20)
+    assert chosen(page) == "n19" and is_in_view(page, "document.querySelector('#matches [aria-current]')")
+    page.click("#tabs button", "Shares")
+    assert len(page.texts("#shares .rows .row[tabindex='0']")) == 1
+    page.click("#shares .more")
+    assert page.run("[...document.querySelectorAll('#shares .rows .row')].indexOf(document.activeElement)") == 100
+    assert is_in_view(page)
+
+
+def test_opening_a_node_shows_its_detail(show):
+    page = show(drawn.faulty())
+    page.click("#tree .row", "root")
+    assert is_in_view(page) and is_in_view(page, "document.querySelector('#detail dd')")
+
+
+def test_a_weight_that_only_a_cause_names_is_found(show):
+    report = drawn.faulty()
+    fault = replace(report.faults[-1], evidence="The channels of embed.table share one scale.")
+    page = show(replace(report, faults=(*report.faults[:-1], fault)))
+    page.click("#search")
+    page.type("embed.table")
+    page.press("Enter")
+    assert chosen(page) == "scale"
+
+
+def test_tokens_of_several_prompts_keep_their_numbers_whole(show):
+    report = drawn.generating()
+    tie = replace(report.steps[1], step=0, sample=1, change="near tie", kl=0.059, subject_text=" a_long_token" * 3)
+    page = show(replace(report, verdict="inconclusive", steps=(*report.steps, tie), prompts=("The sky", "The sea")))
+    page.click("summary", "Every token")
+    assert page.texts("#steps tr:last-child td")[::2] == ["1", "0.059", '" blue"', "near tie"]
+    assert len({round(box["height"]) for box in page.boxes("#steps td")}) == 1
+    assert page.boxes("#steps td")[0]["height"] < 30
+    assert page.texts("#steps .key b") == ["KL", "margin"] and page.texts("#verdict") == ["inconclusive"]
+
+
+def test_every_colour_reads_on_the_selected_row(show):
+    def luminance(name):
+        digits = page.run(f"getComputedStyle(document.body).getPropertyValue('--{name}')")
+        parts = (int(pair, 16) / 255 for pair in re.findall(r"\w\w", digits))
+        linear = (x / 12.92 if x <= 0.04045 else ((x + 0.055) / 1.055) ** 2.4 for x in parts)
+        return sum(weight * x for weight, x in zip((0.2126, 0.7152, 0.0722), linear, strict=True))
+
+    page = show(drawn.faulty())
+    for scheme in "dark", "light":
+        page.use_scheme(scheme)
+        for colour in "text", "dim", "red", "yellow", "green":
+            low, high = sorted(map(luminance, (colour, "chosen")))
+            # WCAG 2's least contrast for text.
+            assert (high + 0.05) / (low + 0.05) >= 4.5, (scheme, colour)
 
 
 def test_a_node_has_an_address(show):

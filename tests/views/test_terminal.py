@@ -39,12 +39,12 @@ def test_a_figure_stands_beside_its_limit(reading, text):
 
 def test_a_crowded_screen_keeps_the_answer_and_says_what_it_left_out():
     steps, report = drawn.generating(), drawn.quantised()
-    notes = tuple(f"Note {count} {'is long ' * 12}" for count in range(9))
+    notes = tuple(f"Note {count} {'is long ' * 12}" for count in range(15))
     report = replace(report, steps=steps.steps, prompts=steps.prompts, notes=notes)
     assert len(screen(report)) <= 45
     for part in "FAIL", "Fault 1", "cancellation at scale", "Try bisect-prec", "◀ culprit", "other notes, the text":
         assert part in words(report)
-    assert "Note 8" in words(report, every_node=True) and "Worst grids" in words(report, every_node=True)
+    assert "Note 14" in words(report, every_node=True) and "Worst grids" in words(report, every_node=True)
 
 
 def test_a_fault_has_no_share_to_make_it_look_harmless():

@@ -120,7 +120,7 @@ const chart = (() => {
       ["", "╌", `the outputs' limit, ${limitText}`],
       hasInfinity && ["infinite", "■", "infinite or NaN"],
       errors.includes(null) && ["unknown", "■", "not measured"],
-      data.culprit !== null && ["red", "▼", "culprit"],
+      data.culprit !== null && ["red", "▼", data.culpritWord],
       data.faults.length > 1 && ["red", "◆", "fault"],
       data.crossing !== null && ["yellow", "△", "first crossing"],
       ["accent", "▲", "selected"],

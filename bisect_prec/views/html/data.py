@@ -14,6 +14,7 @@ from ..findings import Paragraph
 from ..links import Links
 from ..marks import (
     BARS,
+    culprit_word,
     drift_of,
     drift_style,
     error_text,
@@ -21,9 +22,10 @@ from ..marks import (
     has_shares,
     limit_of,
     news_of_a_crossing,
+    share_cell,
     share_of,
-    share_text,
     strip,
+    tree_title,
     worst,
     worst_grids,
 )
@@ -44,6 +46,8 @@ def page_data(report: Report, links: Links) -> dict[str, Any]:
         "crossing": links.index[crossing.node] if crossing else None,
         "faults": [index for kind in links.kinds for index in kind],
         "crossings": links.crossings,
+        "culpritWord": culprit_word(report),
+        "treeTitle": tree_title(report),
         "hasShares": has_shares(report),
         "chart": _chart(report),
         "shares": {
@@ -124,7 +128,7 @@ def _module(group: Group, report: Report, details: Details) -> dict[str, Any]:
 def _figures(nodes: Sequence[NodeResult], report: Report) -> dict[str, Any]:
     error, bars = handed_on(nodes), strip(nodes, _STRIP, report)
     return {
-        "share": share_text(nodes),
+        "share": share_cell(nodes, report),
         "part": round(share_of(nodes), 3),
         "error": error_text(error),
         "colour": drift_style(error, report),

@@ -66,3 +66,6 @@ function keepInSight(row, isCentred) {
   if (top >= list.scrollTop && top <= list.scrollTop + room) return;
   list.scrollTop = isCentred ? top - room / 2 : top < list.scrollTop ? top : top - room;
 }
+
+// The page's scroll-padding keeps it from under the sticky chart.
+const showOnPage = (part) => part?.scrollIntoView({ block: "nearest" });

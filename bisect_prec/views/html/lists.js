@@ -30,15 +30,19 @@ function makeList(id, { title, name = fullName, columns, order = null, above = [
 
   function rowOf(entry) {
     const cells = columns.map(([key, text, style]) => element("span", `figure ${key} ${style?.(entry) ?? ""}`, text(entry)));
-    return Object.assign(button("row", () => go(itemOf(entry)), name(entry), ...cells), { item: itemOf(entry) });
+    const open = () => {
+      go(itemOf(entry));
+      showDetail();
+    };
+    return Object.assign(button("row", open, name(entry), ...cells), { item: itemOf(entry) });
   }
 
   function showMore() {
     rows.querySelector(".more")?.remove();
     rows.append(...sorted.slice(rows.children.length, rows.children.length + PAGE_ROWS).map(rowOf));
     const rest = sorted.length - rows.children.length;
-    if (rest) rows.append(button("more", showMore, `Show more (${counted(rest)} left)`));
-    select(chosen);
+    if (rest) rows.append(button("more", (event) => moveOn(event.target.previousSibling), `Show more (${counted(rest)} left)`));
+    mark(chosen);
   }
 
   function show(given) {
@@ -53,23 +57,43 @@ function makeList(id, { title, name = fullName, columns, order = null, above = [
     if (!entries.length) rows.append(element("p", "dim", "Nothing is listed."));
   }
 
-  function select(item) {
-    for (const row of rows.children) row.ariaCurrent = item && row.item === item ? "true" : null;
+  // The list is one tab stop, and the arrow keys move within it. Several rows may lead to one node.
+  function mark(item) {
+    const all = [...rows.querySelectorAll(".row")];
+    const stop = [document.activeElement, ...all].find((row) => rows.contains(row) && item && row.item === item) ?? all[0];
+    for (const row of all) {
+      row.ariaCurrent = item && row.item === item ? "true" : null;
+      row.tabIndex = row === stop ? 0 : -1;
+    }
+  }
+
+  function select(item, isCentred) {
+    const place = panel.hidden ? -1 : sorted.findIndex((entry) => itemOf(entry) === item);
+    while (place >= rows.querySelectorAll(".row").length) showMore();
+    mark(item);
+    if (place >= 0) keepInSight(rows.querySelector("[tabindex='0']"), isCentred);
   }
 
   function move(row) {
     if (!row?.item) return;
-    step(row.item);
     row.focus({ preventScroll: true });
-    keepInSight(row);
+    step(row.item);
+  }
+
+  function moveOn(row) {
+    if (row.nextSibling?.matches(".more")) showMore();
+    move(row.nextSibling);
   }
 
   rows.addEventListener("keydown", (event) => {
-    const side = { ArrowDown: "nextElementSibling", ArrowUp: "previousElementSibling" }[event.key];
-    if (!side) return;
+    const act = {
+      ArrowDown: () => moveOn(event.target),
+      ArrowUp: () => move(event.target.previousSibling),
+      Home: () => move(rows.firstChild),
+    }[event.key];
+    if (!act) return;
     event.preventDefault();
-    if (event.target[side]?.matches(".more")) showMore();
-    move(event.target[side]);
+    act();
   });
 
   const panel = Object.assign(element("div", "panel", ...above, heads, rows), { id });
@@ -98,7 +122,7 @@ function gridsList() {
     name: (grid) => element("span", "name", ...breakable(grid.tensor), element("span", "below dim", grid.about)),
     columns: ["SQNR", "clipped", "step", "loss"].map((key) => [key, (grid) => grid[key]]),
     order: "SQNR",
-    above: [element("p", "dim", "How each quantised tensor fits its grid, and what loses more: clipping or the step.")],
+    above: [element("p", "dim", "How each quantised tensor fits its grid, and what loses more: clipping or the step. Weights that are stored as integers have no true values here, so they are not listed.")],
   });
   list.show(data.grids);
   return list;

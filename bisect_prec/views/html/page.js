@@ -3,6 +3,8 @@
 const [detail, search, notice, explorer] = ["detail", "search", "notice", "explorer"].map(byId);
 // Browsers limit how often the address may change, and a held key would pass that.
 const ADDRESS_DELAY_MS = 150;
+// So much of the detail comes into sight when a node is opened.
+const DETAIL_PIXELS = 260;
 let chosen, addressTimer;
 
 const matches = matchesList();
@@ -32,22 +34,32 @@ function select(item, isCentred) {
   detail.scrollTop = 0;
 }
 
+const showSelection = () => showOnPage(byId("lists").querySelector(".panel:not([hidden]) [aria-current][tabindex='0']"));
+
+// On a narrow screen it lies under the lists.
+function showDetail() {
+  scrollBy(0, Math.max(detail.getBoundingClientRect().top + DETAIL_PIXELS - innerHeight, 0));
+  showSelection();
+}
+
 const addressOf = (item) => `#${item.children ? "module" : "node"}=${encodeURIComponent(item.name).replaceAll("%2F", "/")}`;
 
 // A move to a neighbour. Unlike a jump, it leaves no entry in the browser's history.
 function step(item) {
   select(item, false);
+  showSelection();
   clearTimeout(addressTimer);
   addressTimer = setTimeout(() => history.replaceState(null, "", addressOf(item)), ADDRESS_DELAY_MS);
 }
 
 function go(item) {
-  const [fromDetail, fromList] = [detail, byId("lists")].map((part) => part.contains(document.activeElement));
+  const hasFocus = (part) => part.contains(document.activeElement);
+  const [fromDetail, keepsFocus] = [hasFocus(detail), ["lists", "tools"].map(byId).some(hasFocus)];
   clearTimeout(addressTimer);
   if (location.hash !== addressOf(item)) history.pushState(null, "", addressOf(item));
   select(item, true);
   if (fromDetail && detail.getBoundingClientRect().top < byId("plot").getBoundingClientRect().bottom) detail.scrollIntoView();
-  if (!fromList && document.activeElement !== search) tree.focus();
+  if (!keepsFocus) tree.focus();
 }
 
 function followAddress() {
@@ -69,6 +81,8 @@ function goToCulprit() {
   if (data.culprit === null) return;
   showView(tree);
   go(data.nodes[data.culprit]);
+  tree.focus();
+  showSelection();
 }
 
 // Faults come in order of harm, and crossings in graph order.
@@ -108,18 +122,22 @@ search.addEventListener("keydown", (event) => {
     const found = showMatches();
     entered = found[(found.indexOf(entered) + 1) % found.length];
     if (entered) go(entered);
+    showSelection();
   } else if (event.key === "ArrowDown" && showMatches().length) {
     event.preventDefault();
     matches.enter();
   }
 });
 
-byId("culprit").hidden = data.culprit === null;
+Object.assign(byId("culprit"), { hidden: data.culprit === null, textContent: data.culpritWord });
 byId("culprit").addEventListener("click", goToCulprit);
 for (const [id, word, direction] of [["previous", "Previous", -1], ["next", "Next", 1]]) {
   const hidden = data.faults.length ? data.faults.length < 2 : !data.crossings.length;
   Object.assign(byId(id), { hidden, textContent: `${word} ${data.faults.length ? "fault" : "crossing"}` });
-  byId(id).addEventListener("click", () => go(data.nodes[following(direction)]));
+  byId(id).addEventListener("click", () => {
+    go(data.nodes[following(direction)]);
+    showSelection();
+  });
 }
 
 byId("findings").addEventListener("click", (event) => {

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ...base.phrases import number, printable
 from ...report import Report
 from ..steps import about_step, both_texts, curve_of, generated, is_decoding, mark_of, token_text
+from ..terms import TERMS
 
 _COLUMNS, _TOP, _BOTTOM = 400, 10, 150
 _COLOURS = {None: "green", "fails": "red", "damage": "red", "near tie": "yellow"}
@@ -64,11 +65,14 @@ def _tokens(report: Report) -> Iterator[str]:
             yield f'<p class="generated"><span class="dim">{label.strip()}:</span> {_text(text)}</p>'
     if not is_decoding(report):
         return
-    heads = ("prompt", "step", "KL", "margin", "reference", "subject", "change")
-    yield f"<details><summary>Every token</summary><table><tr>{''.join(f'<th>{head}</th>' for head in heads)}</tr>"
+    first = 0 if report.steps[-1].sample else 1
+    heads = ("prompt", "step", "KL", "margin", "right", "it says", "change")[first:]
+    yield "<details><summary>Every token</summary>"
+    yield from (f'<p class="key"><b>{term}</b>: {_text(TERMS[term])}</p>' for term in ("KL", "margin"))
+    yield f'<div class="table"><table><tr>{"".join(f"<th>{head}</th>" for head in heads)}</tr>'
     for step in report.steps:
         tokens = token_text(step.token, step.text), token_text(step.subject_token, step.subject_text)
         cells = step.sample, step.step, number(step.kl or 0, 2), number(step.margin or 0, 2), *tokens, step.change or ""
         style = f' class="{_COLOURS[step.change]}"' if step.change else ""
-        yield f"<tr{style}>{''.join(f'<td>{_text(str(cell))}</td>' for cell in cells)}</tr>"
-    yield "</table></details>"
+        yield f"<tr{style}>{''.join(f'<td>{_text(str(cell))}</td>' for cell in cells[first:])}</tr>"
+    yield "</table></div></details>"

@@ -26,6 +26,7 @@ const tree = (() => {
     item.row.addEventListener("click", () => {
       if (item.children) setOpen(item, !isOpen(item));
       step(item);
+      if (!item.children) showDetail();
     });
     return item.row;
   }
@@ -71,7 +72,7 @@ const tree = (() => {
       ArrowLeft: () => (isOpen(current) ? toggle() : current.parent),
       Home: () => shown[0],
       End: () => shown.at(-1),
-      Enter: toggle,
+      Enter: () => (current.children ? toggle() : showDetail()),
       " ": toggle,
     }[event.key];
     if (!move) return;
@@ -82,7 +83,7 @@ const tree = (() => {
 
   const head = (term) => explained(element("span", "figure", term), term);
   const heads = data.hasShares ? [head("share"), element("span", "bar"), head("error")] : [head("error"), head("local")];
-  const title = element("span", "name", data.hasShares ? "Where the noise comes from" : "Where the error grows");
+  const title = element("span", "name", data.treeTitle);
   rows.append(rowOf(data.root));
   const panel = element("div", "panel", element("div", "row heads", title, ...heads, element("span", "strip")), rows);
   return { panel, select, focus };
