@@ -198,7 +198,7 @@ def test_a_size_that_fails_names_one_that_passes_and_each_row_can_be_asked_for(c
     files, out = save(tmp_path, *layers_of_falling_weight()), tmp_path / "out.onnx"
     done = cli("fix", *files, "--precision", "int4", "--metric", "l2:0.04", "--max-size", "0.01", "-o", out)
     assert done.code == 1 and "at most 10,000 bytes" in done.words and not out.exists()
-    rows = {float(size): float(error) for size, error in re.findall(r"(0\.\d+) +([\d.]+)x ", done.out)}
+    rows = {float(size): float(error) / 4 for size, error in re.findall(r"(0\.\d+) +([\d.]+)% off, limit 4%", done.out)}
     advised = float(re.search(r"--max-size (\S+) passes", done.words)[1])
     assert rows[advised] <= 1
     for size in min(rows), advised:

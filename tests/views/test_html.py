@@ -3,10 +3,13 @@ import re
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from bisect_prec import analyze
 from bisect_prec.report import Report
 from bisect_prec.views.html import render_html
+from tests.folders import exports
 
 from . import drawn
 from .browser import Browser
@@ -217,6 +220,15 @@ def test_tokens_of_several_prompts_keep_their_numbers_whole(show):
     assert len({round(box["height"]) for box in page.boxes("#steps td")}) == 1
     assert page.boxes("#steps td")[0]["height"] < 30
     assert page.texts("#steps .key b") == ["KL", "margin"] and page.texts("#verdict") == ["inconclusive"]
+
+
+def test_a_folder_opens_on_the_fault_in_its_encoder(show, tmp_path):
+    (folder := tmp_path / "models").mkdir()
+    exports.export(folder, exports.weights(loud_source=exports.SOURCE[3]), "split")
+    page = show(analyze(folder, {"input_ids": np.array([exports.SOURCE])}, decode=3, precision="float16"))
+    page.press("c")
+    assert chosen(page) == "encoder:square" and is_in_view(page)
+    assert facts(page)["worst in"] == "step 0"
 
 
 def test_every_colour_reads_on_the_selected_row(show):

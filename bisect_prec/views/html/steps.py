@@ -23,7 +23,7 @@ def steps_section(report: Report) -> str:
 
 def _plot(report: Report) -> Iterator[str]:
     curve, count = curve_of(report, _COLUMNS), max(step.step for step in report.steps) + 1
-    left, width = 10, 89 / len(curve.columns)
+    left, width = 13, 86 / len(curve.columns)
 
     def y(height: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * height, 1)
@@ -43,7 +43,7 @@ def _plot(report: Report) -> Iterator[str]:
         )
     spacing = next(unit * 10**power for power in range(12) for unit in (1, 2, 5) if 8 * unit * 10**power >= count)
     for tick in range(0, count, spacing):
-        x = left + 89 * (tick + 0.42) / count
+        x = left + 86 * (tick + 0.42) / count
         yield f'<text class="dim" x="{x:.2f}%" y="{_BOTTOM + 16}" text-anchor="middle">{tick:,}</text>'
     marks = [mark for mark in _MEANINGS if mark in map(mark_of, curve.columns)]
     meanings = _MEANINGS | ({None: "same token"} if is_decoding(report) else {})
