@@ -137,7 +137,7 @@ def measure(folder, name, scratch):
     presets = [folder / preset for preset in task.presets if (folder / preset).exists()]
     reference = session_of(original)
     right = [reference.run(None, feeds)[0] for feeds in task.others]
-    for each in (original, ours, *presets, *written_by_onnxruntime(original, task, scratch)):
+    for each in (ours, *presets, *written_by_onnxruntime(original, task, scratch)):
         session, calls = session_of(each), task.timed()
         error = task.error([session.run(None, feeds)[0] for feeds in task.others], right)
         speed = np.median([seconds_of(reference, calls) / seconds_of(session, calls) for _ in range(ROUNDS)])
