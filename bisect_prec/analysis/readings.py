@@ -1,5 +1,7 @@
 """The figures of a run in the units of their limits, as a report gives them."""
 
+import math
+
 from ..judge.judgement import Judgement, Outcome
 from ..judge.metrics.elementwise import ELEMENTWISE
 from ..judge.metrics.metric import Metric
@@ -32,6 +34,8 @@ def reading_of(judgement: Judgement) -> MetricResult | None:
     if not (worst and worst.ratio):
         return MetricResult("exact", 0.0, 0.0)
     distance = abs(worst.got - worst.reference)
+    if not math.isfinite(distance):
+        return MetricResult(metric.label, math.inf, 0.0)
     return MetricResult(metric.label, distance, distance / worst.ratio)
 
 

@@ -83,6 +83,8 @@ def _gap(gap: Gap) -> str:
     if gap.output is None:
         return "it stops."
     error = f"{gap.output} is off by {relative(gap.l2)}" if gap.l2 else "no error at all"
+    if gap.l2 == float("inf"):
+        error = f"{gap.output} has NaN or infinite error"
     if gap.ratio <= 1:
         return f"{error}, which passes." if gap.l2 else f"{error}."
     return f"{error}, which fails on {counted(gap.rows, 'row')}." if gap.rows else f"{error}, which fails."

@@ -1,12 +1,15 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from rich.console import Console
 
+from bisect_prec import analyze
 from bisect_prec.report import Culprit, Effect, MetricResult
 from bisect_prec.report.readings import in_words
 from bisect_prec.views.details import Details
 from bisect_prec.views.terminal import report_lines
+from tests.models import parse
 
 from . import drawn
 
@@ -73,3 +76,11 @@ def test_real_damage_gets_no_looser_metric_and_only_changed_steps_are_marked():
     report = replace(report, outputs=(output,), steps=tuple(replace(step, ratio=2.0) for step in report.steps))
     assert words(report).startswith("FAIL y fails in float16: KL 0.75, limit 0.1. Tokens")
     assert [line.split() for line in screen(report) if "changed" in line] == [["changed", "▲"]]
+
+
+def test_a_fault_against_the_truth_of_a_stream_names_its_step():
+    model = parse("g (float[4] x, float[4] h) => (float[4] y, float[4] h2) { h2 = Add(h, x) y = Mul(h2, h2) }")
+    x = np.full((20, 4), 15, np.float32)
+    report = analyze(model, {"x": x}, state="h2=h", truth={"y": np.cumsum(x, 0) ** 2}, precision="float16")
+    # 18 * 15 = 270 is the first sum whose square is beyond 65,504.
+    assert "(Mul), step 17" in words(report) and "iteration" not in words(report)
