@@ -113,9 +113,13 @@ def share_text(nodes: Sequence[NodeResult]) -> str:
     return f"≥{text}" if is_partial else text
 
 
-def share_cell(nodes: Sequence[NodeResult], report: Report) -> str:
+def is_one_fault(nodes: Sequence[NodeResult], report: Report) -> bool:
     """Shares are of what is left once the faults are cured, so a fault's own would make it look harmless."""
-    return "fault" if len(nodes) == 1 and nodes[0].name in report.faulty_nodes else share_text(nodes)
+    return len(nodes) == 1 and nodes[0].name in report.faulty_nodes
+
+
+def share_cell(nodes: Sequence[NodeResult], report: Report) -> str:
+    return "fault" if is_one_fault(nodes, report) else share_text(nodes)
 
 
 def tree_title(report: Report) -> str:
@@ -138,7 +142,9 @@ def culprit_word(report: Report) -> str:
     return "largest share" if has_shares(report) else "last straw"
 
 
-def share_bar(nodes: Sequence[NodeResult], width: int) -> str:
+def share_bar(nodes: Sequence[NodeResult], width: int, report: Report) -> str:
+    if is_one_fault(nodes, report):
+        return ""
     whole, eighths = divmod(round(min(share_of(nodes), 1) * width * 8), 8)
     return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
 

@@ -58,7 +58,9 @@ def tree_lines(report: Report, width: int, most: int | None) -> list[Text]:
         nodes = [report.nodes[index] for item in row.items for index in members_of(item)]
         line.truncate(label_width, overflow="ellipsis", pad=True)
         if is_shared:
-            line.append(f"{share_cell(nodes, report):>{_SHARE}} ").append(f"{share_bar(nodes, _BAR):{_BAR}}", "cyan")
+            line.append(f"{share_cell(nodes, report):>{_SHARE}} ").append(
+                f"{share_bar(nodes, _BAR, report):{_BAR}}", "cyan"
+            )
         if len(row.items) > 1:
             lines.append(line)
             line.rstrip()

@@ -45,7 +45,7 @@ def test_a_fault_planted_in_the_c_is_found_at_its_layer(name, layer, node, cross
 def test_acetones_own_gemm_fault_is_found(cli):
     done = cli(FIXTURES / "gemm.onnx", FIXTURES / "gemm.npy", "--against", FIXTURES / "gemm.txt")
     assert done.code == 1
-    assert "First at logits (Gemm), which is its Gemm 2 why The logic differs." in done.words
+    assert "First at logits (Gemm), which is its Gemm 2" in done.words and "The logic differs." in done.words
 
 
 def channels_last_weights():

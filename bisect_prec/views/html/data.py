@@ -20,6 +20,7 @@ from ..marks import (
     error_text,
     handed_on,
     has_shares,
+    is_one_fault,
     limit_of,
     news_of_a_crossing,
     share_cell,
@@ -129,7 +130,7 @@ def _figures(nodes: Sequence[NodeResult], report: Report) -> dict[str, Any]:
     error, bars = handed_on(nodes), strip(nodes, _STRIP, report)
     return {
         "share": share_cell(nodes, report),
-        "part": round(share_of(nodes), 3),
+        "part": 0 if is_one_fault(nodes, report) else round(share_of(nodes), 3),
         "error": error_text(error),
         "colour": drift_style(error, report),
         "local": error_text(worst(node.local for node in nodes)),

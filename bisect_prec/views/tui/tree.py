@@ -95,7 +95,9 @@ class ModuleTree(Painted):
         line, error = self._label(row, label_width), handed_on(nodes)
         line.truncate(label_width, overflow="ellipsis", pad=True)
         if self._outline.has_shares:
-            line.append(f"{share_cell(nodes, report):>{_SHARE}} ").append(f"{share_bar(nodes, _BAR):{_BAR}}", "cyan")
+            line.append(f"{share_cell(nodes, report):>{_SHARE}} ").append(
+                f"{share_bar(nodes, _BAR, report):{_BAR}}", "cyan"
+            )
         line.append(f"{error_text(error):>{_FIGURE}}", drift_style(error, report))
         if self._shows_local:
             line.append(f"{error_text(worst(node.local for node in nodes)):>{_FIGURE}}")
