@@ -70,10 +70,10 @@ def test_the_commands_on_the_fixtures_give_their_verdicts(page, cli, tmp_path, m
 
 
 def test_every_page_is_listed_in_the_readme_and_every_link_leads_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     links = {page: re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")) for page in pages}
     assert [link for page in pages for link in links[page] if not (page.parent / link).exists()] == []
-    assert {f"docs/{page.name}" for page in pages[1:]} <= set(links[pages[0]])
+    assert {page.relative_to(ROOT).as_posix() for page in pages[1:]} <= set(links[pages[0]])
 
 
 def test_no_threshold_is_defined_twice():
