@@ -1,5 +1,7 @@
 """Real kernels, and sessions that crash."""
 
+import os
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -115,3 +117,11 @@ def test_quantising_does_not_take_random_draws_for_a_fault(tmp_path):
     model = parse(f"g (float[N, 16] x) => (float[N, 16] y) {{ {body} }}", w=normal(16, 16, scale=0.25))
     result = fix(model, normal(16, 16), tmp_path / "out.onnx", precision="int8")
     assert result.path is None and "its own random numbers in n" in result.notes[0]
+
+
+def test_a_provider_without_a_driver_is_not_taken_for_a_broken_model(webgpu, monkeypatch):
+    if "VK_ICD_FILENAMES" not in os.environ:
+        pytest.skip("Only a Vulkan driver that is named in the environment can be taken away.")
+    monkeypatch.setenv("VK_ICD_FILENAMES", os.devnull)
+    with pytest.raises(InputError, match=r"is installed but did not start: [\w :]+\. Check its drivers"):
+        analyze(*long_product(), **webgpu)

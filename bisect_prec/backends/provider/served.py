@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from ...graph.model import Values
-from ...graph.runtime.sessions import create_session, ort_value, session_options
+from ...graph.runtime.sessions import create_session, ort_value, reason_of, session_options
 from .deployment import CPU, Deployment
 from .plugins import devices_of
 
@@ -52,13 +52,30 @@ def open_session(number: int, job: dict[str, Any], model: bytes | Path, held: Va
     """Gives each node's name, operator and provider, and the options that the provider does not list."""
     while _sessions and size + sum(used for _, used in _sessions.values()) > _HELD_BYTES:
         _sessions.popitem(last=False)
-    session = _created(job, model, held)
+    try:
+        session = _created(job, model, held)
+    except Exception:
+        _check_that_it_starts(job)
+        raise
     _sessions[number] = session, size + _SESSION_BYTES
     parts = session.get_provider_graph_assignment_info()
     known = session.get_provider_options().get(job["provider"], {})
     # A provider other than the CPU may list none of its options, and then nothing can be said.
     ignored = [key for key in job["options"] if key not in known] if known or job["provider"] == CPU else []
     return [[(node.name, node.op_type, part.ep_name) for part in parts for node in part.get_nodes()], ignored]
+
+
+def _check_that_it_starts(job: dict[str, Any]) -> None:
+    """If a model without nodes does not open either, the model is not at fault."""
+    value = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [1])
+    graph = onnx.helper.make_graph([], "empty", [value], [value])
+    empty = onnx.ModelProto(ir_version=8, opset_import=[onnx.helper.make_opsetid("", 13)], graph=graph)
+    try:
+        _created(job | {"libraries": []}, empty.SerializeToString(), {})
+    except Exception as error:
+        # What follows a failed assertion's condition is its message.
+        reason = reason_of(error).removeprefix(NOT_STARTED).rpartition(" was false. ")[2].rstrip(".")
+        raise RuntimeError(NOT_STARTED + reason) from error
 
 
 def close_sessions() -> None:
