@@ -55,6 +55,7 @@ class Faults:
     noise: Outcome | None = None
     """Of the first batch, with all faults cured. None if they could not all be."""
     is_complete: bool = True
+    ran_out_of_time: bool = False
 
     def plan(self, without: Iterable[Fault] = ()) -> Plan:
         plan, left_out = AS_SUBJECT, set(map(id, without))
@@ -114,9 +115,9 @@ class _Search:
         while outcome.fails:
             try:
                 self._budget.spend(enforce=bool(self._kinds))
-                if self._budget.evaluations > self._rounds:
-                    raise OutOfBudget
             except OutOfBudget:
+                self.found.ran_out_of_time = True
+            if self.found.ran_out_of_time or self._budget.evaluations > self._rounds:
                 self.found.is_complete = False
                 return None
             prober = Prober(case, outcome, self.found.plan())

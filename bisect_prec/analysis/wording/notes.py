@@ -107,7 +107,8 @@ def on_probes(probes: Sequence[Probe]) -> Iterator[str]:
 
 def on_faults(faults: "Faults") -> Iterator[str]:
     if not faults.is_complete:
-        yield "The search stopped while the outputs still failed, so there may be more faults."
+        advice = " To give it more time, raise --budget." if faults.ran_out_of_time else ""
+        yield f"The search stopped while the outputs still failed, so there may be more faults.{advice}"
     if guessed := sum(not fault.is_confirmed for kind in faults.kinds for fault in kind.faults):
         yield f"The repeats overflow in the same way, and were cured together. {guessed:,} of them were not run alone."
 

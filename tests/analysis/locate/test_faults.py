@@ -39,6 +39,12 @@ def test_the_screen_lists_the_faults_and_offers_no_tolerance_for_them(cli, tmp_p
     assert "gives 0 where" in done.words and "ULPs" not in done.words
 
 
+def test_a_search_that_runs_out_of_time_says_how_to_give_it_more():
+    report = analyze(*in_a_row("lift", "grow", "sink"), **HALF, budget=-1)
+    assert len(report.faults) == 1
+    assert any("there may be more faults" in note and "raise --budget" in note for note in report.notes)
+
+
 def stacked_norms(count, then="y = Identity(total)"):
     layer = "s{0} = Pow(x, two) m{0} = ReduceMean(s{0}) r{0} = Sqrt(m{0}) u{0} = Div(x, r{0})"
     body, units = " ".join(map(layer.format, range(count))), ", ".join(f"u{i}" for i in range(count))
