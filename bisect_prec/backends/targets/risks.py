@@ -91,7 +91,7 @@ class Risks:
 
 def _described(found: dict[str, Risk]) -> str:
     name, first = next(iter(found.items()))
-    return f"{listed(list(found), 3)}: in {name}, {first.why}" if len(found) > 1 else f"{name}: {first.why}"
+    return f"{listed(list(found), 1)}: in the first, {first.why}" if len(found) > 1 else f"{name}: {first.why}"
 
 
 def _risk_on(target: Target, exact: Step, trial: "_Trial | None") -> Risk | None:
