@@ -7,6 +7,7 @@ against the float32 original, on data that `fix` was not given.
 """
 
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -146,9 +147,13 @@ def measure(folder, name, scratch):
 
 
 def main(folder, *names):
-    for name in names or TASKS:
+    if len(names) == 1:
         with tempfile.TemporaryDirectory() as scratch:
-            measure(Path(folder), name, Path(scratch))
+            measure(Path(folder), names[0], Path(scratch))
+        return
+    # A child's peak memory starts at its parent's, so each model gets a new parent.
+    for name in names or TASKS:
+        subprocess.run([sys.executable, "-m", __spec__.name, folder, name], check=True)
 
 
 if __name__ == "__main__":
