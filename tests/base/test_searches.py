@@ -117,6 +117,17 @@ def test_a_stopped_keep_search_returns_its_best_tried_set(stop):
     assert (kept.nodes, kept.finished) == ({"a", "b", "c"}, False)
 
 
+@pytest.mark.parametrize(("error", "expected"), [(0.8, {"a"}), (1.2, None)])
+def test_at_the_end_of_the_budget_a_set_that_passes_without_room_is_kept(error, expected):
+    def ratio(nodes, _):
+        if "b" in nodes:
+            raise OutOfBudget
+        return error if nodes else 2
+
+    kept = search_keep([], lambda cured: [Level(tuple(units(name)), 0) for name in "ab"], ratio)
+    assert (kept.nodes, kept.finished) == (expected, False)
+
+
 def test_ranking_finds_the_leaders_from_modules_down():
     nodes = [NodeResult(f"n{i}", "Add", (f"layer{i // 100}", f"part{i // 10}")) for i in range(1200)]
     effects = np.full(1200, 1e-4)

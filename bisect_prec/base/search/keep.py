@@ -71,6 +71,10 @@ def search_keep(
         if kept.nodes is None and not isinstance(stop, OutOfBudget):
             raise
         kept.finished = False
+        if kept.nodes is None:
+            # A set without room to spare is better than none.
+            passing = [(found, nodes) for nodes, found in kept.curve if found <= 1]
+            kept.nodes = min(passing, key=lambda pair: pair[0])[1] if passing else None
     return kept
 
 
