@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from ...graph.model import Values
-from ...graph.runtime.sessions import create_session, ort_value, reason_of, session_options
+from ...graph.runtime.sessions import create_session, model_without_nodes, ort_value, reason_of, session_options
 from .deployment import CPU, Deployment
 from .plugins import devices_of
 
@@ -67,11 +67,8 @@ def open_session(number: int, job: dict[str, Any], model: bytes | Path, held: Va
 
 def _check_that_it_starts(job: dict[str, Any]) -> None:
     """If a model without nodes does not open either, the model is not at fault."""
-    value = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [1])
-    graph = onnx.helper.make_graph([], "empty", [value], [value])
-    empty = onnx.ModelProto(ir_version=8, opset_import=[onnx.helper.make_opsetid("", 13)], graph=graph)
     try:
-        _created(job | {"libraries": []}, empty.SerializeToString(), {})
+        _created(job | {"libraries": []}, model_without_nodes().SerializeToString(), {})
     except Exception as error:
         # What follows a failed assertion's condition is its message.
         reason = reason_of(error).removeprefix(NOT_STARTED).rpartition(" was false. ")[2].rstrip(".")

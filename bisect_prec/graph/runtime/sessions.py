@@ -70,13 +70,17 @@ def reason_of(error: Exception) -> str:
     return text[:300]
 
 
-@cache
-def runs_opset(domain: str, version: int) -> bool:
+def model_without_nodes(domain: str = "", version: int = 13) -> onnx.ModelProto:
     value = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, None)
     opsets = [onnx.helper.make_opsetid(*entry) for entry in {"": 13, domain: version}.items()]
-    graph = onnx.helper.make_graph([], "opset", [value], [value])
+    graph = onnx.helper.make_graph([], "empty", [value], [value])
+    return onnx.ModelProto(ir_version=8, opset_import=opsets, graph=graph)
+
+
+@cache
+def runs_opset(domain: str, version: int) -> bool:
     try:
-        create_session(onnx.ModelProto(ir_version=8, opset_import=opsets, graph=graph), session_options())
+        create_session(model_without_nodes(domain, version), session_options())
     except Exception:
         return False
     return True
