@@ -215,5 +215,9 @@ def flags_of(options: Mapping[str, Any]) -> list[str]:
         if isinstance(value, dict):
             joint = "=" if name == "provider_options" else ":"
             texts = [f"{key}{joint if key else ''}{str(item).replace(' ', '')}" for key, item in value.items()]
-        words += [flag_of(name)] if value is True else [word for text in texts for word in (flag_of(name), str(text))]
+        words += [flag_of(name)] if value is True else [word for text in texts for word in (flag_of(name), _word(text))]
     return words
+
+
+def _word(value: object) -> str:
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

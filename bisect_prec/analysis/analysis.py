@@ -140,8 +140,18 @@ class Analysis:
     @cached_property
     def report(self) -> Report:
         report = self._with_rewrites(self.survey.described(self.investigation.report))
+        if self.settings.reference and self.study.backend.facts.on_grids:
+            report = self._with_stored_weights(report)
         report = replace(report, notes=(*self.notes, *report.notes), setup=self._setup())
         return self._unless_unloadable(report)
+
+    def _with_stored_weights(self, report: Report) -> Report:
+        """It costs a few passes over the weights, and the first screen of a pass does not show them."""
+        if not (report.verdict == "fail" or self.study.in_detail or self.settings.rank):
+            return report
+        from .oracles.original.fits import with_stored_weights
+
+        return replace(report, nodes=with_stored_weights(report.nodes, self.survey.screening.case))
 
     def _with_rewrites(self, report: Report) -> Report:
         """A rule that fits the first fault of a kind fits its repeats."""
@@ -206,6 +216,7 @@ class Analysis:
             format=tolerance.format.name,
             rtol=tolerance.rtol,
             atol=tolerance.atol,
+            inner_l2_limit=self.study.judge.inner_l2_limit,
             model=str(named) if named else None,
             is_folder=self.folder is not None,
             data=None if self.settings.has_truth_in_memory else self.dataset.arguments,

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..base.phrases import counted, relative
+from ..base.phrases import counted
 from ..base.progress import News
 from ..errors import InputError
 from ..judge.judgement import Outcome
 from ..report import Report, Verdict
+from ..report.readings import in_words
 from ..settings import Settings
 from .case import Case
 from .diagnose.doubt import doubt_of_the_weights, instability
@@ -19,6 +20,7 @@ from .locate.rows import independent_rows
 from .locate.screen import Screening
 from .locate.trace import outlined, trace
 from .locate.undefined import explain_nan, has_unexplained_nan, nothing_compared
+from .readings import worst_reading
 from .wording import notes
 
 
@@ -35,9 +37,7 @@ def investigate(
     undefined = _undefined(screening, outcome)
     is_questioned = outcome.fails and not undefined and settings.truth is None
     if is_questioned and (name := outcome.worst_output):
-        case.progress(
-            News(f"{name} is off by {relative(outcome.judgements[name].l2)}. Looking for the cause."), 0, None
-        )
+        case.progress(News(f"{name} fails: {in_words(worst_reading(outcome))}. Looking for the cause."), 0, None)
     unstable = instability(case) if is_questioned else None
     report = Report(
         verdict="pass",

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Self
 
 from rich.console import Console
@@ -13,8 +13,9 @@ from rich.text import Text
 from ..base.files import taken_descriptors
 from ..base.phrases import printable
 from ..base.progress import News
+from ..report import Report
 from ..views.findings import Paragraph
-from ..views.terminal import paragraph_lines
+from ..views.terminal import height_of, paragraph_lines, report_lines
 
 _QUIET_SECONDS = 1.5
 _LOG_SECONDS = 5.0
@@ -38,6 +39,7 @@ class Terminal:
         self._quiet_until = self._next = time.monotonic() + (_QUIET_SECONDS if sys.stderr.isatty() else _LOG_SECONDS)
         self._news: list[str] = []
         self._width = 0
+        self.lines_shown = 0
 
     @property
     def console(self) -> Console:
@@ -66,10 +68,16 @@ class Terminal:
         self._width = len(text) if on_screen else 0
         self._next = time.monotonic() + (0.1 if on_screen else _LOG_SECONDS)
 
-    def show(self, lines: Iterable[Text]) -> None:
+    def show(self, lines: Sequence[Text]) -> None:
+        self.lines_shown += height_of(lines, self.console)
         self._clear()
         self._news.clear()
         self.console.print(Text("\n").join(lines), soft_wrap=True)
+
+    def show_bisected(self, title: str, report: Report) -> None:
+        """In what is left of the screen."""
+        self.show([Text(), Text(f"{title}, bisected:", "bold")])
+        self.show(report_lines(report, self.console, taken=self.lines_shown))
 
     def say(self, *paragraphs: Paragraph) -> None:
         self.show(paragraph_lines(paragraphs, self.console))

@@ -13,6 +13,8 @@ from .options import ALL, Data, Json, Model, with_settings
 if TYPE_CHECKING:
     from ..analysis.analysis import Analysis
 
+_LINES_PER_FILE = 4
+
 
 def _print_version(wanted: bool) -> None:
     if wanted:
@@ -87,7 +89,9 @@ def find(
             save_html(report, html)
         if reference_file:
             save_reference(analysis, reference_file)
-        terminal.show(report_lines(report, terminal.console, every_node))
+        # The answer does not wait for the files below, so it leaves room for what is said of them.
+        taken = _LINES_PER_FILE * len(list(filter(None, (tensors, symptoms, repro))))
+        terminal.show(report_lines(report, terminal.console, every_node, taken))
         if tensors:
             terminal.say(
                 Paragraph("Tensors", f"Wrote {save_tensors(analysis, tensors, only or ()):,} arrays to {tensors}.")

@@ -43,7 +43,6 @@ def gradcheck(
     A wrong formula shows in float64. Rounding shows only in the model's own precision, is judged by --rtol and
     --atol, and is bisected. Exit codes: 0 pass, 1 wrong formula or rounding, 2 inconclusive or bad input.
     """
-    from rich.text import Text
 
     from ..analysis.case import Case
     from ..api import open_analysis
@@ -54,7 +53,6 @@ def gradcheck(
     from ..report import FORMAT, Verdict
     from ..views.findings import Paragraph
     from ..views.gradcheck import gradcheck_paragraphs
-    from ..views.terminal import report_lines
     from .console import Terminal
 
     options = Options(step, formula_rtol, directions, settings.seed)
@@ -83,8 +81,7 @@ def gradcheck(
         if next(batches, None):
             terminal.say(Paragraph("Note", "The formula was checked on the first batch, and rounding on all of them."))
         if rounding.verdict == "fail":
-            title = Text("The gradient's rounding, bisected:", "bold")
-            terminal.show([Text(), title, *report_lines(rounding, terminal.console)])
+            terminal.show_bisected("The gradient's rounding", rounding)
         elif rounding.notes:
             terminal.say(*(Paragraph("Note", note) for note in rounding.notes))
     raise typer.Exit(("pass", "fail", "inconclusive").index(verdict))

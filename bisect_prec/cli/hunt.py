@@ -34,7 +34,6 @@ def hunt(
     The seeds and the pushing each stop after --budget seconds.
     Exit codes: 0 nothing failed, 1 a seed or the pushed input fails, 2 inconclusive or bad input.
     """
-    from rich.text import Text
 
     from ..api import open_analysis
     from ..base.files import check_writable, write_atomically
@@ -43,7 +42,6 @@ def hunt(
     from ..repair.saving.arrays import save_npz
     from ..views.findings import Paragraph
     from ..views.hunt import Replays, hunt_paragraphs
-    from ..views.terminal import report_lines
     from .console import Terminal
 
     if seeds < 1 or push < 0:
@@ -79,7 +77,7 @@ def hunt(
             terminal.say(Paragraph("Note", f"No input was worse than the seeds, so {save_pushed} was not written."))
         if worst and report.verdict == "fail":
             title = "The pushed input" if found.only_pushed_fails else f"Seed {worst.seed}"
-            terminal.show([Text(), Text(f"{title}, bisected:", "bold"), *report_lines(report, terminal.console)])
+            terminal.show_bisected(title, report)
     raise typer.Exit(report.exit_code)
 
 

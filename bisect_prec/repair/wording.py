@@ -116,12 +116,12 @@ def on_trial(recipe: Recipe, layers: Sequence[Layer]) -> str:
         "symmetric": recipe.symmetric,
         "per channel": recipe.per_channel,
         "7-bit weights": recipe.reduce_range,
-        "float results": recipe.float_products,
-        "float inputs": recipe.scheme == "blocks" and not recipe.int8_activations,
+        "results in float": recipe.float_products,
+        "inputs in float": recipe.scheme == "blocks" and not recipe.int8_activations,
         recipe.calibration: recipe.calibration != "minmax",
     }
     widths = [grid.bits for grid in grids if grid.bits > recipe.bits]
-    steps = [(widths.count(8), "in 8 bits"), (widths.count(FLOAT.bits), "left out")]
+    steps = [(widths.count(8), "in 8 bits"), (widths.count(FLOAT.bits), "in float32")]
     chosen = [option for option, is_on in options.items() if is_on]
     return ", ".join([*chosen, *(f"{counted(count, 'layer')} {what}" for count, what in steps if count)])
 
@@ -150,7 +150,10 @@ def on_bodies(nodes: Sequence[Node]) -> str:
 
 
 def on_saturation() -> str:
-    return "On x86 without VNNI, sums of int8 products can saturate, which this CPU does not show. Run fix there too."
+    return (
+        "Older x86 processors (without VNNI) can clip int8 sums, and this one does not. If you ship to such "
+        "processors, run fix on one too."
+    )
 
 
 def on_refusal(reason: str) -> str:

@@ -237,6 +237,7 @@ class Probe:
     verdict: Literal["pass", "fail", "skipped"]
     ratio: float | None
     note: str | None = None
+    reading: MetricResult | None = None
 
 
 @dataclass(frozen=True)
@@ -394,6 +395,8 @@ class Setup:
     """Whether the backend rounds to integer grids."""
     is_folder: bool = False
     """Whether `model` stands for a folder, and so `fix` writes one."""
+    inner_l2_limit: float | None = None
+    """Set if a node's ratio is of its relative L2 error, and not of its worst element."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -443,6 +446,10 @@ class Report:
     @property
     def exit_code(self) -> int:
         return ("pass", "fail", "inconclusive").index(self.verdict)
+
+    @property
+    def worst_output(self) -> OutputResult | None:
+        return max(self.outputs, key=lambda output: (output.ratio, output.l2), default=None)
 
     @cached_property
     def by_name(self) -> dict[str, NodeResult]:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 from ..base.numerics.error import ULP_EDGES
 from ..base.numerics.formats import FORMATS
 from ..base.phrases import counted, instead_of, listed, number, percent, shape_text
-from ..report import Effect, Element, NodeResult, Probe, Quantization, Report
+from ..report import Effect, Element, NodeResult, OutputResult, Probe, Quantization, Report
+from ..report.readings import in_words
 from .findings import Paragraph, iteration_text, kinds_of
-from .marks import error_text, handed_on, has_shares, marks_of, share_text, ulps_apart, worst
+from .marks import error_text, grid_error, handed_on, has_shares, marks_of, share_text, ulps_apart, worst
 
 ULP_LABELS = ("0", *(f"≤{edge:g}" if edge < 1024 else f"≤{edge / 1024:g}k" for edge in ULP_EDGES[1:]), "more", "inf")
-PROBES_EXPLAINED = "Each probe runs the graph as the subject up to a node, and in float64 after it."
+PROBES_EXPLAINED = "Each probe runs the model as tested up to a node and in float64 after it, and judges the outputs."
 # A fault that adds less than this part of the error that it inherits does not show in its figures.
 _HIDDEN = 0.1
 
@@ -28,14 +29,10 @@ class Gauge(NamedTuple):
     largest: str
 
 
-def against_tolerance(ratio: float | None) -> str:
-    if ratio is None:
-        return "not measured"
-    if not math.isfinite(ratio):
-        return "infinitely over tolerance"
-    if ratio > 1:
-        return f"{number(ratio, 2 if ratio > 1.1 else 4)}x over tolerance"
-    return f"{percent(ratio)} of the tolerance"
+def output_result(output: OutputResult) -> str:
+    """Earlier releases saved no reading."""
+    is_old = output.reading is None and output.subject_shape is None
+    return f"{error_text(output.l2)} off" if is_old else in_words(output.reading)
 
 
 class Details:
@@ -57,7 +54,7 @@ class Details:
         if self._is_hidden(node):
             yield Paragraph("hidden", "Another fault has already ruined its inputs. It shows once that one is cured.")
             node = replace(node, local=None)
-        yield from _errors(node)
+        yield from _errors(node, self._report.setup.inner_l2_limit)
         if node.iteration:
             yield Paragraph("worst in", iteration_text(node.iteration, self._report))
         yield from _description(node)
@@ -127,20 +124,35 @@ class Details:
             yield Paragraph("effect", f"{error_text(effect.effect)} at the outputs{whose} ({basis})")
 
 
-def _errors(node: NodeResult) -> Iterator[Paragraph]:
+def _errors(node: NodeResult, l2_limit: float | None) -> Iterator[Paragraph]:
     if node.drift is not None:
-        is_masked = node.total == math.inf and math.isfinite(node.drift)
-        without = f", without the elements that {node.format} cannot hold, such as a mask" if is_masked else ""
-        size = f"{error_text(node.drift)} (relative L2{without})"
-        yield Paragraph("error", size if math.isfinite(node.drift) else "infinite or NaN")
+        text = f"{error_text(node.drift)} off as a whole" if math.isfinite(node.drift) else "infinite or NaN"
+        if node.total == math.inf and math.isfinite(node.drift):
+            text += f", without the elements that {node.format} cannot hold, such as a mask"
+        yield Paragraph("error", text if l2_limit is None else f"{text}, limit {error_text(l2_limit)}")
     elif node.total is None:
         yield Paragraph("error", "not measured")
-    if node.total is not None:
-        figures = {"total": node.total, "local": node.local, "inherited": node.inherited, "gain": node.gain}
-        text = ", ".join(f"{name} {error_text(x)}" for name, x in figures.items() if x is not None)
-        yield Paragraph("error" if node.drift is None else "at worst", text)
-        if node.total:
-            yield Paragraph("", f"{against_tolerance(node.ratio)}{_origin(node)}")
+    if node.total is None:
+        return
+    label = "error" if node.drift is None else "at worst"
+    yield Paragraph(label, f"{_worst_element(node.total, node.ratio if l2_limit is None else None)}{_origin(node)}")
+    parts = [
+        f"{name} {error_text(x)}" for name, x in (("local", node.local), ("inherited", node.inherited)) if x is not None
+    ]
+    if node.gain is not None:
+        parts.append(f"gain {number(node.gain, 2)}")
+    if node.total and parts:
+        yield Paragraph("", ", ".join(parts))
+
+
+def _worst_element(total: float, ratio: float | None) -> str:
+    """Its limit is the error at which the ratio would be 1."""
+    if not math.isfinite(total):
+        return "an element is infinitely far off"
+    if not total:
+        return "no error at all"
+    text = f"an element {error_text(total)} off"
+    return f"{text}, limit {error_text(total / ratio)}" if ratio else text
 
 
 def _description(node: NodeResult) -> Iterator[Paragraph]:
@@ -174,7 +186,8 @@ def _origin(node: NodeResult) -> str:
 def _grid(fit: Quantization) -> str:
     return (
         f"{fit.tensor} spans {number(fit.true_low)} to {number(fit.true_high)}, and its grid {number(fit.low)} to "
-        f"{number(fit.high)} in steps of {number(fit.step, 2)}: {percent(fit.clipped)} clipped, SQNR {fit.sqnr:.0f} dB"
+        f"{number(fit.high)} in steps of {number(fit.step, 2)}: {percent(fit.clipped)} clipped, "
+        f"error {grid_error(fit)} (SQNR {fit.sqnr:.0f} dB)"
     )
 
 
@@ -214,5 +227,8 @@ def element_text(element: Element, format: str | None) -> str:
 
 
 def probe_result(probe: Probe) -> str:
-    measured = None if probe.ratio is None else against_tolerance(probe.ratio)
-    return "; ".join(filter(None, (measured, probe.note)))
+    if probe.note or probe.ratio is None:
+        return probe.note or ""
+    # Earlier releases saved only the ratio.
+    is_old = probe.reading is None and math.isfinite(probe.ratio)
+    return f"{number(probe.ratio, 3)} times the limit" if is_old else in_words(probe.reading)

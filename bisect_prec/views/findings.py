@@ -32,7 +32,7 @@ class Paragraph(NamedTuple):
 def headline(report: Report, in_full: bool = False) -> list[str]:
     """The sentences that follow the verdict."""
     subject = report.setup.subject
-    worst = max(report.outputs, key=lambda output: (output.ratio, output.l2), default=None)
+    worst = report.worst_output
     unchecked = sum(node.unchecked is not None for node in report.nodes)
     lines = [report.undefined] if report.undefined else []
     if report.raised:
@@ -120,9 +120,12 @@ def _broken(name: str, found: Soundness, report: Report) -> str:
 
 def _element(index: tuple[int, ...], report: Report) -> str:
     """In a run of steps, an output's first axis counts them."""
-    if not (index and index[0] < len(report.steps)):
+    if index and index[0] < len(report.steps):
+        step = place_of_step(report.steps[index[0]], report)
+    elif index and report.truth and report.setup.options.get("state"):
+        step = f"step {index[0]:,}"
+    else:
         return str(list(index))
-    step = place_of_step(report.steps[index[0]], report)
     return f"{step}, {list(index[1:])}," if index[1:] else step
 
 
@@ -162,6 +165,13 @@ def _failure(output: OutputResult, report: Report, in_full: bool) -> Iterator[st
 
 def _rows(rows: Sequence[int], most: int) -> str:
     return f"{'rows' if rows[1:] else 'row'} {listed(rows, most)}"
+
+
+def _failing(rows: Sequence[int], total: int) -> str:
+    if len(rows) == total:
+        return f"All {total:,} fail."
+    verb = "fail" if rows[1:] else "fails"
+    return f"{len(rows):,} of {total:,} {verb} ({percent(len(rows) / total)}): {_rows(rows, 10)}."
 
 
 def _settings(report: Report) -> Settings:
@@ -208,11 +218,7 @@ def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragra
     if report.verdict == "pass" and (overflows := [node.name for node in report.nodes if node.overflows]):
         yield Paragraph("Overflow", f"In {listed(overflows, 3)}. The outputs pass all the same.")
     if report.failing_rows and (report.rows or 0) > 1:
-        rows = report.failing_rows
-        share = percent(len(rows) / (report.rows or 1))
-        yield Paragraph(
-            "Rows", f"{len(rows):,} of {report.rows:,} {'fail' if rows[1:] else 'fails'} ({share}): {_rows(rows, 10)}."
-        )
+        yield Paragraph("Rows", _failing(report.failing_rows, report.rows or 0))
     if report.row_groups:
         groups = [f"{group.node} breaks {_rows(group.rows, 3)}" for group in report.row_groups]
         yield Paragraph("", f"Their faults differ. Of the rows that were searched, {'; '.join(groups)}.")
@@ -227,7 +233,7 @@ def findings(report: Report, most_faults: int | None = None) -> Iterator[Paragra
     settings = _settings(report)
     has_kernels = settings.is_deployed or settings.against or settings.target or settings.accumulate
     if report.verdict == "pass" and not (has_kernels or report.setup.subject.endswith("autocast")):
-        yield Paragraph("Note", f"This ran unoptimised. {_to_test_a_session(report)}")
+        yield Paragraph("Note", _to_test_a_session(report))
 
 
 def _spread(report: Report, leader: Culprit) -> str:
@@ -238,15 +244,15 @@ def _spread(report: Report, leader: Culprit) -> str:
     text += f" The largest share is {'an estimated ' if is_estimate else ''}{percent(share)}."
     low, high = TRUSTED
     if report.explained is not None and not low <= report.explained <= high:
-        text += f" Estimates from derivatives add up to {report.explained:.0%} of the error, so the order is rough."
+        text += f" The estimates add up to {report.explained:.0%} of the error, so their order is rough."
     return text
 
 
 def _to_test_a_session(report: Report) -> str:
     """The CPU provider computes narrow formats in float32, so its session would only send the user back here."""
     if report.setup.format in ("float32", "float64"):
-        return "To test the optimised session, add --deployed."
-    return "To test a device's own kernels, name it with --provider."
+        return "The nodes ran one by one. To test them as onnxruntime optimises them, add --deployed."
+    return f"{report.setup.format} was emulated on the CPU. To test a real device, name it with --provider."
 
 
 def kinds_of(report: Report) -> list[list[Culprit]]:
@@ -291,7 +297,7 @@ def _diagnosis(report: Report, culprit: Culprit) -> Iterator[Paragraph]:
         yield Paragraph("  code", code)
     yield Paragraph("  cause", f"{culprit.cause}: {culprit.evidence}")
     if culprit.fused_into and culprit.fused_into not in culprit.evidence:
-        yield Paragraph("", f"In the session it becomes {culprit.fused_into}.")
+        yield Paragraph("", f"onnxruntime's optimiser turns this node into {culprit.fused_into}.")
     if culprit.first_straw and report.faults and not report.noise:
         yield Paragraph("", f"The outputs already fail after {culprit.first_straw}, but by far less.")
     if not report.doubt:
@@ -332,8 +338,8 @@ def _comparison(report: Report) -> Iterator[Paragraph]:
         ("onnxruntime against float64", comparison.onnxruntime_vs_float64),
         ("it against onnxruntime", comparison.it_vs_onnxruntime),
     )
-    if errors := [f"{name} {number(error, 2)}" for name, error in pairs if error is not None]:
-        yield Paragraph("  errors", ", ".join(errors))
+    if errors := [f"{name} {relative(error)}" for name, error in pairs if error is not None]:
+        yield Paragraph("  errors", f"In the worst element: {', '.join(errors)}.")
 
 
 def _output_name(setup: Setup, kind: str) -> str:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..base.phrases import command, counted, listed, number, percent, told_apart
+from ..base.phrases import command, counted, listed, number, told_apart
 from ..extras.gradcheck.check import Entry, GradientCheck
 from ..extras.gradcheck.roles import Gradient, Roles
-from ..report import Report, Verdict
+from ..report import MetricResult, Report, Verdict
+from ..report.readings import in_words
 from .findings import Paragraph, headline
 
 
@@ -86,7 +87,7 @@ def _formula(check: GradientCheck) -> Iterator[str]:
         how = f"{counted(check.directions, 'random direction')} and a sample of single elements"
     else:
         how = "every element, with the given cotangent and a random one"
-    yield f"Checked {how} (step {number(check.step, 2)}, rtol {number(check.rtol)})."
+    yield f"Checked {how} (--step {number(check.step, 2)}, --formula-rtol {number(check.rtol)})."
     derivatives = counted(check.compared, "non-zero derivative")
     if check.finding == "zero":
         yield "Every derivative is zero both ways, which proves little. Give data on which the output changes."
@@ -94,7 +95,8 @@ def _formula(check: GradientCheck) -> Iterator[str]:
         yield f"Wrong: {check.wrong:,} of {derivatives}."
     elif check.compared > check.left_out:
         agreeing = f"{check.compared - check.left_out:,} of " if check.left_out else "all "
-        yield f"In agreement: {agreeing}{derivatives}, using {percent(check.largest_error)} of the tolerance."
+        worst = in_words(MetricResult("l2", check.largest_error * check.rtol, check.rtol))
+        yield f"In agreement: {agreeing}{derivatives}, at worst {worst}."
     if check.finding == "unchecked":
         yield "A node has no float64 reference, so this settles nothing. Add a float64 function with --plugin."
     elif check.left_out:

@@ -7,7 +7,7 @@ from statistics import median_high
 from rich.text import Text
 
 from ..base.numerics.formats import FLOAT32, FORMATS
-from ..base.phrases import number, printable
+from ..base.phrases import number, printable, relative
 from ..report import Crossing, Element, NodeResult, Quantization, Report
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -20,14 +20,13 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def error_text(value: float | None) -> str:
-    if value is None:
-        return "-"
-    if value == 0 or not math.isfinite(value):
-        return f"{value:g}"
-    if 0.1 <= value < 1000:
-        return f"{value:.2f}" if value < 10 else f"{value:.0f}"
-    mantissa, exponent = f"{value:.1e}".split("e")
-    return f"{mantissa}e{int(exponent)}"
+    return "-" if value is None else relative(value)
+
+
+def error_cell(nodes: Sequence[NodeResult]) -> str:
+    """The error with which they end. Labels and indices that differ have no size of error."""
+    error = handed_on(nodes)
+    return "differs" if error == math.inf and all(node.low is None for node in nodes) else error_text(error)
 
 
 def ulps_apart(element: Element, format: str | None) -> str:
@@ -172,6 +171,15 @@ def news_of_a_crossing(report: Report) -> Crossing | None:
     """Every large model has inner crossings. Beside a pass, or faults and shares that explain more, it is no news."""
     is_explained = (report.faults or has_shares(report)) and not report.setup.options.get("strict")
     return None if report.verdict == "pass" or is_explained else report.first_crossing
+
+
+def grid_error(fit: Quantization) -> str:
+    """The relative L2 error that its SQNR stands for."""
+    return error_text(10 ** min(-fit.sqnr / 20, 300))
+
+
+def main_loss(fit: Quantization) -> str:
+    return "clipping" if fit.clipping_loss > 0.5 else "rounding"
 
 
 def worst_grids(report: Report) -> list[Quantization]:

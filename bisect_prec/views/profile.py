@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..report import NodeResult, Report
 from .marks import drift_of, limit_of
 
-NO_INTERMEDIATES = "The subject shows no intermediates, so no node was measured. See the probes."
+NO_INTERMEDIATES = "This run shows no inner tensors, so no node was measured. See the probes."
 
 
 class Column(NamedTuple):

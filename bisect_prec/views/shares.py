@@ -28,7 +28,11 @@ class Entry(NamedTuple):
 
     @property
     def basis(self) -> str:
-        return "" if self.effect is None else "a run" if self.effect.measured else "derivatives"
+        return basis_of(self.effect) if self.effect else ""
+
+
+def basis_of(effect: Effect) -> str:
+    return "a run" if effect.measured else "an estimate"
 
 
 ORDERS: dict[str, Callable[[Entry], float | None]] = {
@@ -80,8 +84,10 @@ def about_shares(report: Report) -> str:
     text = f"Shares of the noise at the outputs{', with the faults cured' if report.faults else ''}."
     if report.explained is not None:
         low, high = TRUSTED
-        doubt = "" if low <= report.explained <= high else ", so trust only what comes from a run"
-        text += f" The derivatives explain {report.explained:.0%} of it{doubt}."
+        if low <= report.explained <= high:
+            text += f" The estimates add up to {report.explained:.0%} of it."
+        else:
+            text += " The estimates do not add up to it, so trust only what comes from a run."
     if unknown := sum(node.share is None for node in report.nodes):
         text += f" {unknown:,} of {len(report.nodes):,} nodes {'has' if unknown == 1 else 'have'} no known share (?)."
     return text

@@ -11,6 +11,7 @@ from .marks import BARS, plain
 from .steps import both_texts, curve_of, generated, is_decoding, mark_of, marked, token_text
 
 _AXIS, _WIDEST_BAR, _PROMPT_END = 10, 4, 60
+_KEY = "[a→b]: after the right text so far, the model picks b where a is right."
 _STYLES = {None: "green", "fails": "red", "damage": "red", "near tie": "yellow"}
 _MARKERS: dict[str | None, str] = {"damage": "▲", "near tie": "△"}
 
@@ -46,8 +47,10 @@ def plot_lines(report: Report, width: int, rows: int) -> list[Text]:
 
 def text_lines(report: Report, console: Console, width: int, most: int | None = None) -> list[Text]:
     """The reference's text, with the backend's token beside each one that changes."""
-    lines: list[Text] = []
-    for prompt, steps in list(generated(report))[:most]:
+    shown, lines = list(generated(report))[:most], list[Text]()
+    if any(step.change for _, steps in shown for step in steps):
+        lines += Text(_KEY, "dim").wrap(console, width)
+    for prompt, steps in shown:
         end = prompt if len(prompt) <= _PROMPT_END else "…" + prompt[-_PROMPT_END:]
         pieces = ((marked(step), f"bold {_STYLES[step.change]}" if step.change else "") for step in steps)
         label = f"Text {steps[0].sample}" if steps and report.prompts[1:] else "Text"

@@ -52,7 +52,7 @@ def curve_of(report: Report, most: int) -> Curve:
     powers = [math.log10(error) for error in errors if 0 < error < math.inf] or [-1]
     high = min(math.floor(max(powers)) + 1, 12)
     low = min(max(math.floor(min(powers)), high - _MOST_DECADES), high - 1)
-    return Curve("KL divergence" if is_decoding(report) else "relative L2 error", columns, errors, low, high)
+    return Curve("KL divergence" if is_decoding(report) else "relative error", columns, errors, low, high)
 
 
 def place_of_step(step: StepResult, report: Report) -> str:
@@ -88,7 +88,7 @@ def _on_a_stream(report: Report) -> str:
     if not steps[1:]:
         return f"The only step {'passes' if first is None else 'fails'}."
     worst = max(steps, key=_error)
-    course = f"The relative L2 error is {relative(steps[0].l2)} at step 0"
+    course = f"The error is {relative(steps[0].l2)} at step 0"
     if worst is not steps[0]:
         course += f", and largest at step {worst.step:,}: {relative(worst.l2)} in {worst.output}"
     else:
@@ -104,13 +104,11 @@ def _on_tokens(report: Report) -> Iterator[tuple[str, str]]:
     steps = report.steps
     changed = sorted((step for step in steps if step.change), key=lambda step: step.step)
     damaged = [step for step in changed if step.change == "damage"]
-    worst, mean = max(steps, key=_error), sum(map(_error, steps)) / len(steps)
-    kl = f"The KL divergence is {number(mean, 2)} on average, and at most {number(_error(worst), 2)}"
-    kl += f" ({place_of_step(worst, report)})." if _error(worst) else "."
+    kl = _on_the_divergence(report)
     if not changed:
         closest = min(step.margin or 0.0 for step in steps)
         same = f"All {len(steps):,} are" if steps[1:] else "It is"
-        yield "Tokens", f"{same} the reference's, whose closest choice had a margin of {number(closest, 2)}. {kl}"
+        yield "Tokens", f"{same} right. The closest choice was won by {number(closest, 2)} in logits. {kl}"
         return
     if not changed[1:]:
         how = "changes"
@@ -126,16 +124,29 @@ def _on_tokens(report: Report) -> Iterator[tuple[str, str]]:
         yield "", "The verdict allows that much error. To fail on any changed token, add --metric top1:1."
 
 
+def _on_the_divergence(report: Report) -> str:
+    steps, worst = report.steps, max(report.steps, key=_error)
+    if unusable := sum(_error(step) == math.inf for step in steps):
+        return f"At {counted(unusable, 'step')}, the logits are NaN or infinite, so their error cannot be measured."
+    if not _error(worst):
+        return "The probabilities are right too."
+    mean, most = number(sum(map(_error, steps)) / len(steps), 2), number(_error(worst), 2)
+    return (
+        f"The probabilities are off by a KL divergence of {mean} on average, and at most {most} "
+        f"({place_of_step(worst, report)})."
+    )
+
+
 def _on_a_change(step: StepResult, report: Report) -> str:
     right, place = token_text(step.token, step.text), place_of_step(step, report)
     if step.subject_token is None:
         return f"At {place} there are no usable logits, where the reference chooses {right}. That is real damage."
     odds = f"{percent(step.probability or 0)} against {percent(step.subject_probability or 0)}"
     text = f"At {place}, {right} becomes {token_text(step.subject_token, step.subject_text)}."
-    gap, kl = number(step.gap or 0, 2), number(step.kl or 0, 2)
+    gap = number(step.gap or 0, 2)
     if step.change == "near tie":
-        return f"{text} That is a near tie: the reference has them only {gap} apart in logits ({odds}). KL {kl}."
-    return f"{text} That is real damage: the reference has them {gap} apart in logits ({odds}). KL {kl}."
+        return f"{text} That is a near tie: the reference has them only {gap} apart in logits ({odds})."
+    return f"{text} That is real damage: the reference has them {gap} apart in logits ({odds})."
 
 
 def generated(report: Report) -> Iterator[tuple[str, Sequence[StepResult]]]:

@@ -13,7 +13,8 @@ from rich.text import Text
 from ..base.phrases import counted, listed, number, percent
 from ..report import Report
 from .findings import Paragraph, findings, headline
-from .marks import VERDICT_STYLES, error_text, plain, share_cell, worst_grids
+from .marks import VERDICT_STYLES, error_text, grid_error, main_loss, plain, share_cell, worst_grids
+from .shares import basis_of
 from .step_lines import plot_lines, table_lines, text_lines
 from .tree import tree_lines
 
@@ -86,23 +87,23 @@ def _answer_lines(report: Report, console: Console, layout: _Layout) -> list[Tex
 def _left_out(report: Report, layout: _Layout) -> Iterator[str]:
     if layout.notes is not None and (rest := report.notes[layout.notes :]):
         yield counted(len(rest), "other note")
-    if layout.texts == 0 and report.prompts:
-        yield "the text"
+    if layout.texts is not None and report.prompts[layout.texts :]:
+        yield "the text of every prompt" if layout.texts else "the text"
     if not layout.has_plot and report.steps[1:]:
         yield "the error of each step"
-    if layout.grids == 0 and worst_grids(report):
-        yield "the worst grids"
+    if layout.grids == 0 and _needs_grids(report):
+        yield "the worst quantised tensors"
 
 
-def report_lines(report: Report, console: Console, every_node: bool = False) -> list[Text]:
+def report_lines(report: Report, console: Console, every_node: bool = False, taken: int = 0) -> list[Text]:
+    """`taken` lines of the screen are for what the command prints before or after these."""
     if every_node:
         lines = _above_the_tree(report, console, _EVERYTHING)
         return [*lines, Text(), *tree_lines(report, console.width, None)] if report.nodes else lines
     has_tree = any(node.total is not None for node in report.nodes)
     for layout in _LAYOUTS:
         lines = _above_the_tree(report, console, layout)
-        # The terminal wraps a long command.
-        used = sum(max(math.ceil(line.cell_len / console.width), 1) for line in lines)
+        used = taken + height_of(lines, console)
         if used + (1 + _LEAST_TREE_LINES if has_tree else 0) <= _MOST_LINES:
             break
     if not has_tree:
@@ -112,6 +113,11 @@ def report_lines(report: Report, console: Console, every_node: bool = False) -> 
     return [*lines, Text(), *tree_lines(report, console.width, room)]
 
 
+def height_of(lines: Iterable[Text], console: Console) -> int:
+    """The terminal wraps a long command."""
+    return sum(max(math.ceil(line.cell_len / console.width), 1) for line in lines)
+
+
 def _above_the_tree(report: Report, console: Console, layout: _Layout) -> list[Text]:
     lines, width, in_full = _answer_lines(report, console, layout), console.width, layout is _EVERYTHING
     parts = (
@@ -119,7 +125,7 @@ def _above_the_tree(report: Report, console: Console, layout: _Layout) -> list[T
         plot_lines(report, width, _PLOT_ROWS) if layout.has_plot and report.steps[1:] else [],
         table_lines(report) if in_full else [],
         _ranking(report, width, None if in_full else _RANKED) if report.setup.options.get("rank") else [],
-        _quantization(report, width, layout.grids),
+        _quantization(report, width, layout.grids) if in_full or _needs_grids(report) else [],
     )
     for part in filter(None, parts):
         lines += [Text(), *part]
@@ -161,8 +167,13 @@ def _ranking(report: Report, width: int, most: int | None) -> list[Text]:
     rows = []
     for effect in (report.ranking or ())[:most]:
         share = share_cell([report.by_name[effect.node]], report)
-        rows.append((effect.node, error_text(effect.effect), share, "a run" if effect.measured else "derivatives"))
-    return _table(("Effect on the output (relative L2)", "effect", "share", "from"), rows, width)
+        rows.append((effect.node, error_text(effect.effect), share, basis_of(effect)))
+    return _table(("The outputs' error from one node alone", "effect", "share", "from"), rows, width)
+
+
+def _needs_grids(report: Report) -> bool:
+    """Beside a pass, they are shown only on request."""
+    return bool(worst_grids(report) and (report.verdict == "fail" or report.setup.options.get("rank")))
 
 
 def _quantization(report: Report, width: int, most: int | None) -> list[Text]:
@@ -173,9 +184,9 @@ def _quantization(report: Report, width: int, most: int | None) -> list[Text]:
             f"{number(fit.low)}…{number(fit.high)}",
             number(fit.step, 2),
             percent(fit.clipped),
-            f"{fit.sqnr:.0f} dB",
-            "clipping" if fit.clipping_loss > 0.5 else "step",
+            grid_error(fit),
+            main_loss(fit),
         )
         for fit in worst_grids(report)[:most]
     ]
-    return _table(("Worst grids", "true range", "threshold", "step", "clipped", "SQNR", "loss"), rows, width)
+    return _table(("Worst quantised tensors", "values", "codes cover", "step", "clipped", "error", "from"), rows, width)

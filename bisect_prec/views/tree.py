@@ -12,6 +12,7 @@ from ..report.grouping import Group, group_nodes, members_of, short_name
 from .marks import (
     drift_of,
     drift_style,
+    error_cell,
     error_text,
     handed_on,
     has_shares,
@@ -66,7 +67,7 @@ def tree_lines(report: Report, width: int, most: int | None) -> list[Text]:
             line.rstrip()
             continue
         drift = handed_on(nodes)
-        line.append(f"{error_text(drift):>{_FIGURE}}", drift_style(drift, report))
+        line.append(f"{error_cell(nodes):>{_FIGURE}}", drift_style(drift, report))
         if most is None:
             line.append(f"{error_text(worst(n.local for n in nodes)):>{_FIGURE}}")
         lines.append(line + Text("  ") + strip(nodes, bars, report))

@@ -13,6 +13,7 @@ from bisect_prec.repair.repro.requests import save_nodes
 from bisect_prec.settings import Settings
 from tests.faults import FAULTS, HALF, report_on
 from tests.models import late_overflow, normal, parse, rms_norm, save
+from tests.quantized import quantized
 
 LIMITS = {"rtol": 0.01, "atol": 0.01}
 
@@ -81,7 +82,7 @@ def test_a_guilty_cast_is_named_and_not_the_wide_node_before_it(tmp_path):
 def test_renamed_tensors_match_by_structure(tmp_path):
     model, data, original = cast_down_and_up(tmp_path)
     report = analyze(renamed(model), data, reference=original)
-    assert blamed(report) == ("fail", ("n1", "overflow")) and "6 of the reference model's 6" in report.notes[0]
+    assert blamed(report) == ("fail", ("n1", "overflow")) and "6 of the original's 6" in report.notes[0]
 
 
 def test_a_replaced_step_is_opened_to_find_the_real_node(tmp_path):
@@ -127,3 +128,14 @@ def test_a_converted_model_is_repaired_against_its_original(tmp_path):
     model, data, original = cast_down_and_up(tmp_path)
     result = fix(model, data, tmp_path / "mended.onnx", reference=original, **LIMITS)
     assert "down" in result.keep and analyze(result.path, data, reference=original, **LIMITS).verdict == "pass"
+
+
+def test_a_weight_that_is_stored_as_integers_is_compared_with_its_original(tmp_path):
+    weight = normal(64, 32, seed=1)
+    model = parse("g (float[N, 64] x) => (float[N, 32] y) { y = MatMul(x, w) }", w=weight)
+    path, data, original = quantized(tmp_path, model, {"x": normal(16, 64)})
+    (fit,) = (f for node in analyze(path, data, reference=original).nodes for f in node.quantization if f.tensor == "w")
+    step = np.abs(weight).max() / 127
+    error = np.linalg.norm(np.round(weight / step) * step - weight) / np.linalg.norm(weight)
+    assert (fit.step, fit.sqnr, fit.clipped) == pytest.approx((step, -20 * np.log10(error), 0), rel=1e-3)
+    assert (fit.true_low, fit.true_high) == (weight.min(), weight.max())

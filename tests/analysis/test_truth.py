@@ -87,14 +87,14 @@ def test_no_offset_is_offered_where_it_cannot_help():
     data = customers()
     data.loc[0, "joined"] = 0
     report = analyze(classifier(), data, truth=library())
-    assert report.truth.columns[0].offset is None and "Try `fix` with the same --truth" in words(report)
+    assert report.truth.columns[0].offset is None and "Run `fix` with the same --truth" in words(report)
 
 
 def test_a_library_that_rounds_alike_is_right():
     rounding = library()
     report = analyze(classifier(), customers(), truth=lambda data: rounding(data.astype("f4")))
     assert (report.verdict, report.failing_rows, report.culprit) == ("pass", (), None)
-    assert report.truth.export.rows == report.truth.run.rows == 9 and "The two cancel" in words(report)
+    assert report.truth.export.rows == report.truth.run.rows == 9 and "the two cancel" in words(report)
 
 
 def test_another_formula_blames_no_column_and_no_node():
@@ -116,7 +116,7 @@ def test_arithmetic_is_bisected_and_the_offered_fix_works(cli, tmp_path, monkeyp
     np.save("truth.npy", library()(customers()))
     done = cli(*files, "--truth", "truth.npy")
     assert done.code == 1 and "X[:, 1] reaches" in done.words and "bisect-prec fix" in done.words
-    assert "Feed X as float64" in cli("fix", *files, "--truth", "truth.npy", "-o", "double.onnx").words
+    assert "feed X as float64" in cli("fix", *files, "--truth", "truth.npy", "-o", "double.onnx").words
 
 
 def test_a_row_that_the_library_rounds_alike_is_not_bisected():
@@ -234,7 +234,7 @@ def test_a_saved_report_reopens_and_the_truth_is_never_replaced(files, cli, tmp_
 def test_symptoms_carry_their_truth(name, files, cli, tmp_path):
     cli(*files, "--save-symptoms", tmp_path / name, "--batch-size", 150)
     done = cli(files[0], tmp_path / name, "--truth", tmp_path / name)
-    assert done.code == 1 and "9 of 9 fail" in done.words and "9 broken by rounding the inputs" in done.words
+    assert done.code == 1 and "All 9 fail" in done.words and "9 are broken by rounding the inputs" in done.words
     assert name == "s.npz" or list(pd.read_csv(tmp_path / name)) == ["age", "joined", "spend", "scores[0]", "scores[1]"]
 
 
@@ -255,4 +255,4 @@ def test_a_subject_that_stops_on_one_batch():
     x = np.array([[1], [8.4], [8.99999999]])
     report = analyze(model, x, truth=np.floor(x), batch_size=1)
     assert report.raised and report.failing_rows == (2,) and report.truth.columns[0].name == "x"
-    assert "against float64: it stops" in words(report)
+    assert "Run in float32, it stops" in words(report)

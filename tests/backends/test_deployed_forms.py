@@ -43,12 +43,12 @@ def test_a_fault_that_only_a_fusion_has_is_found_named_and_reproduced(cli, tmp_p
     if np.allclose(ort.InferenceSession(model.SerializeToString()).run(None, feeds)[0], -9.3, **LIMITS):
         pytest.skip("this onnxruntime does not fuse a dequantised weight into MatMulNBits")
     plain = cli(*save(tmp_path, model, feeds))
-    assert plain.code == 0 and "ran unoptimised" in plain.words and "--deployed" in plain.out
+    assert plain.code == 0 and "ran one by one" in plain.words and "--deployed" in plain.out
 
     report = analyze(model, feeds, deployed=True, **LIMITS)
     culprit = report.culprit
     assert (culprit.node, culprit.cause, culprit.fused_into) == ("p", "kernel", "com.microsoft.MatMulNBits")
-    assert report.first_crossing is None and "That run passes, unlike the session" in report.notes[0]
+    assert report.first_crossing is None and "That run passes, unlike the optimised session" in report.notes[0]
     cured = ort.InferenceSession(model.SerializeToString(), disabled_optimizers={culprit.cured_by_disabling})
     np.testing.assert_allclose(cured.run(None, feeds)[0], -9.3, rtol=1e-5)
     assert analyze(model, feeds, opt_level="none", **LIMITS).verdict == "pass"
@@ -79,7 +79,7 @@ def test_a_soundly_quantised_cnn_passes_alone_and_against_its_original(form, tmp
     path, data, original = quantized(tmp_path, *cnn(), quant_format=form)
     alone, paired = analyze(path, data), analyze(path, data, reference=original)
     assert (alone.verdict, paired.verdict, alone.first_crossing, paired.first_crossing) == ("pass", "pass", None, None)
-    assert "--reference" in alone.notes[0] and "of the reference model's 8 tensors matched" in paired.notes[0]
+    assert "--reference" in alone.notes[0] and "of the original's 8 tensors" in paired.notes[0]
     fits = [fit for node in alone.nodes for fit in node.quantization]
     assert fits and all(fit.sqnr > 25 for fit in fits)
 
@@ -183,4 +183,4 @@ def test_a_converted_model_matches_its_original_by_name(tmp_path):
     original, data = save(tmp_path, *rms_norm())
     written = fix(original, data, tmp_path / "half.onnx", **HALF).path
     report = analyze(written, data, reference=str(original), **LIMITS)
-    assert report.verdict == "pass" and "6 of the reference model's 6 tensors" in report.notes[0]
+    assert report.verdict == "pass" and "6 of the original's 6 tensors" in report.notes[0]

@@ -103,7 +103,7 @@ def test_a_model_without_a_mask_gets_no_padding(tmp_path):
 def test_padding_is_not_judged_and_the_report_reopens(tmp_path):
     model, data = text_model(tmp_path), written(tmp_path / "texts.txt", "red\ngreen sky\n" * 6)
     report = analyze(tmp_path, data, **HALF)
-    assert report.verdict == "pass" and "Left out as padding: 12% of y." in report.notes
+    assert report.verdict == "pass" and "Padding was not judged. It is 12% of y." in report.notes
     assert analyze(model, read(model, data)[0], **HALF).verdict == "fail"
     assert reopen(report).dataset.has_text
     written(tmp_path / "tokenizer_config.json", "{}")

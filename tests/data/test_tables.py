@@ -238,7 +238,7 @@ def test_a_streamed_zipmap_is_judged_as_a_lone_batch_is():
     x = normal(9000, 3)
     x[[5, 8999]] = 60, 60.01, 0
     streamed, whole = (analyze(model, x, batch_size=size, **HALF) for size in (None, len(x)))
-    assert "batches were screened" in streamed.notes[0] and not any("screened" in note for note in whole.notes)
+    assert "batches was judged" in streamed.notes[0] and not any("batches" in note for note in whole.notes)
     assert streamed.failing_rows == whole.failing_rows == (5, 8999)
     assert streamed.outputs[0].worst == whole.outputs[0].worst
     assert streamed.outputs[0].ratio == pytest.approx(whole.outputs[0].ratio)

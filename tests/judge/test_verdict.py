@@ -154,7 +154,7 @@ def test_only_the_chosen_outputs_are_judged_each_by_its_own_metric(tmp_path):
     case = two_outputs()
     report = analyze(*case, precision="float16", judge="log*", metric="kl")
     assert (report.verdict, [output.name for output in report.outputs]) == ("pass", ["logits"])
-    assert "Not judged: side." in report.notes
+    assert "The output side was not judged." in report.notes
     assert fix(*case, tmp_path / "out.onnx", precision="float16", judge=["logits"]).keep == ()
 
     report = analyze(*case, precision="float16", metric=["log*=kl:1e-3,top1", "side=cosine:0.99"])

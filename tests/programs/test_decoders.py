@@ -89,6 +89,21 @@ def test_each_padded_row_is_a_prompt():
         assert tokens == greedy(weights, prompt, 4).argmax(1).tolist()
 
 
+def test_a_note_tells_the_prompt_of_the_tree_from_that_of_the_worst_value(tmp_path):
+    (path, _), original, _, _ = damaged_pair(tmp_path)
+    seen = set()
+    for first in range(1, 12):
+        report = analyze(
+            path, {"input_ids": np.array([[1, first], [2, first], [3, first]])}, decode=3, reference=original
+        )
+        (note,) = (note for note in report.notes if "Each of the 3 prompts" in note)
+        pointed_at = report.steps[report.outputs[0].worst.index[0]].sample
+        is_shown = f"(prompt {pointed_at})" in note
+        assert is_shown != note.endswith(f"The worst single value is in prompt {pointed_at}.")
+        seen.add(is_shown)
+    assert seen == {True, False}
+
+
 def test_both_sides_read_the_reference_tokens(tmp_path):
     files, original, weights, other = damaged_pair(tmp_path)
     exact = greedy(weights, PROMPT, 12)
@@ -149,7 +164,7 @@ def test_prompts_are_read_and_shown_as_text(cli, tmp_path):
     tokens = greedy(weights, PROMPT, 12).argmax(1)
     chosen = [next_logits(other, [*PROMPT, *tokens[:step]]).argmax() for step in range(12)]
     text = " ".join(f"w{a}" if a == b else f"[w{a}→w{b}]" for a, b in zip(tokens, chosen, strict=True))
-    done = cli(model, "--prompt", "w3 w17 w5", "--prompt", "w9", "--decode", 12, "--reference", original)
+    done = cli(model, "--prompt", "w3 w17 w5", "--prompt", "w9", "--decode", 12, "--reference", original, "--all")
     right, own = (" ".join(f"w{token}" for token in greedy(x, PROMPT, 12).argmax(1)) for x in (weights, other))
     assert "→" in text and f"Text 0 w3 w17 w5 {text} right {right} it says {own} Text 1 w9" in done.words
 

@@ -57,7 +57,7 @@ def test_a_long_stream_is_searched_in_its_first_steps_and_its_cure_is_judged_on_
     report = analyze(running_mean(), DATA, steps=330, **STALLING)
     assert report.culprit.node in ("old", "next") and report.culprit.iteration[0] < 100
     assert len(report.steps) == 330 and report.noise.ratio < 1
-    assert any("from the first" in note for note in report.notes)
+    assert any("shows the first" in note for note in report.notes)
 
 
 def test_a_fault_that_shows_only_late_is_still_found():

@@ -266,7 +266,7 @@ def test_the_report_says_what_changed_and_what_was_never_reached(cli, tmp_path):
     options = ["--precision", "float16", "--rewrite", "--json", tmp_path / "fix.json"]
     words = cli("fix", *save(tmp_path, model, feeds), *options, "-o", tmp_path / "out.onnx").words
     assert "The mask rewrite changes the result on other rows of a table, with a mask that" in words
-    assert "c: from -3.403e38 to -65,504. tiny: from 1e-12 to 0." in words
-    assert "The data never reaches 2 of the 3 rows of table." in words
+    assert "The constant c, from -3.403e38 to -65,504. The constant tiny, from 1e-12 to 0." in words
+    assert "The data never reaches 2 of the 3 rows of table, so" in words
     assert json.loads((tmp_path / "fix.json").read_text())["unreached"][0]["missed"] == 2
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)

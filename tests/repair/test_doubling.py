@@ -56,8 +56,8 @@ def test_the_suggested_command_cures_a_scaler_before_trees(cli, tmp_path, monkey
     before = wrong(pipeline, "model.onnx", x)
     labels = int((in_a_session("model.onnx", x)[0] != pipeline.predict(x)).sum())
     assert done.code == 0 and before > 10 and labels > 1
-    assert f"{before} of 600 rows failed as it was, and none" in done.words and f"changes {labels} labels" in done.words
-    assert "Feed X as float64" in done.words and wrong(pipeline, "model.fixed.onnx", x) == 0
+    assert f"{before} of 600 rows failed before, and none" in done.words and f"changes {labels} labels" in done.words
+    assert "feed X as float64" in done.words and wrong(pipeline, "model.fixed.onnx", x) == 0
     assert wrong(pipeline, "model.fixed.onnx", fresh) < wrong(pipeline, "model.onnx", fresh) / 10
     onnx.checker.check_model("model.fixed.onnx", full_check=True)
 

@@ -118,7 +118,7 @@ def test_at_the_end_of_its_budget_the_best_verified_set_is_written_and_labelled(
     )
     result = json.loads(report.read_text())
     assert done.code == 0 and "Unfinished" in done.out and not result["finished"] and result["evaluations"] == 1
-    assert result["keep"] == ["square", "mean"] and "Only the written file is safe" in done.words
+    assert result["keep"] == ["square", "mean"] and "Do not give this list" in done.words
 
 
 def test_only_its_own_earlier_output_is_replaced(tmp_path):
@@ -155,7 +155,7 @@ def test_noise_that_is_bought_down_stays_down_on_other_data(cli, tmp_path):
     done = cli("fix", *save(tmp_path, model, {"t0": x}), *flags, "-o", tmp_path / "out.onnx")
     result = json.loads((tmp_path / "fix.json").read_text())
     assert done.code == 0 and 0 < len(result["keep"]) < 24 and result["unseen"]["on"] == "nudged"
-    assert "slightly changed copies" in done.words and "wide nodes of the model error" in done.words
+    assert "slightly changed copies" in done.words and "nodes kept of the model error" in done.words
     half = ReferenceEvaluator(str(tmp_path / "out.onnx"))
     for seed in range(10):
         feeds = {"t0": x * (1 + normal(4, 32, seed=seed, scale=1e-3))}
@@ -251,5 +251,5 @@ def test_the_suggested_rewrite_leaves_no_node_wide(cli, tmp_path):
     files = save(tmp_path, *rms_norm())
     assert "--rewrite -o" in cli(*files, "--precision", "float16").out
     done = cli("fix", *files, "--precision", "float16", "--rewrite", "-o", tmp_path / "out.onnx")
-    assert "no node kept wide" in done.words and "Rewrote" in done.out
+    assert "no node kept in float32" in done.words and "Rewrote" in done.out
     assert analyze(tmp_path / "out.onnx", files[1]).verdict == "pass"

@@ -92,7 +92,7 @@ def test_fix_for_int8_gives_the_nodes_kept_and_a_qdq_model_that_onnxruntime_runs
     model = parse(f"g (float[8, 40] x) => (float[8, 40] y) {{ {body} }}", w=normal(40, 40, scale=0.2), big=500)
     feeds, out = {"x": normal(8, 40, seed=1)}, tmp_path / "out.onnx"
     done = cli("fix", *save(tmp_path, model, feeds), "--precision", "int8", "-o", out, "--json", tmp_path / "out.json")
-    assert done.code == 0 and done.out.startswith("PASS") and "Kept up, down." in done.words
+    assert done.code == 0 and done.out.startswith("PASS") and "Kept In float32: up, down." in done.words
     assert "slightly changed copies" in done.words and "the speed" in done.words and "quantize_static" not in done.out
     assert "\nq.quantize_static(\n" in (tmp_path / "out_quantize.py").read_text()
     result = json.loads((tmp_path / "out.json").read_text())
@@ -342,7 +342,7 @@ def test_nothing_is_written_if_only_a_float_model_would_pass(cli, tmp_path):
     done = cli(
         "fix", *save(tmp_path, *chain()), "--precision", "int8", "--metric", "l2:1e-4", "-o", tmp_path / "o.onnx"
     )
-    assert done.code == 1 and "next to nothing" in done.words and "left out" in done.words
+    assert done.code == 1 and "next to nothing" in done.words and "in float32" in done.words
     assert not (tmp_path / "o.onnx").exists()
     plain = parse("g (float[N, 64] x) => (float[N, 64] y) { y = Tanh(x) }")
     result = fix(plain, normal(8, 64), tmp_path / "o.onnx", precision="int8")

@@ -94,11 +94,11 @@ def test_every_fault_is_reached(show):
 
 def test_the_shares_sort_and_the_unknown_comes_last(show):
     page = show(drawn.faulty())
-    assert "attention (2)35%9.0e-4" in page.texts("#tree .row")
+    assert "attention (2)35%0.09%" in page.texts("#tree .row")
     page.click("#tabs button", "Shares")
     assert page.texts("#shares .rows .share")[:6] == ["fault"] * 3 + ["40%", "20%", "15%"]
     assert page.texts("#shares .rows .name")[0].startswith("square")
-    assert page.texts("#shares .rows .from")[3:5] == ["a run", "derivatives"]
+    assert page.texts("#shares .rows .from")[3:5] == ["a run", "an estimate"]
     page.click("#shares .rows .row", "project")
     assert (facts(page)["weights"], facts(page)["share"]) == ("head.weight", "40% of the noise, with the faults cured")
     page.press("ArrowDown")
@@ -106,7 +106,7 @@ def test_the_shares_sort_and_the_unknown_comes_last(show):
     page.click("#shares .heads button", "share")
     assert page.texts("#shares .rows .share")[-2:] == ["fault", "?"]
     page.click("#shares .heads button", "effect")
-    assert page.texts("#shares .rows .effect")[:4] == ["0.50", "1.3e-3", "9.0e-4", "?"]
+    assert page.texts("#shares .rows .effect")[:4] == ["50%", "0.13%", "0.09%", "?"]
     page.click(".choice", "modules")
     page.click("#shares .rows .row")
     assert chosen(page) == "head"
@@ -114,8 +114,8 @@ def test_the_shares_sort_and_the_unknown_comes_last(show):
 
 def test_the_worst_grids_and_the_probes_lead_to_their_nodes(show):
     page = show(drawn.quantised())
-    page.click("#tabs button", "Worst grids")
-    assert page.texts("#grids .rows .SQNR") == ["12 dB", "30 dB"]
+    page.click("#tabs button", "Quantised tensors")
+    assert page.texts("#grids .rows .error") == ["25%", "3.2%"]
     page.click("#grids .rows .row")
     assert "7% clipped" in facts(page)["grid"]
     page.click("#tabs button", "Probes")
@@ -290,7 +290,7 @@ def test_the_policy_forbids_any_fetch(show):
 def test_reports_with_little_to_show(show):
     assert show(Report(verdict="pass")).texts("#verdict") == ["pass"]
     page = show(drawn.without_intermediates())
-    assert "shows no intermediates" in page.texts("#plot")[0]
+    assert "shows no inner tensors" in page.texts("#plot")[0]
     assert chosen(page) == "square"
 
 

@@ -61,7 +61,7 @@ async def test_it_opens_on_the_culprit_and_the_detail_follows_the_cursor():
             "root unit root norm/ norm/ attention/ attention/ scores softmax".split()
         )
         assert "square" not in user.rows
-        assert "total 1.0e-3, local 9.0e-4, inherited 1.0e-4" in user.words
+        assert "0.1% off, limit 2%; most of it arises here local 0.09%, inherited 0.01%" in user.words
         assert "axis=-1" in user.words
         assert await visits(user, "Gjgk") == ["head/", "head/", "net/", "net/"]
         assert "holds 9 nodes" in user.words
@@ -80,7 +80,7 @@ async def test_following_the_error():
         assert (await visits(user, ["j", "enter"]))[-1] == "unit"
         assert (await visits(user, ["i", "escape"]))[-1] == "unit"
         assert await visits(user, "ppp") == ["project", "softmax", "square"]
-        assert "2 pass 5% of the tolerance 4 softmax" in user.words
+        assert "2 pass 0.05 times the limit 4 softmax" in user.words
 
 
 @asynchronous
@@ -168,7 +168,7 @@ async def test_names_stay_text(name):
 @pytest.mark.parametrize(
     ("report", "size", "shown"),
     [
-        (drawn.without_intermediates(), (80, 24), "shows no intermediates"),
+        (drawn.without_intermediates(), (80, 24), "shows no inner tensors"),
         (drawn.faulty(), (30, 12), "FAIL"),
         (Report(verdict="pass"), (80, 24), "PASS"),
         (drawn.failing(), (9, 5), "FAIL"),
@@ -213,7 +213,7 @@ async def test_every_fault_is_reached():
 async def test_the_list_of_shares():
     async with opened(drawn.faulty(), size=(140, 36)) as user:
         assert await visits(user, ">>>>><") == ["square", "again", "scale", "project", "softmax", "project"]
-        assert "40% 0.50 1.3e-3 a run project" in user.words
+        assert "40% 50% 0.13% a run project" in user.words
         assert "? inf ? root" in user.words
         assert user.main.shares.entries[-1].name == "root"
         assert (await visits(user, "S>"))[-1] == "square"
@@ -226,7 +226,7 @@ async def test_the_list_of_shares():
 async def test_a_mask_is_no_error_and_shares_add_up():
     async with opened(drawn.faulty(), size=(140, 36)) as user:
         assert user.lines[1].count("∞") == 38  # three nodes of ten
-        for row in "attention (2) 35% █▍ 9.0e-4", "mask Where 0 0", "block (5) ≥45%", "root Sqrt ? inf":
+        for row in "attention (2) 35% █▍ 0.09%", "mask Where 0 0", "block (5) ≥45%", "root Sqrt ? inf":
             assert row in user.words
         await user.press("s")
         assert user.rows[1] == "block/"

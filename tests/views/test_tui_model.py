@@ -187,7 +187,7 @@ def test_the_heat_map_puts_an_error_where_it_is():
     heat = HeatMap(NODE, got, reference)
     assert marked_cells(heat) == {(5, 61)}
     assert marked_cells(heat, width=13, height=6) == {(1, 8)}
-    assert "█ ≤0.25" in heat.lines(80, 30)[-1].plain
+    assert "█ ≤25%" in heat.lines(80, 30)[-1].plain
     assert [(e.index, e.got, e.reference, e.ulps) for e in heat.worst] == [((2, 5, 61), 1.5, 1.0, 512)]
     heat.next_axis(0)
     assert heat.axes == (2, 1)

@@ -19,10 +19,13 @@ class CuringOption(NamedTuple):
 
     def __str__(self) -> str:
         names = self.value.split("\n")
-        more = f" (and the {len(names) - 1:,} like it, one on each line)" if len(names) > 1 else ""
+        option = f"--provider-option {self.key}={self.value} cures it"
+        if names[1:]:
+            option = (
+                f"The provider's option {self.key} cures it, given the {len(names):,} nodes' names on separate lines"
+            )
         others = "with the other faults cured, " if self.has_others else ""
-        error = f"{others}the error is then {relative(self.l2)}"
-        return f"--provider-option {self.key}={names[0]}{more} cures it: {error}."
+        return f"{option} (tried: {others}the outputs are then {relative(self.l2)} off)."
 
 
 def curing_option(case: Case, faults: Faults, kind: Kind) -> CuringOption | None:

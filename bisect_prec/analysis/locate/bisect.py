@@ -12,6 +12,7 @@ from ...graph.model import Node, Values
 from ...judge.judgement import Outcome
 from ...report import Probe
 from ..case import AS_SUBJECT, Case, Plan
+from ..readings import worst_reading
 
 
 class Prober:
@@ -88,6 +89,7 @@ class Prober:
             name = self._nodes[place].name
             if isinstance(known, str):
                 return Probe(name, place, "skipped", None, known)
-            return Probe(name, place, "fail" if known.fails else "pass", known.ratio, str(known.raised or "") or None)
+            raised = str(known.raised) if known.raised else None
+            return Probe(name, place, "fail" if known.fails else "pass", known.ratio, raised, worst_reading(known))
 
         return tuple(probe(*pair) for pair in self._outcomes.items())

@@ -55,16 +55,12 @@ class StepSurvey(Survey):
         self._notes = list[str]()
         ignored = [name for name in study.backend.model.graph.outputs if name not in study.judge.outputs]
         if ignored := [name for name in ignored if not (settings.decode and name in fed)]:
-            self._notes.append(f"Not judged: {listed(ignored)}.")
+            self._notes.append(notes.on_unjudged(ignored))
         self._walk = found = walk(study, courses, progress)
         super().__init__(found.study, dataset, settings, runner, progress)
         self._failing = next((step for step in found.steps if step.ratio > 1), None)
         self._programs = [self._searched(_stepped(course), sample) for sample, course in enumerate(found.courses)]
         self._worst = max(range(len(found.courses)), key=lambda i: (found.outcomes[i].ratio, found.outcomes[i].l2))
-        if len(found.courses) > 1:
-            self._notes.append(
-                f"The nodes' figures are of the worst of {len(found.courses)} prompts: prompt {self._worst}."
-            )
 
     def _course(self, sample: int, program: Program) -> Batch:
         return replace(self._walk.courses[sample], program=program)
@@ -101,7 +97,7 @@ class StepSurvey(Survey):
         steps = self._walk.steps
         step = self._failing or max(steps, key=lambda step: step.ratio)
         study = replace(self.study, judge=self.study.judge.of_steps(False))
-        self._notes.append(f"The nodes' figures are of step {step.step:,} alone, on the state that it gave itself.")
+        self._notes.append(f"The tree shows step {step.step:,} alone, on the state that it gave itself.")
         call = calls[min(steps.index(step), len(calls) - 1)]
         return Screening(study, lambda: iter([call]), self.progress, [Placed(call)], self._walk.outcome)
 
@@ -178,7 +174,7 @@ class StepSurvey(Survey):
         once, stepped = case.whole(), self._walk.outcomes[sample]
         is_alike = once.l2 <= 2 * stepped.l2 and stepped.l2 <= 2 * once.l2
         if is_alike and once.fails == stepped.fails:
-            self._notes.append("The nodes' figures are from one pass over the same tokens, which errs as the steps do.")
+            self._notes.append("To save time, the tree shows all tokens in one call, which has about the same error.")
             return case
         if not is_alike and (once.fails or stepped.fails):
             self._notes.append(notes.on_one_pass(once, stepped, case.model))
@@ -193,7 +189,14 @@ class StepSurvey(Survey):
         rest = f", and skipped steps of {counted(len(others), 'other output')} too" if others else ""
         return [f"To save memory, the search compared {first} at only {partial[first]:,} of the {count:,} steps{rest}."]
 
+    def _with_worst_value(self, report: Report) -> int | None:
+        """The prompt that the headline of a failure points at."""
+        element = report.worst_output.worst if report.worst_output and report.verdict == "fail" else None
+        return self._walk.steps[element.index[0]].sample if element and element.index else None
+
     def _on_the_steps(self, report: Report) -> Iterator[str]:
+        if self._programs[1:]:
+            yield notes.on_worst_prompt(self._worst, len(self._programs), self._with_worst_value(report))
         stalled = {name: part for name, part in self._walk.stalled.items() if part >= 0.5}
         if stalled and report.verdict == "fail":
             parts = listed([f"{percent(part)} of {name}" for name, part in stalled.items()], 3)
@@ -204,7 +207,7 @@ class StepSurvey(Survey):
             some = [f"{len(program.traced):,}"] if program.traced else []
             seen = " of ".join([*some, f"the first {program.count:,}" if program.whole else "them"])
             cure = ", and so was the cure" if program.whole and report.noise else ""
-            yield f"Every step was judged{cure}. The nodes' figures are from {seen}."
+            yield f"Every step was judged{cure}. The tree shows {seen}."
 
     def described(self, report: Report) -> Report:
         steps, prompts, texts = self._walk.steps, list[str](), list[Texts]()

@@ -21,6 +21,7 @@ from ..investigate import investigate
 from ..investigation import Investigation
 from ..locate.screen import Placed, Screening
 from ..survey import Survey
+from ..wording.notes import MIXED_ROWS
 from .columns import Column
 from .forms import path_of
 from .sample import Sample
@@ -177,11 +178,11 @@ class TruthSurvey(Survey):
         if not is_complete:
             yield "Time ran out before every column was tested, so none is named. Raise --budget."
         if not compared.has_rows and compared.truths[1:]:
-            yield "The model mixes its rows or has none, so no rows are named, and the batching affects the result."
+            yield MIXED_ROWS
         start = self.screening.worst[0].first_row
         place = f"from row {start:,}" if compared.has_rows else f"number {start:,}"
         batch = f", on the batch {place}" if compared.truths[1:] else ""
-        yield f"The library shows no inner tensors, so the nodes' figures are against float64{batch}."
+        yield f"The library gives only its outputs, so the tree compares each node with float64{batch}."
 
     def truth_of(self, rows: Array | None) -> Values:
         compared = self._compared

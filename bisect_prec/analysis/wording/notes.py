@@ -19,20 +19,21 @@ if TYPE_CHECKING:
     from ..locate.shares import Shares
 
 
+MIXED_ROWS = "The model mixes its rows or has none, so no rows are named, and the batching affects the result."
 PARTLY_STRICT = "--strict saw the inner tensors of that batch alone. Give one batch at a time."
 
 
 def on_batches(screening: Screening, shown: Placed, rows: int | None) -> Iterator[str]:
     if screening.batches == 1 or not screening.outcome:
         return
-    place = shown.batch.label if rows is None else f"from row {shown.first_row:,} of the data"
+    place = shown.batch.label if rows is None else f"from row {shown.first_row:,} on"
     batches = counted(screening.batches, "batch")
     if shown is screening.worst[0]:
-        yield f"{batches} were screened on their outputs. The nodes' figures are of the worst ({place})."
+        yield f"Each of the {batches} was judged. The tree shows the worst one as a whole ({place})."
     else:
-        yield f"Rounding explains the worst of {batches}, so the figures are of another that fails ({place})."
+        yield f"Rounding explains the worst of {batches}, so the tree shows another that fails ({place})."
     if rows is None:
-        yield "The model mixes its rows or has none, so no rows are named, and the batching affects the result."
+        yield MIXED_ROWS
     if screening.outcome.fails and len(screening.samples) > 1:
         yield f"Failing samples: {listed([label for label, fails in screening.samples.items() if fails])}."
 
@@ -46,18 +47,23 @@ def on_autocast(outcome: Outcome, case: Case) -> Iterator[str]:
         )
 
 
+def on_unjudged(outputs: Sequence[str]) -> str:
+    noun, verb = ("outputs", "were") if outputs[1:] else ("output", "was")
+    return f"The {noun} {listed(outputs)} {verb} not judged."
+
+
 def on_left_out(outcome: Outcome, case: Case, settings: Settings) -> Iterator[str]:
     """All that the verdict does not cover."""
     ignored = [name for name in case.model.graph.outputs if name not in case.judge.outputs]
     if ignored and not case.program.states:
-        yield f"Not judged: {listed(ignored)}."
+        yield on_unjudged(ignored)
     totals = {name: math.prod(j.shapes[1]) for name, j in outcome.judgements.items()}
     counts = {name: j.counted for name, j in outcome.judgements.items()}
     hidden = [f"{percent(1 - counts[n] / total)} of {n}" for n, total in totals.items() if counts[n] < total]
     if settings.mask:
         yield f"--mask {settings.mask} left out {listed(hidden) or 'nothing'}."
     elif case.study.mask and hidden:
-        yield f"Left out as padding: {listed(hidden)}."
+        yield f"Padding was not judged. It is {listed(hidden)}."
     for name, judgement in outcome.judgements.items():
         share = percent(1 - judgement.compared / max(counts[name], 1))
         if settings.truth is not None and judgement.compared < counts[name]:
@@ -84,7 +90,7 @@ def on_single_kernels(traced: Trace) -> Iterator[str]:
     alone, whole = traced.by_nodes, traced.outcome
     if alone and alone.fails != whole.fails:
         verb = "fails" if alone.fails else "passes"
-        yield f"The nodes' figures are from the same kernels run one by one. That run {verb}, unlike the session."
+        yield f"The tree shows the same kernels, run one by one. That run {verb}, unlike the optimised session."
 
 
 def on_one_pass(once: Outcome, stepped: Outcome, model: Model) -> str:
@@ -95,6 +101,13 @@ def on_one_pass(once: Outcome, stepped: Outcome, model: Model) -> str:
     if any(node.op.startswith("DynamicQuantize") for node in model.nodes):
         text += " The tokens of one call share a dynamic scale, which the largest of them sets."
     return text
+
+
+def on_worst_prompt(shown: int, count: int, with_worst_value: int | None) -> str:
+    text = f"Each of the {count:,} prompts was judged. The tree shows the worst one as a whole (prompt {shown})."
+    if with_worst_value in (None, shown):
+        return text
+    return f"{text} The worst single value is in prompt {with_worst_value}."
 
 
 def on_probes(probes: Sequence[Probe]) -> Iterator[str]:
@@ -124,20 +137,19 @@ def on_wide_segment(segment: Node, case: Case) -> str:
 def on_shares(shares: "Shares", thorough: bool) -> Iterator[str]:
     if shares.step is not None:
         yield f"The shares are those of step {shares.step:,}, which fails most."
-    runs = f"{len(shares.measured):,} of {counted(shares.rounding, 'rounding node')}"
+    runs = f"{len(shares.measured):,} of the {counted(shares.rounding, 'node')} that round"
     is_partial = len(shares.measured) < shares.rounding
     if shares.is_linear:
-        explained = f"Derivatives explain {percent(shares.explained)} of the noise. " if shares.explained else ""
-        rest = " The others' effects are estimates, good to about 25%." if is_partial else ""
+        text = f"The ranking measured {runs}, each in a run of its own."
+        if is_partial:
+            text += " The others' effects are estimates, good to about 25%."
+        if shares.explained:
+            text += f" The estimates add up to {percent(shares.explained)} of the error."
         if thorough:
-            yield f"{explained}The ranking measured {runs} in runs of their own.{rest}"
+            yield text
         return
-    why = "The error is not linear"
-    if shares.lacking:
-        why = f"There is no derivative of {listed(shares.lacking)}"
-    elif shares.explained:
-        why = f"Derivatives explain {percent(shares.explained)} of the error"
-    text = f"{why}, so the shares come from runs of {runs}."
+    why = f"There is no derivative of {listed(shares.lacking)}" if shares.lacking else "The errors do not simply add up"
+    text = f"{why}, so each node's share takes a run of its own. That was done for {runs}."
     if is_partial:
         text += " The others' shares are unknown, and one may be larger."
         text += "" if thorough else " --rank measures more."

@@ -71,12 +71,9 @@ class Risks:
         }
 
     def caveats(self) -> Iterator[str]:
-        named = defaultdict(list)
-        for target in self._devices:
-            if found := self._broken(target):
-                named[_described(found)].append(target.name)
-        for what, targets in named.items():
-            yield f"The kernels of {' and '.join(targets)} would break {what}. To test that, add --target {targets[0]}."
+        broken = {target.name: found for target in self._devices if (found := self._broken(target))}
+        if broken:
+            yield _on_broken_nodes(broken)
         for target in self._devices:
             wrong = {n: risk for n, risk in self._found[target.name].items() if risk.kind == "is wrong when wide too"}
             if wrong:
@@ -87,6 +84,16 @@ class Risks:
                 f"A kernel that works in float16 inside would ruin {_described(others)}. "
                 "To test such hardware, add --accumulate float16."
             )
+
+
+def _on_broken_nodes(by_target: dict[str, dict[str, Risk]]) -> str:
+    (first, found), *others = by_target.items()
+    text = f"The kernels of {first} would break {_described(found)}."
+    for target, nodes in others:
+        text += (
+            f" Those of {target} would break {'the same' if nodes.keys() == found.keys() else listed(list(nodes), 1)}."
+        )
+    return f"{text} To test that, add --target {first}."
 
 
 def _described(found: dict[str, Risk]) -> str:

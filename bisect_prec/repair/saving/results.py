@@ -24,7 +24,7 @@ def tensors_of(analysis: Analysis, node: str) -> tuple[Array, Array]:
     pairs = arrays.intermediates(analysis.case.by_nodes, {result.tensor}) if result.tensor else ()
     found = {name: x for name, x in pairs if name.partition("/")[2] == key}
     if len(found) < 2:
-        raise InputError(f"The subject shows no value for {node}.")
+        raise InputError(f"This run shows no value for {node}.")
     return as_tensor(found[f"subject/{key}"]), as_tensor(found[f"reference/{key}"])
 
 

@@ -2,9 +2,9 @@
 
 const chart = (() => {
   const svg = byId("chart");
-  const { limit, limitText, powers } = data.chart;
+  const { limit, limitText, powers, ticks } = data.chart;
   const errors = data.chart.errors.map((error) => (error === null ? null : Number(error)));
-  const [LEFT, RIGHT, LANE, FOOT, LEAST_BAR, LEAST_TICK_GAP] = [52, 8, 16, 44, 2, 14];
+  const [LEFT, RIGHT, LANE, FOOT, LEAST_BAR, LEAST_TICK_GAP] = [62, 8, 16, 44, 2, 14];
   const findings = [
     ...(data.crossing === null ? [] : [[data.crossing, "△", "yellow"]]),
     ...data.faults.map((index) => [index, "◆", "fault red"]),
@@ -56,7 +56,7 @@ const chart = (() => {
     const every = Math.ceil((LEAST_TICK_GAP * (powers.length - 1)) / (foot - top));
     for (const power of powers.filter((power) => power % every === 0)) {
       rule(yOf(10 ** power), "rule");
-      sideLabel(yOf(10 ** power), Math.abs(power) < 3 ? String(Number(`1e${power}`)) : `1e${power}`);
+      sideLabel(yOf(10 ** power), ticks[power]);
     }
     rule(yOf(limit), "limit");
     rule(foot, "axis");

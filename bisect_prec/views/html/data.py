@@ -17,11 +17,14 @@ from ..marks import (
     culprit_word,
     drift_of,
     drift_style,
+    error_cell,
     error_text,
+    grid_error,
     handed_on,
     has_shares,
     is_one_fault,
     limit_of,
+    main_loss,
     news_of_a_crossing,
     share_cell,
     share_of,
@@ -83,8 +86,9 @@ def _chart(report: Report) -> dict[str, Any]:
     return {
         "errors": [_size(drift_of(node)) for node in report.nodes],
         "limit": limit,
-        "limitText": number(limit, 2),
+        "limitText": error_text(limit),
         "powers": [*range(lowest, highest + 1)],
+        "ticks": {power: error_text(float(f"1e{power}")) for power in range(lowest, highest + 1)},
         "ifEmpty": NO_INTERMEDIATES,
     }
 
@@ -131,7 +135,7 @@ def _figures(nodes: Sequence[NodeResult], report: Report) -> dict[str, Any]:
     return {
         "share": share_cell(nodes, report),
         "part": 0 if is_one_fault(nodes, report) else round(share_of(nodes), 3),
-        "error": error_text(error),
+        "error": error_cell(nodes),
         "colour": drift_style(error, report),
         "local": error_text(worst(node.local for node in nodes)),
         "strip": [(BARS.find(bars.plain[span.start]) + 1, span.style) for span in bars.spans],
@@ -153,16 +157,16 @@ def _grids(report: Report) -> list[dict[str, Any]]:
         {
             "node": owners[fit.tensor],
             "tensor": printable(fit.tensor),
-            "about": f"spans {number(fit.true_low)} to {number(fit.true_high)}; "
-            f"grid {number(fit.low)} to {number(fit.high)}",
+            "about": f"values {number(fit.true_low)} to {number(fit.true_high)}; "
+            f"codes cover {number(fit.low)} to {number(fit.high)}",
             "step": number(fit.step, 2),
             "clipped": percent(fit.clipped),
-            "SQNR": f"{fit.sqnr:.0f} dB",
-            "loss": "clipping" if fit.clipping_loss > 0.5 else "step",
+            "error": grid_error(fit),
+            "from": main_loss(fit),
             "sizes": {
                 "step": _size(fit.step),
                 "clipped": _size(fit.clipped),
-                "SQNR": _size(-max(min(fit.sqnr, 1e3), -1e3)),
+                "error": _size(-max(min(fit.sqnr, 1e3), -1e3)),
             },
         }
         for fit in worst_grids(report)

@@ -13,7 +13,7 @@ function detailOf(item) {
     ["feeds", links(item.feeds, "error")],
     ["adds most", links(item.adds, data.hasShares ? "share" : "local")],
   ].filter(([, content]) => content);
-  const term = (label) => explained(element("dt", "", label), label === "at worst" ? "total" : label);
+  const term = (label) => explained(element("dt", "", label), label);
   return [title, element("dl", "", ...facts.flatMap(([label, content]) => [term(label), element("dd", "", content)]))];
 }
 

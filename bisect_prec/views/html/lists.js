@@ -120,9 +120,9 @@ function gridsList() {
   const list = makeList("grids", {
     title: "tensor",
     name: (grid) => element("span", "name", ...breakable(grid.tensor), element("span", "below dim", grid.about)),
-    columns: ["SQNR", "clipped", "step", "loss"].map((key) => [key, (grid) => grid[key]]),
-    order: "SQNR",
-    above: [element("p", "dim", "How each quantised tensor fits its grid, and what loses more: clipping or the step. Weights that are stored as integers have no true values here, so they are not listed.")],
+    columns: ["error", "clipped", "step", "from"].map((key) => [key, (grid) => grid[key]]),
+    order: "error",
+    above: [element("p", "dim", "The error that quantising alone gives each tensor, and where most of it comes from. A weight that is stored as integers is listed only with --reference, which has its true values.")],
   });
   list.show(data.grids);
   return list;

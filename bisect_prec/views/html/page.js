@@ -12,7 +12,7 @@ const views = new Map(
   [
     ["Tree", tree],
     ["Shares", sharesList()],
-    data.grids.length && ["Worst grids", gridsList()],
+    data.grids.length && ["Quantised tensors", gridsList()],
     data.probes.rows.length && ["Probes", probesList()],
     ["Matches", matches],
   ].filter(Boolean),

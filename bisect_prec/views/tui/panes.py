@@ -77,12 +77,14 @@ class Panes:
         if not self._report.probes:
             return self.note("Nothing was bisected. Only a failure is.", width)
         lines = self.note(details.PROBES_EXPLAINED, width)
-        for count, probe in enumerate(self._report.probes, 1):
+        results = [details.probe_result(probe) for probe in self._report.probes]
+        room = min(max(map(len, results)), width // 2)
+        for count, (probe, result) in enumerate(zip(self._report.probes, results, strict=True), 1):
             index = self._links.index[probe.node]
             line = Text.assemble(
                 (f"{count:>3} ", "dim"),
                 (f"{probe.verdict:<8}", VERDICT_STYLES.get(probe.verdict, "dim")),
-                plain(f"{details.probe_result(probe):<22} "),
+                plain(f"{result:<{room}} "),
                 (f"{probe.index:>5} ", "dim"),
             )
             line.append_text(self._link(index, width - line.cell_len))
@@ -123,7 +125,8 @@ class Panes:
         elif not (trials and trials[-1].nodes == wide):
             lines += self._paragraphs([Paragraph("marked", f"{self._names(wide)}. Press w to try them.")], width)
         for trial in reversed(trials):
-            result = f"It stops: {trial.raised}" if trial.raised else details.against_tolerance(trial.ratio)
+            worst = max(trial.outputs, key=lambda output: output.ratio, default=None)
+            result = details.output_result(worst) if worst and not trial.raised else f"It stops: {trial.raised}"
             told = [Paragraph("FAIL" if trial.ratio > 1 else "PASS", f"{result}, with these in {trial.wide}:")]
             told.append(Paragraph("", self._names(trial.nodes)))
             if trial is trials[-1]:
@@ -139,9 +142,9 @@ class Panes:
         return self._wrapped(plain(text, "dim"), width)
 
     def _change(self, output: OutputResult) -> Paragraph:
-        now = f"{output.name}: {details.against_tolerance(output.ratio)}, relative L2 {error_text(output.l2)}"
+        now = f"{output.name}: {details.output_result(output)}"
         before = next((old for old in self._report.outputs if old.name == output.name), None)
-        was = f" (was {details.against_tolerance(before.ratio)}, {error_text(before.l2)})" if before else ""
+        was = f" (was {details.output_result(before)})" if before else ""
         return Paragraph("output", now + was)
 
     def _names(self, indices: frozenset[int]) -> str:

@@ -7,9 +7,8 @@ from rich.style import Style
 from rich.text import Text
 from textual import events
 
-from ...base.phrases import number
 from ...report import Report
-from ..marks import BARS, culprit_word, drift_of, limit_of, news_of_a_crossing
+from ..marks import BARS, culprit_word, drift_of, error_text, limit_of, news_of_a_crossing
 from ..profile import NO_INTERMEDIATES, Column, columns_for, columns_of, decades
 from .lines import HIGHLIGHT, Painted
 from .outline import Outline
@@ -45,7 +44,7 @@ def plot_lines(report: Report, width: int, height: int) -> list[Text]:
     levels = [eighths(column.error) for column in columns]
     for row in reversed(range(rows)):
         # A label gives the value at the foot of its row.
-        label = "limit" if row == below else number(limit * 10 ** ((row - below) * per_row), 1)
+        label = "limit" if row == below else error_text(float(f"{limit * 10 ** ((row - below) * per_row):.1g}"))
         line = Text.assemble((f"{label if row in (0, below, rows - 1) else '':>{_AXIS - 1}} ", "dim"))
         empty = "_" if row == below else " "
         cells = (

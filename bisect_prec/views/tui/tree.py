@@ -7,7 +7,7 @@ from textual import events
 from textual.message import Message
 
 from ...report.grouping import Group, members_of, short_name
-from ..marks import drift_style, error_text, handed_on, plain, share_bar, share_cell, strip, worst
+from ..marks import drift_style, error_cell, error_text, handed_on, plain, share_bar, share_cell, strip, worst
 from .lines import HIGHLIGHT, Painted, cut_in_the_middle, mark_style
 from .outline import Outline, Row
 
@@ -98,7 +98,7 @@ class ModuleTree(Painted):
             line.append(f"{share_cell(nodes, report):>{_SHARE}} ").append(
                 f"{share_bar(nodes, _BAR, report):{_BAR}}", "cyan"
             )
-        line.append(f"{error_text(error):>{_FIGURE}}", drift_style(error, report))
+        line.append(f"{error_cell(nodes):>{_FIGURE}}", drift_style(error, report))
         if self._shows_local:
             line.append(f"{error_text(worst(node.local for node in nodes)):>{_FIGURE}}")
         return line.append("  ") + strip(nodes, bars, report)

@@ -49,7 +49,7 @@ def test_the_failing_rows_and_the_symptoms_do_not_depend_on_the_batching(fixed, 
     assert f"{len(expected)} of 403 fail" in done.words and 0 < len(expected) < 16
     np.testing.assert_array_equal(np.load(tmp_path / "s.npz")["x"], x[expected])
     np.testing.assert_allclose(np.load(tmp_path / "r.npz")["y"], np.log(x / (128 - x)), rtol=1e-8)
-    assert f"{len(expected)} of {len(expected)} fail" in cli(files[0], tmp_path / "s.npz", *flags).words
+    assert f"All {len(expected)} fail" in cli(files[0], tmp_path / "s.npz", *flags).words
 
 
 @pytest.mark.parametrize("options", [{}, {"metric": ["absolute:1e-3", "quantile:1e-4"]}, {"metric": ["l2:1e-5"]}])
@@ -65,7 +65,7 @@ def test_default_sizes_and_ranks_come_from_all_the_data_not_from_each_batch(opti
 def test_many_rows_are_streamed_without_being_asked():
     x = with_a_tail(300_000)
     report = analyze(log_odds(), x, **LIMITS)
-    assert "batches were screened" in report.notes[0]
+    assert "batches was judged" in report.notes[0]
     assert report.failing_rows == tuple(failing_by_numpy(x))
 
 

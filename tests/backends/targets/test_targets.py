@@ -45,7 +45,9 @@ def faults(made, **options):
 )
 def test_a_fault_inside_a_kernel_is_warned_of_and_found_on_just_its_targets(make, cause, targets):
     plain = analyze(*make(), **HALF)
-    assert plain.verdict == "pass" and f"kernels of {' and '.join(targets)} would break y" in plain.notes[0]
+    (warning,) = (note for note in plain.notes if "would break" in note)
+    assert plain.verdict == "pass" and f"kernels of {targets[0]} would break y" in warning
+    assert ("Those of cuda would break the same" in warning) == (len(targets) == 2)
     for target in "webgpu", "cuda":
         assert faults(make(), target=target) == ([("y", cause)] if target in targets else [])
 
@@ -178,7 +180,7 @@ def test_the_flag_works_on_a_stored_float16_model_and_its_file_is_protected(cli,
     files, own = save(tmp_path, model, {"x": x.astype("f2")}), tmp_path / "own.json"
     own.write_text(path_of("webgpu").read_text())
     done = cli(*files, "--target", own)
-    assert done.code == 1 and "its sum of" in done.words
+    assert done.code == 1 and "its largest sum of" in done.words
     assert cli(*files, "--target", own, "--json", own).code == 2 and load_target(own).name == "webgpu"
 
 

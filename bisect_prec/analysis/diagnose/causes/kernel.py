@@ -56,9 +56,9 @@ class Inside(OfTheKernel):
     def sentence(self, finding: Finding) -> str:
         why = "its squares underflow" if finding.cause == "underflow" else "its totals drop the small terms' digits"
         if self.beyond:
-            why = f"its {self.beyond.means} of {number(self.beyond.value)} overflows"
+            why = f"its largest {self.beyond.means} of {number(self.beyond.value)} overflows"
         gives = instead_of(self.got, self.ideal) if isinstance(self.got, float) else f"{self.got} for {self.ideal}"
-        return f"Its kernel works in {self.format.name}, where {why}, so it gives {gives}."
+        return f"Its kernel works in {self.format.name}, where {why}. One result is {gives}."
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,9 @@ def beside(backend: Backend, original: Model, feeds: Values) -> tuple[Backend, O
     theirs.unchecked = ours.unchecked
     pairing = match(ours, theirs, feeds)
     total = sum(bool(name) for node in original.nodes for name in node.outputs)
-    caveats = [f"{pairing.matched:,} of the reference model's {total:,} tensors matched."]
+    caveats = [f"This model has {pairing.matched:,} of the original's {total:,} tensors, and each was compared."]
     if pairing.segments:
-        caveats[0] += " Where the converter replaced nodes, one node here stands for all up to the next match."
+        caveats[0] += " The converter's own nodes go by the name of the node that they replace."
     if missing := [name for name in backend.model.graph.outputs if name not in pairing.model.graph.outputs]:
         caveats.append(f"Not compared, as the reference model has no such output: {listed(missing)}.")
     emulation = Paired(backend.emulation, theirs, pairing)
