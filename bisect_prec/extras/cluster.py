@@ -14,6 +14,7 @@ from ..errors import InputError
 from ..graph.model import Weight
 from ..graph.runtime.kernels import Kernels
 from ..graph.runtime.rounded import RoundedKernels
+from ..reference.engine import Reference
 from ..reference.loading import import_user_code, load_operators
 
 try:
@@ -32,6 +33,7 @@ def _format_named(name: str) -> Format:
 copyreg.pickle(Weight, lambda weight: (Weight.of, (weight.read(),)))
 copyreg.pickle(Format, lambda fmt: (_format_named, (fmt.name,)))
 copyreg.pickle(Kernels, lambda kernels: (Kernels, (kernels.model, kernels.libraries)))
+copyreg.pickle(Reference, lambda reference: (Reference, (reference.kernels, reference.seed)))
 copyreg.pickle(RoundedKernels, lambda rounded: (RoundedKernels, (rounded.kernels, rounded.precision)))
 
 

@@ -2,10 +2,8 @@
 a probe and a what-if are all the same code."""
 
 from abc import ABC, abstractmethod
-from collections import ChainMap
-from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
@@ -73,20 +71,32 @@ class Run:
     """Arrays that a watcher puts beside the outputs of a call, to be kept as those are."""
     _iterations: int = 0
 
+    def __post_init__(self) -> None:
+        self._unchecked_size = min(_LARGE, self.model.limits.max_elements)
+
     def copy(self) -> "Run":
         return Run(self.model, dict(self.values), self.position, self.usual_trips)
 
     def steps(self, rule: Rule, stop: int | None = None, call: Iteration = ()) -> Iterator[Step]:
         """`call` numbers this run among those of a program."""
         stop = len(self.model.graph.nodes) if stop is None else stop
-        while self.position < stop:
-            self.position = yield from self._next(self.position, stop, self.values, rule, call)
+        graph, is_fusing = self.model.graph, isinstance(rule, Fusing)
+        while (position := self.position) < stop:
+            node = graph.nodes[position]
+            if is_fusing or node.bodies:
+                self.position = yield from self._next(position, stop, self.values, rule, call)
+            else:
+                inputs, outputs = self._compute_quietly(node, graph.dead_after[position], self.values, rule, call)
+                yield Step((*call, node.index), node, call, inputs, outputs)
+                self.position = position + 1
 
-    def _next(self, start: int, stop: int, values: Values, rule: Rule, call: Iteration) -> Generator[Step, None, int]:
+    def _next(
+        self, start: int, stop: int, values: Values, rule: Rule, call: Iteration, is_watched: bool = True
+    ) -> Generator[Step, None, int]:
         """Run the main graph's node at `start`, or the region that begins there. Gives the position after it."""
         graph = self.model.graph
         if not (isinstance(rule, Fusing) and rule.takes(graph.nodes[start])):
-            yield from self._node(graph, start, values, rule, call, call)
+            yield from self._node(graph, start, values, rule, call, call, is_watched)
             return start + 1
         end = next((at for at in range(start, stop) if not rule.takes(graph.nodes[at])), stop)
         nodes, dead = graph.nodes[start:end], {name for names in graph.dead_after[start:end] for name in names}
@@ -109,10 +119,11 @@ class Run:
         """Without making steps, which on small tensors cost as much as the arithmetic."""
         graph, position, is_fusing = self.model.graph, start, isinstance(rule, Fusing)
         while position < stop:
-            if is_fusing or graph.nodes[position].bodies:
-                position = _result_of(self._next(position, stop, values, rule, call))
+            node = graph.nodes[position]
+            if is_fusing or node.bodies:
+                position = _result_of(self._next(position, stop, values, rule, call, is_watched=False))
             else:
-                self._compute(graph, position, values, rule, call)
+                self._compute(node, graph.dead_after[position], values, rule, call)
                 position += 1
 
     def finish(self, rule: Rule) -> Values:
@@ -135,55 +146,53 @@ class Run:
         self,
         graph: Graph,
         position: int,
-        values: MutableMapping[str, Value],
+        values: Values,
         rule: Rule,
         key: tuple[float, ...],
         iteration: Iteration,
+        is_watched: bool,
     ) -> Iterator[Step]:
-        node = graph.nodes[position]
+        node, dead = graph.nodes[position], graph.dead_after[position]
         key = (*key, node.index)
         if not node.bodies:
-            with np.errstate(all="ignore"):
-                inputs, outputs = self._compute(graph, position, values, rule, iteration)
-            yield Step(key, node, iteration, inputs, outputs)
+            yield Step(key, node, iteration, *self._compute_quietly(node, dead, values, rule, iteration))
             return
         inputs = [self._read(name, values) for name in node.inputs]
         try:
-            outputs, path = yield from self._control(node, inputs, values, rule, key, iteration)
-            self._store(graph, position, outputs, values)
+            outputs, path = yield from self._control(node, inputs, values, rule, key, iteration, is_watched)
+            self._store(node, dead, outputs, values)
         except Exception as error:
             _raise_for(node, error)
         yield Step((*key, np.inf), node, iteration, inputs, outputs, path)
 
     def _compute(
-        self, graph: Graph, position: int, values: MutableMapping[str, Value], rule: Rule, iteration: Iteration
+        self, node: Node, dead: list[str], values: Values, rule: Rule, iteration: Iteration
     ) -> tuple[list[Value], list[Value]]:
         """The inputs and the outputs of a node without a body."""
-        node = graph.nodes[position]
-        inputs = [values[name] if name in values else self._read(name, values) for name in node.inputs]
+        inputs = []
+        for name in node.inputs:
+            inputs.append(values[name] if name in values else self.model.weights[name].read() if name else None)
         try:
             if not is_surely_small(node, inputs, self._unchecked_size):
                 self._check_size(node, expected_elements(node, inputs, self.model), values)
             outputs = rule(node).run(node, inputs, iteration)
-            self._store(graph, position, outputs, values)
+            self._store(node, dead, outputs, values)
         except Exception as error:
             _raise_for(node, error)
         return inputs, outputs
 
-    def _store(self, graph: Graph, position: int, outputs: list[Value], values: MutableMapping[str, Value]) -> None:
-        node = graph.nodes[position]
+    # Between two steps the watcher's code runs, which must keep its own error state.
+    _compute_quietly = np.errstate(all="ignore")(_compute)
+
+    def _store(self, node: Node, dead: list[str], outputs: list[Value], values: Values) -> None:
         for slot, name in enumerate(node.outputs):
             if name:
                 value = outputs[slot]
                 if not (isinstance(value, np.ndarray) and value.size <= self._unchecked_size):
                     self._check_size(node, elements_in(value), values)
                 values[name] = value
-        for name in graph.dead_after[position]:
+        for name in dead:
             values.pop(name, None)
-
-    @cached_property
-    def _unchecked_size(self) -> float:
-        return min(_LARGE, self.model.limits.max_elements)
 
     def _check_size(self, node: Node, size: int, values: Mapping[str, Value]) -> None:
         if size > self._unchecked_size:
@@ -194,17 +203,18 @@ class Run:
         self,
         node: Node,
         inputs: list[Value],
-        outer: MutableMapping[str, Value],
+        outer: Values,
         rule: Rule,
         key: tuple[float, ...],
         iteration: Iteration,
+        is_watched: bool,
     ) -> Generator[Step, None, tuple[list[Value], tuple[str, int]]]:
         if node.op not in CONTROL_FLOW:
             raise InputError(f"Node {node.name} is a {node.op}, whose subgraphs cannot be looked into.")
         driver = CONTROL_FLOW[node.op](node, inputs, self.model)
         results: list[Value] | None = None
         call, trips = BodyCall("", []), 0
-        gathered = 0
+        gathered, carried = 0, _carried(node)
         while True:
             try:
                 call = driver.send(results)  # type: ignore[arg-type]
@@ -212,13 +222,16 @@ class Run:
                 return finished.value, (call.body, trips)
             self._count_trip(node, trips)
             body = node.bodies[call.body]
-            values = ChainMap(dict(zip(body.inputs, call.inputs, strict=True)), outer)
+            values = outer | dict(zip(body.inputs, call.inputs, strict=True))
             inner = iteration if node.op == "If" else (*iteration, trips)
-            for position in range(len(body.nodes)):
-                yield from self._node(body, position, values, rule, (*key, trips), inner)
+            for position, each in enumerate(body.nodes):
+                if is_watched or each.bodies:
+                    yield from self._node(body, position, values, rule, (*key, trips), inner, is_watched)
+                else:
+                    self._compute(each, body.dead_after[position], values, rule, inner)
             results = [self._read(name, values) for name in body.outputs]
             trips += 1
-            gathered += max(map(elements_in, results[_carried(node) :]), default=0)
+            gathered += max(map(elements_in, results[carried:]), default=0)
             self._check_size(node, gathered, outer)
 
     def _count_trip(self, node: Node, trips: int) -> None:

@@ -13,9 +13,15 @@ from .model import Model, Node, Value
 
 # Inputs up to this size may be shapes, scales or bounds.
 _FEW = 32
+# No result of these is larger than the first input.
+_NOT_GROWING = frozenset(
+    "Identity Transpose Reshape Flatten Squeeze Unsqueeze Slice Split Shape Cast Neg Abs Not Sqrt Reciprocal Exp Log "
+    "Sin Cos Erf Tanh Sigmoid Relu LeakyRelu Elu Gelu Softplus HardSigmoid Clip Floor Ceil Round Softmax LogSoftmax "
+    "ReduceSum ReduceMean ReduceMax ReduceMin ReduceL2 ArgMax CumSum LayerNormalization".split()
+)
+# Those of these have about one element, at most, for each choice of an element from every input.
 _BOUNDED = frozenset(
-    "Add Sub Mul Div Pow Mean Sum Min Max Where MatMul Neg Abs Sqrt Exp Log Tanh Sigmoid Relu Erf Softmax Cast "
-    "Identity Transpose Reshape Squeeze Unsqueeze Slice Gather".split()
+    "Add Sub Mul Div Pow Mean Sum Min Max Where Equal Less Greater And Or MatMul Gemm Gather Concat".split()
 )
 
 _Kind = tuple[bytes, int, tuple[int, ...]]
@@ -31,8 +37,12 @@ def elements_in(value: Value) -> int:
 
 
 def is_surely_small(node: Node, inputs: Sequence[Value], most: float) -> bool:
-    """A quick test for the commonest operators, whose result has at most an element for each choice of inputs."""
-    if node.op not in _BOUNDED or node.domain:
+    """A quick test for the commonest operators."""
+    if node.domain or not inputs:
+        return False
+    if node.op in _NOT_GROWING:
+        return 0 < getattr(inputs[0], "size", 0) <= most
+    if node.op not in _BOUNDED:
         return False
     bound = 1
     for value in inputs:

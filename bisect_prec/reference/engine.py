@@ -1,8 +1,9 @@
 """The engine that runs a node in float64."""
 
 import zlib
-from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,16 @@ from .loading import load_operators
 from .registry import Operator, find_operator
 
 
+class _Bound(NamedTuple):
+    """An operator with all the keywords that are the same in every run of a node."""
+
+    function: Callable[..., Any]
+    widens: bool
+    arity: int
+    """Of the inputs, up to the last that is present."""
+    context: frozenset[str]
+
+
 class Reference:
     def __init__(self, kernels: Kernels, seed: int = 0) -> None:
         self.kernels = kernels
@@ -29,7 +40,7 @@ class Reference:
         self.seed = seed
         self._as_stored = RoundedKernels(kernels, AsStored(self.model))
         self._in_float32 = RoundedKernels(kernels, AsStored(self.model, double_as=FLOAT32))
-        self._caches: dict[Node, dict[str, Any]] = defaultdict(dict)
+        self._bound: dict[Node, _Bound] = {}
         self._has_floats: dict[Node, bool] = {}
         load_operators(self.model.opsets)
 
@@ -39,7 +50,7 @@ class Reference:
     def touches_floats(self, node: Node) -> bool:
         if node not in self._has_floats:
             types = self.model.types
-            self._has_floats[node] = any(types[n] in FORMAT_OF_TYPE for n in (*node.inputs, *node.outputs) if n)
+            self._has_floats[node] = not FORMAT_OF_TYPE.keys().isdisjoint(map(types.get, node.inputs + node.outputs))
         return self._has_floats[node]
 
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
@@ -55,21 +66,15 @@ class Reference:
 
     def compute(self, node: Node, inputs: list[Value], iteration: Iteration, rounding: bool = True) -> list[Value]:
         """The node's float64 function, or Unsupported."""
-        operator = self.operator(node)
-        if operator is None:
-            raise Unsupported(f"there is no float64 {node.op}")
-        keywords = node.attributes
-        if operator.keywords is not None and not operator.keywords.issuperset(keywords):
-            unknown = min(keywords.keys() - operator.keywords)
-            raise Unsupported(f"the float64 {node.op} does not know the attribute {unknown}")
-        if operator.context:
-            context = {key: self._context(key, node, iteration, rounding) for key in operator.context}
-            keywords = keywords | context
-        if operator.widen:
-            inputs = [widen(value) for value in inputs]
-        while inputs and not node.inputs[len(inputs) - 1]:
-            inputs = inputs[:-1]
-        result = operator.function(*inputs, **keywords)
+        function, widens, arity, context = self._bound.get(node) or self._bind(node)
+        if len(inputs) > arity:
+            inputs = inputs[:arity]
+        if widens:
+            inputs = list(map(widen, inputs))
+        if "rng" in context:
+            seed = [self.seed, zlib.crc32(node.name.encode()), *iteration]
+            function = partial(function, rng=np.random.default_rng(seed))
+        result = function(*inputs, rounding=rounding) if "rounding" in context else function(*inputs)
         if type(result) is np.ndarray and len(node.outputs) == 1 and not (inputs and type(inputs[0]) is Unrounded):
             return [result]
         results = result if isinstance(result, tuple) else (result,)
@@ -80,12 +85,22 @@ class Reference:
             outputs = [Unrounded.of(x, codes.apart[1]) if is_float(x) else x for x in steps]
         return [outputs[slot] if name else None for slot, name in enumerate(node.outputs)]
 
-    def _context(self, key: str, node: Node, iteration: Iteration, rounding: bool) -> Any:
-        if key == "rng":
-            return np.random.default_rng([self.seed, zlib.crc32(node.name.encode()), *iteration])
-        if key == "cache":
-            return self._caches[node]
-        return {"outputs": len(node.outputs), "opset": node.opset, "rounding": rounding}[key]
+    def _bind(self, node: Node) -> _Bound:
+        operator = self.operator(node)
+        if operator is None:
+            raise Unsupported(f"there is no float64 {node.op}")
+        function, keywords, arity = operator.function, node.attributes, len(node.inputs)
+        if operator.keywords is not None and not operator.keywords.issuperset(keywords):
+            unknown = min(keywords.keys() - operator.keywords)
+            raise Unsupported(f"the float64 {node.op} does not know the attribute {unknown}")
+        if operator.context:
+            fixed = {"outputs": len(node.outputs), "opset": node.opset, "cache": {}}
+            keywords = keywords | {key: value for key, value in fixed.items() if key in operator.context}
+        if keywords:
+            function = partial(function, **keywords)
+        while arity and not node.inputs[arity - 1]:
+            arity -= 1
+        return self._bound.setdefault(node, _Bound(function, operator.widen, arity, operator.context))
 
     def _fall_back(self, node: Node, inputs: list[Value], iteration: Iteration, why: str) -> list[Value]:
         if self.touches_floats(node):

@@ -88,12 +88,19 @@ class Ideal:
         self.reference = reference
         self.precision = precision
         self._rounded = RoundedKernels(reference.kernels, precision)
+        self._roles: dict[Node, Literal["exact", "moves", "computes"]] = {}
 
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
+        role = self._roles.get(node) or self._roles.setdefault(node, self._role_of(node))
+        if role == "computes":
+            return self._compute(node, inputs, iteration)
+        return (self._move if role == "moves" else self.reference.run)(node, inputs, iteration)
+
+    def _role_of(self, node: Node) -> Literal["exact", "moves", "computes"]:
         if node.is_size or not (self.reference.touches_floats(node) or is_quantized(node)):
-            return self.reference.run(node, inputs, iteration)
+            return "exact"
         operator = self.reference.operator(node)
-        return (self._move if operator and operator.moves else self._compute)(node, inputs, iteration)
+        return "moves" if operator and operator.moves else "computes"
 
     def _compute(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         read = [self._rounded.read(node, slot, value) for slot, value in enumerate(inputs)]
@@ -114,7 +121,7 @@ class Ideal:
             inputs = [kept]
         outputs = self.reference.run(node, inputs, iteration)
         if self.only_moves(node, inputs):
-            rounder = self.precision.reads(node, 0)
+            rounder = self._rounded.reads(node, 0)
             return [self._rounded.mark_rounded(x, rounder) if is_float(x) else x for x in outputs]
         return self._rounded.write_all(node, [self._rounded.read(node, 0, x) for x in outputs])
 
@@ -123,9 +130,11 @@ class Ideal:
         operator = self.reference.operator(node)
         if not (operator and operator.moves and is_float(inputs[0])):
             return False
-        rounder = self.precision.reads(node, 0)
-        unchanged = all(self.precision.writes(node, slot) is rounder for slot, name in enumerate(node.outputs) if name)
-        return unchanged and self._rounded.is_rounded(inputs[0], rounder)
+        rounder = self._rounded.reads(node, 0)
+        for slot, name in enumerate(node.outputs):
+            if name and self._rounded.writes(node, slot) is not rounder:
+                return False
+        return self._rounded.is_rounded(inputs[0], rounder)
 
 
 class Emulated(Ideal):
@@ -207,7 +216,7 @@ class Emulated(Ideal):
 
     def written_format(self, node: Node, slot: int) -> Format | None:
         """None for an integer grid."""
-        rounder = self.precision.writes(node, slot)
+        rounder = self._rounded.writes(node, slot)
         return rounder if isinstance(rounder, Format) and not is_quantized(node) else None
 
     def roundings(self, exact: Step) -> Iterator[Rounding]:
@@ -234,10 +243,10 @@ class Emulated(Ideal):
             yield Gridded(node.inputs[0], widen(exact.inputs[0]), inner_grid(exact), node, 0, False, "input")
         for slot, (name, value) in enumerate(zip(node.inputs, exact.inputs, strict=True)):
             is_source = name not in self.model.producer and is_float(value) and np.size(value) > 1
-            if is_source and isinstance(grid := self.precision.reads(node, slot), Grid):
+            if is_source and isinstance(grid := self._rounded.reads(node, slot), Grid):
                 yield Gridded(name, value, grid, node, slot, False, "weight" if name in self.model.weights else "input")
         for slot, value in enumerate(() if operator and operator.moves else exact.outputs):
-            if is_float(value) and isinstance(grid := self.precision.writes(node, slot), Grid):
+            if is_float(value) and isinstance(grid := self._rounded.writes(node, slot), Grid):
                 yield Gridded(node.outputs[slot], value, grid, node, slot, True, "result")
 
 

@@ -10,6 +10,7 @@ Array = np.ndarray[Any, Any]
 
 # numpy casts float16 value by value. Up to this many, that is quicker than setting up anything else.
 FEW = 2048
+_HALF, _BRAIN, _SINGLE = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32))
 
 
 def half_as_single(values: Array) -> Array:
@@ -25,16 +26,23 @@ def half_as_single(values: Array) -> Array:
     return result if is_finite else values.astype(np.float32)
 
 
+@np.errstate(all="ignore")
+def few_through_float16(values: Array) -> Array:
+    """Of any float type, rounded to float16, as float32."""
+    return values.astype(_HALF).astype(_SINGLE)
+
+
 def through_float16(values: Array) -> Array:
-    """Rounded to float16, as float32. A few may be of any float type, and more must be a vector of float32."""
+    """The same for a vector of float32."""
     if values.size <= FEW:
-        return values.astype(np.float16).astype(np.float32)
+        return few_through_float16(values)
     return np.asarray(_float16_session().run(None, {"x": np.require(values, requirements=["C", "A"])})[0])
 
 
+@np.errstate(all="ignore")
 def through_bfloat16(values: Array) -> Array:
     """Rounded to bfloat16, as float32. A float64 would be rounded twice."""
-    return values.astype(ml_dtypes.bfloat16).astype(np.float32)
+    return values.astype(_BRAIN).astype(_SINGLE)
 
 
 @cache

@@ -65,6 +65,8 @@ class Rounder(Protocol):
 
     def round(self, values: Array) -> Array: ...
 
+    def __hash__(self) -> int: ...
+
 
 @dataclass(frozen=True, eq=False)
 class Format:
@@ -97,6 +99,10 @@ class Format:
     def _fits_float32(self) -> bool:
         return self._max_exponent <= 127 and self.min_exponent >= -126
 
+    @property
+    def _carrier(self) -> DTypeLike:
+        return np.float32 if self._fits_float32 else np.float64
+
     def spacing(self, values: Any) -> Array:
         """The size of one ULP at each value."""
         magnitude = np.minimum(np.maximum(np.abs(values, dtype=np.float64), self.smallest_normal), self.largest)
@@ -112,13 +118,15 @@ class Format:
         """Round once, to nearest even, straight from the values' own type."""
         if self is FLOAT64 or self is FLOAT32:
             return values.astype(np.float64 if self is FLOAT64 else np.float32, copy=not values.flags.aligned)
+        if values.size <= casts.FEW and (cast := _CASTS_OF_FEW.get((self, values.dtype))):
+            return cast(np.asarray(values))
         cast = self._cast_for(values)
         with np.errstate(all="ignore"):
-            if cast and values.size <= casts.FEW:
-                return cast(np.asarray(values))
+            if 0 < values.size <= casts.FEW and values.flags.c_contiguous:
+                return self._round_block(values.reshape(-1)).astype(self._carrier, copy=False).reshape(values.shape)
             order = memory_order(values)
             flat = np.ravel(values.transpose(order))
-            rounded = np.empty(flat.size, np.float32 if self._fits_float32 else np.float64)
+            rounded = np.empty(flat.size, self._carrier)
             size, round_block = (PART, cast) if cast else (BLOCK, self._round_block)
 
             def fill(first: int) -> None:
@@ -132,27 +140,30 @@ class Format:
         """One that gives what `_round_block` does, and sooner."""
         if self is FLOAT16 and values.dtype == np.float16:
             return casts.half_as_single
-        if self is FLOAT16 and (
-            values.dtype == np.float32 or (values.dtype == np.float64 and values.size <= casts.FEW)
-        ):
+        if self is FLOAT16 and values.dtype == np.float32:
             return casts.through_float16
         if self is BFLOAT16 and values.dtype in (np.float32, ml_dtypes.bfloat16):
             return casts.through_bfloat16
         return None
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def _bit_patterns(self) -> dict[int, tuple[Array, ...]]:
+        """By a float's size: those of infinity, and of the least and the greatest exponent that count."""
+        values = np.inf, self.smallest_normal, 2.0 ** (self._max_exponent + 1)
+        return {size: tuple(np.array(x).astype(f"f{size}").view(f"i{size}") for x in values) for size in (4, 8)}
 
     def _round_block(self, block: Array) -> Array:
         # Adding 1.5 * 2^(e + p - m) to a number with exponent e, in a type with p fraction bits, leaves
         # it m fraction bits, rounded by the hardware. Clamping e from below gives the subnormals.
         single = self._fits_float32 and self._max_exponent < 100 and is_float(block) and block.itemsize <= 4
         block = block.astype(np.float32 if single else np.float64, copy=False)
-        exponent_mask = np.array(np.inf, block.dtype).view(f"u{block.itemsize}")
-        shifter = np.bitwise_and(block.view(exponent_mask.dtype), exponent_mask).view(block.dtype)
-        top = shifter.max()
+        exponent_mask, least, most = self._bit_patterns[block.itemsize]
+        bits = block.view(exponent_mask.dtype) & exponent_mask
+        shifter = bits.view(block.dtype)
+        top = shifter.item(bits.argmax())
         # These are powers of two, which order as their bits do, and numpy clips integers faster.
-        bits = shifter.view(f"i{block.itemsize}")
-        bits.clip(
-            *np.array([self.smallest_normal, 2.0 ** (self._max_exponent + 1)], block.dtype).view(bits.dtype), bits
-        )
+        np.minimum(np.maximum(bits, least, out=bits), most, out=bits)
         shifter *= 1.5 * 2.0 ** ((23 if single else 52) - self.fraction_bits)
         rounded = block + shifter
         rounded -= shifter
@@ -166,6 +177,11 @@ FLOAT32 = Format("float32", 23, -126, float(np.finfo(np.float32).max), rtol=5e-4
 TF32 = Format("tf32", 10, -126, (2 - 2.0**-10) * 2.0**127, rtol=0.02)
 FLOAT16 = Format("float16", 10, -14, 65504.0, rtol=0.02)
 BFLOAT16 = Format("bfloat16", 7, -126, (2 - 2.0**-7) * 2.0**127, rtol=0.15)
+
+_CASTS_OF_FEW: dict[tuple[Format, np.dtype[Any]], Callable[[Array], Array]] = {
+    **{(FLOAT16, np.dtype(dtype)): casts.few_through_float16 for dtype in (np.float16, np.float32, np.float64)},
+    **{(BFLOAT16, np.dtype(dtype)): casts.through_bfloat16 for dtype in (ml_dtypes.bfloat16, np.float32)},
+}
 
 FORMATS = {
     fmt.name: fmt

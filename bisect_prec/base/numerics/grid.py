@@ -1,6 +1,7 @@
 """Integer grids: the real values that a quantised tensor can hold."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -77,11 +78,17 @@ class Grid:
 
     def codes(self, values: Array) -> Array:
         """The codes as float32, by QuantizeLinear's own arithmetic."""
-        scaled = np.rint(values.astype(np.float32, copy=False) / np.float32(self.step))
-        return np.asarray(np.clip(scaled + np.float32(self.zero_point), self.lowest, self.highest))
+        step, zero_point, lowest, highest = self._in_float32
+        scaled = np.rint(values.astype(np.float32, copy=False) / step)
+        return np.asarray(np.minimum(np.maximum(scaled + zero_point, lowest), highest))
 
     def round(self, values: Array) -> Array:
-        return np.asarray((self.codes(values) - np.float32(self.zero_point)) * np.float32(self.step))
+        step, zero_point = self._in_float32[:2]
+        return np.asarray((self.codes(values) - zero_point) * step)
+
+    @cached_property
+    def _in_float32(self) -> list[Array]:
+        return [np.asarray(x, np.float32) for x in (self.step, self.zero_point, self.lowest, self.highest)]
 
 
 def _usable_step(step: float) -> float:

@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import onnx
@@ -32,6 +33,15 @@ _NO_KERNEL = ("does not support double", "NOT_IMPLEMENTED", "implemented only on
 _SIXTEEN_BIT = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
+@dataclass(frozen=True, eq=False)
+class _Kind:
+    """A node without its tensors' names. Equal nodes share one, and so their sessions."""
+
+    inputs: dict[int, str]
+    """By slot, what a session calls those that are present."""
+    outputs: list[str]
+
+
 class Kernels:
     def __init__(self, model: Model, libraries: Sequence[Path] = (), room: int = ROOM) -> None:
         self.model = model
@@ -39,7 +49,8 @@ class Kernels:
         self.room = room
         self._sessions: dict[Hashable, Any] = {}
         self._weights: dict[Hashable, Array] = {}
-        self._kinds: dict[Node, Hashable] = {}
+        self._kind_of: dict[Node, _Kind] = {}
+        self._kinds: dict[Hashable, _Kind] = {}
         self._kept: set[Hashable] = set()
         self._seen: set[Hashable] = set()
         self._cached_bytes = 0
@@ -53,7 +64,7 @@ class Kernels:
 
     def rounded_weight(self, name: str, value: Value, rounder: Rounder) -> Array | None:
         """A kept copy, from the second use on and while there is room."""
-        weight, key = self.model.weights.get(name), (name, cast(Hashable, rounder))
+        weight, key = self.model.weights.get(name), (name, rounder)
         if weight is None or value is not weight.read():
             return None
         if key not in self._weights and self._has_room(key, 4 * value.size):
@@ -72,12 +83,12 @@ class Kernels:
 
         Types named by attributes become float32, and so does float64 unless `double` is set.
         """
-        present = [slot for slot, name in enumerate(node.inputs) if name]
-        packed = [slot for slot in present[1:] if node.op in _PREPACKING and self._is_weight(node, inputs, slot)]
-        feeds = {f"in{slot}": read(slot) for slot in present if slot not in packed}
+        own = self._kind_of.get(node) or self._new_kind(node)
+        packed = self._packed(node, inputs) if node.op in _PREPACKING else ()
+        feeds = {name: read(slot) for slot, name in own.inputs.items() if slot not in packed}
         types = tuple(map(_describe, feeds.values()))
-        key = ((node, reader) if packed else self._kind(node), types, double)
-        is_stored = all(inputs[slot] is self.model.weights[node.inputs[slot]].read() for slot in packed)
+        key = ((node, reader) if packed else own, types, double)
+        is_stored = not packed or all(inputs[slot] is self.model.weights[node.inputs[slot]].read() for slot in packed)
         session = self._sessions.get(key) if is_stored else None
         if session is None:
             weights = {f"in{slot}": read(slot) for slot in packed}
@@ -91,7 +102,7 @@ class Kernels:
         if isinstance(session, str):
             raise Unsupported(session)
         try:
-            results = iter(session.run(None, feeds))
+            results = session.run(own.outputs, feeds)
         except Exception as error:
             # A function body with a loop needs the shapes that a whole model would have given it.
             shaped = {
@@ -100,24 +111,31 @@ class Kernels:
             }
             with contextlib.suppress(Exception):
                 weights = {f"in{slot}": read(slot) for slot in packed}
-                results = iter(self._create(node, shaped, weights, double).run(None, feeds))
-                return [next(results) if name else None for name in node.outputs]
+                return _by_slot(node, self._create(node, shaped, weights, double).run(None, feeds))
             reason = reason_of(error)
             if any(words in str(error) for words in _NO_KERNEL):
                 raise Unsupported(reason) from error
             raise (MemoryError if "bad_alloc" in reason else ValueError)(reason) from error
-        return [next(results) if name else None for name in node.outputs]
+        return _by_slot(node, results)
 
-    def _is_weight(self, node: Node, inputs: list[Value], slot: int) -> bool:
-        weight = self.model.weights.get(node.inputs[slot])
-        return weight is not None and inputs[slot].size > 1
+    def _packed(self, node: Node, inputs: list[Value]) -> list[int]:
+        weights = self.model.weights
+        return [slot for slot, name in enumerate(node.inputs) if slot and name in weights and inputs[slot].size > 1]
 
-    def _kind(self, node: Node) -> Hashable:
-        if node not in self._kinds:
-            attributes = tuple(attribute.SerializeToString() for attribute in node.proto.attribute)
-            slots = tuple(map(bool, node.inputs)), tuple(map(bool, node.outputs))
-            self._kinds[node] = (node.domain, node.op, node.opset, attributes, slots)
-        return self._kinds[node]
+    def _new_kind(self, node: Node) -> _Kind:
+        attributes = tuple([attribute.SerializeToString() for attribute in node.proto.attribute])
+        key = (
+            node.domain,
+            node.op,
+            node.opset,
+            attributes,
+            tuple(map(bool, node.inputs)),
+            tuple(map(bool, node.outputs)),
+        )
+        if key not in self._kinds:
+            inputs = {slot: f"in{slot}" for slot, name in enumerate(node.inputs) if name}
+            self._kinds[key] = _Kind(inputs, [f"out{slot}" for slot, name in enumerate(node.outputs) if name])
+        return self._kind_of.setdefault(node, self._kinds[key])
 
     def _create(self, node: Node, feeds: dict[str, tuple[Any, ...]], weights: dict[str, Value], double: bool) -> Any:
         """A session, or the reason why there is none."""
@@ -145,6 +163,13 @@ class Kernels:
             return create_session(onnx.ModelProto(ir_version=10, opset_import=imports, graph=graph), options, weights)
         except Exception as error:
             return reason_of(error)
+
+
+def _by_slot(node: Node, results: list[Value]) -> list[Value]:
+    if len(results) == len(node.outputs):
+        return results
+    present = iter(results)
+    return [next(present) if name else None for name in node.outputs]
 
 
 def _describe(value: Value) -> tuple[Any, ...]:

@@ -1,27 +1,30 @@
 """A node on onnxruntime's kernel, with what it reads and what it writes rounded to a precision."""
 
-import weakref
+import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import ml_dtypes
 import numpy as np
 import onnx
 
+from ...base.numerics.casts import FEW
 from ...base.numerics.formats import FLOAT32, FLOAT64, Array, Format, Rounder, is_float, widen
 from ...base.numerics.parallel import by_parts
 from ..convert import Precision
 from ..evaluate import Iteration
-from ..model import Node, Value
+from ..model import Model, Node, Value
 from ..tiles import by_columns, has_huge_matrix, multiplied
-from ..types import FORMAT_OF_TYPE
+from ..types import FLOAT_TYPES, FORMAT_OF_TYPE
 from .kernels import Kernels
+from .marks import Marking
 
 # IEEE 754 fixes their results, so numpy gives the kernel's very bits, and sooner.
 _EXACT_IN_NUMPY: dict[str, np.ufunc] = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 
 _Way = Callable[["RoundedKernels", Node, list[Value]], list[Value]]
+_Change = Callable[[Array], Array]
 
 
 class RoundedKernels:
@@ -31,9 +34,12 @@ class RoundedKernels:
         self.kernels = kernels
         self.precision = precision
         self._types = kernels.model.types
-        self._reads, self._writes = cache(precision.reads), cache(precision.writes)
-        self._rounded: dict[int, tuple[weakref.ref[Array], Rounder]] = {}
-        """By an array's address. A new array there is told from the old one by the reference."""
+        self._reads, self._writes = reads, writes = cache(precision.reads), cache(precision.writes)
+        self.reads, self.writes = reads, writes
+        self._marking = marking = cache(Marking)
+        # These must not refer back to the engine, or its sessions would outlive it until a collection.
+        self._reader = cache(partial(_reader_of, kernels.model, reads, marking))
+        self._writer = cache(lambda node, slot: marking(writes(node, slot)).round)
         self._ways: dict[Node, _Way] = {}
 
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
@@ -50,14 +56,21 @@ class RoundedKernels:
             return RoundedKernels._in_numpy
         # In what order a float32 sum is taken hardly shows in 16 bits.
         is_narrow = isinstance(written, Format) and written.fraction_bits < FLOAT32.fraction_bits
-        return RoundedKernels._narrow_product if node.op == "MatMul" and is_narrow else RoundedKernels._on_kernel
+        if node.op != "MatMul" or not is_narrow:
+            return RoundedKernels._on_kernel
+        is_small = _is_small_weight(self.kernels.model, node.inputs[1])
+        return RoundedKernels._small_product if is_small else RoundedKernels._narrow_product
 
     def _as_cast(self, node: Node, inputs: list[Value]) -> list[Value]:
         return [self._cast(node, self.read(node, 0, inputs[0]))]
 
     def _in_numpy(self, node: Node, inputs: list[Value]) -> list[Value]:
         a, b = self.read(node, 0, inputs[0]), self.read(node, 1, inputs[1])
-        return [self._round(np.asarray(by_parts(_EXACT_IN_NUMPY[node.op], a, b)), self._writes(node, 0))]
+        return [self._writer(node, 0)(np.asarray(by_parts(_EXACT_IN_NUMPY[node.op], a, b)))]
+
+    def _small_product(self, node: Node, inputs: list[Value]) -> list[Value]:
+        product = self.read(node, 0, inputs[0]) @ self.read(node, 1, inputs[1])
+        return [self._writer(node, 0)(np.asarray(product))]
 
     def _narrow_product(self, node: Node, inputs: list[Value]) -> list[Value]:
         left, right, rounder = self.read(node, 0, inputs[0]), inputs[1], self._reads(node, 1)
@@ -93,39 +106,59 @@ class RoundedKernels:
     def read(self, node: Node, slot: int, value: Value) -> Value:
         if not is_float(value):
             return [self.read(node, slot, item) for item in value] if isinstance(value, list) else value
-        elem_type = self._types[node.inputs[slot]]
-        if elem_type and elem_type not in FORMAT_OF_TYPE and value.dtype == np.float64:
-            return to_codes(value, elem_type)
-        return self._round(value, self._reads(node, slot))
+        return self._reader(node, slot)(value)
 
     def write_all(self, node: Node, outputs: list[Value]) -> list[Value]:
         return [self._write(node, slot, outputs[slot]) if name else None for slot, name in enumerate(node.outputs)]
 
     def _write(self, node: Node, slot: int, value: Value) -> Value:
-        if isinstance(value, list):
-            return [self._write(node, slot, item) for item in value]
-        return self._round(value, self._writes(node, slot)) if is_float(value) else value
+        if not is_float(value):
+            return [self._write(node, slot, item) for item in value] if isinstance(value, list) else value
+        return self._writer(node, slot)(value)
 
     def is_rounded(self, value: Array, rounder: Rounder) -> bool:
         """Whether this very array was written in that format. False says nothing of its values."""
-        if rounder is FLOAT32 and value.dtype == np.float32 and value.flags.aligned:
-            return True
-        mark = self._rounded.get(id(value))
-        return mark is not None and mark[0]() is value and mark[1] == rounder
+        return self._marking(rounder).has_marked(value)
 
     def mark_rounded(self, value: Array, rounder: Rounder) -> Array:
-        self._rounded[id(value)] = weakref.ref(value), rounder
-        return value
+        return self._marking(rounder).mark(value)
 
     def _round(self, value: Array, rounder: Rounder) -> Array:
-        return value if self.is_rounded(value, rounder) else self.mark_rounded(rounder.round(value), rounder)
+        return self._marking(rounder).round(value)
 
     def _cast(self, node: Node, value: Array) -> Array:
         """One rounding. onnxruntime would go through float32, and round twice."""
-        rounder = self.precision.writes(node, 0)
+        rounder = self._writes(node, 0)
         if isinstance(rounder, Format) and not node.attributes.get("saturate", 1):
             return replace(rounder, saturates=False).round(widen(value))
         return self._round(value if value.dtype.kind in "iuf" else value.astype(np.float64), rounder)
+
+
+def _reader_of(
+    model: Model, reads: Callable[[Node, int], Rounder], marking: Callable[[Rounder], Marking], node: Node, slot: int
+) -> _Change:
+    """What becomes of a float tensor at this input."""
+    name = node.inputs[slot]
+    elem_type = model.types[name]
+    if elem_type and elem_type not in FORMAT_OF_TYPE:
+        return lambda x: to_codes(x, elem_type) if x.dtype == np.float64 else marking(reads(node, slot)).round(x)
+    rounded = marking(reads(node, slot)).round
+    if not _is_small_weight(model, name):
+        return rounded
+    weight = model.weights[name].read()
+    return partial(_known_or_rounded, weight, rounded(weight), rounded)
+
+
+def _is_small_weight(model: Model, name: str) -> bool:
+    """Such a weight is always in memory, and a rounded copy costs little."""
+    weight = model.weights.get(name)
+    if weight is None or FLOAT_TYPES.get(weight.elem_type, FLOAT64) is FLOAT64:
+        return False
+    return math.prod(weight.shape) <= FEW
+
+
+def _known_or_rounded(weight: Array, known: Array, rounded: _Change, value: Array) -> Array:
+    return known if value is weight else rounded(value)
 
 
 def to_codes(unrounded: Array, elem_type: int) -> Array:

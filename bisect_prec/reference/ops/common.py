@@ -17,7 +17,7 @@ def stored(value: float) -> float:
 
 
 def ints(values: Ints) -> list[int]:
-    return [int(value) for value in np.ravel(values)]
+    return list(map(int, np.asarray(values).ravel().tolist()))
 
 
 def is_float(x: Array) -> bool:
