@@ -108,8 +108,8 @@ class Settings:
     judge: str | Sequence[str] = _option((), _PASSES, "texts", "GLOB", "Judge only these outputs.")
     unordered: bool = _option(False, _PASSES, "switch", "", "Match the outputs' rows first, as for detections.")
     mask: str | None = _option(None, _PASSES, "text", "INPUT", "Leave out positions where this input is zero.")
-    group: int | None = _option(None, _PASSES, "count", "N", "Each N rows are ranked, and held out, together.")
-    strict: bool = _option(False, _PASSES, "switch", "", "Fail on any crossing, even one that heals.")
+    group: int | None = _option(None, _PASSES, "count", "N", "Each N rows belong together, as a query's results do.")
+    strict: bool = _option(False, _PASSES, "switch", "", "Fail if any inner tensor is outside the tolerance.")
 
     state: str | Sequence[str] = _option((), _STEPS, "texts", "OUT=IN", "Feed an output back. Each sample is a step.")
     steps: int | None = _option(None, _STEPS, "count", "N", "With --state, repeat the samples up to N steps.")
@@ -129,7 +129,7 @@ class Settings:
     batch_size: int | None = _option(None, _DATA, "count", "ROWS", "Stream the data in batches.")
     scheduler: str | None = _option(None, _DATA, "text", "ADDRESS", "Spread the batches over this Dask cluster.")
 
-    exhaustive: bool = _option(False, _SEARCH, "switch", "", "Probe every prefix, in order.")
+    exhaustive: bool = _option(False, _SEARCH, "switch", "", "Try every node in order, in place of a binary search.")
     rank: bool = _option(False, _SEARCH, "switch", "", "Measure the effect of nodes and modules.")
     budget: float = _option(120.0, _SEARCH, "number", "SECONDS", "Time for each search.")
 

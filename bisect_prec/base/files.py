@@ -102,6 +102,10 @@ def write_atomically(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
+def size_of(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
+
+
 def digest_of(path: Path) -> str:
     """A hash of the whole of a small file, and of 64 even slices of a large one."""
     size, piece = path.stat().st_size, 1 << 16

@@ -1,7 +1,7 @@
 """Fitting a sample to the model's inputs. Whatever has to be assumed is exact, and is noted."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,10 @@ from ..graph.types import FORMAT_OF_TYPE
 
 Note = Callable[[str], None]
 _MOST_SPARE_AXES = 12
+
+
+def on_spare(names: Sequence[str]) -> str:
+    return f"Left out, as the model has no such input: {listed(names)}."
 
 
 def fit_sample(sample: Any, label: str, model: Model, note: Note) -> Values:
@@ -49,7 +53,7 @@ def _by_input(sample: Any, label: str, model: Model, note: Note) -> dict[str, An
         )
     used = [name for name in (*inputs, *model.overridable) if name in sample]
     if extra := [key for key in keys if key not in used]:
-        note(f"Left out, as the model has no such input: {listed(extra)}.")
+        note(on_spare(extra))
     return {name: sample[name] for name in used}
 
 

@@ -18,7 +18,7 @@ from ..errors import InputError
 from ..graph.model import Model, Values, declared_shape
 from ..graph.types import FORMAT_OF_TYPE
 from .columns import Column
-from .fit import Note
+from .fit import Note, on_spare
 from .tables import Table
 
 # A larger table is streamed in pieces of about this many cells.
@@ -101,7 +101,7 @@ class TableFeeds:
                 + (table.separator_advice() or "Name the columns after the inputs.")
             )
         if spare:
-            self._note(f"Left out, as the model has no such input: {listed([table.names[p] for p in spare])}.")
+            self._note(on_spare([table.names[p] for p in spare]))
         return found
 
     def _named(self, name: str) -> list[int]:

@@ -12,6 +12,7 @@ from ..backends.backend import Backend, Facts
 from ..backends.provider.deployment import CPU
 from ..backends.provider.host import Hosted, refusal_of_the_checker
 from ..base.child import Raised
+from ..base.files import size_of
 from ..base.numerics.formats import BFLOAT16, Format
 from ..base.phrases import listed
 from ..errors import CannotProbe, InputError, having_to_load
@@ -68,7 +69,7 @@ class Written:
 
     @property
     def bytes(self) -> int:
-        return sum(file.stat().st_size for file in self.model.files)
+        return size_of(self.model.files)
 
 
 @np.errstate(all="ignore")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..base.files import check_new_folder, check_writable, new_file, new_folder
+from ..base.files import check_new_folder, check_writable, new_file, new_folder, size_of
 from ..base.phrases import listed
 from ..errors import InputError
 from ..folders.layout import WHOLE, Folder
@@ -56,10 +56,10 @@ class Output:
     def bytes_of(self, file: Path, limits: Limits) -> int:
         """Of the model that is alone in its scratch folder, once it is stored here."""
         if not self.like:
-            return sum(each.stat().st_size for each in file.parent.iterdir())
+            return size_of(file.parent.iterdir())
         with tempfile.TemporaryDirectory(dir=file.parent) as root:
             saved = load_folder(save_folder(load_model(file, limits), self.like, Path(root)), limits)
-            return sum(each.stat().st_size for each in saved.files)
+            return size_of(saved.files)
 
     @contextmanager
     def filled(self, write: Callable[[Path], Written]) -> Iterator[Written]:

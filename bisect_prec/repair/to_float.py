@@ -11,6 +11,7 @@ from ..analysis.analysis import Analysis
 from ..analysis.case import Case
 from ..analysis.readings import worst_reading
 from ..analysis.refusals import refuse_the_meaningless
+from ..base.files import size_of
 from ..base.numerics.formats import FLOAT32
 from ..errors import InputError
 from ..report import Report
@@ -38,7 +39,7 @@ def to_float(analysis: Analysis, output: Output, rewrite: bool = False, narrow_i
     unchecked = [node.name for node in report.nodes if node.unchecked]
     if report.undefined or unchecked:
         why = report.undefined or f"{unchecked[0]} has no float64 reference."
-        raise InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")
+        raise InputError(wording.on_unverifiable(why))
     truth, facts = report.truth, original.study.backend.facts
     can_double = truth and report.verdict == "fail" and facts.format is FLOAT32 and not facts.on_grids
     if can_double and truth and (truth.by_inputs or truth.by_export):  # wide nodes alone cannot cure those
@@ -118,7 +119,7 @@ def _divided(analysis: Analysis, report: Report) -> Division:
 
 def _completed(result: Fix, analysis: Analysis, before: Report, notes: Sequence[str]) -> Fix:
     ratio = np.inf if before.raised else max((output.ratio for output in before.outputs), default=0.0)
-    size = sum(path.stat().st_size for path in analysis.model.files) or None
+    size = size_of(analysis.model.files) or None
     notes = (*notes, *result.notes) if result.path else (*result.notes, *notes)
     # A changed label says nothing more once the scores fail too.
     scores = [output for output in before.outputs if output.ratio > 1 and (output.soundness or output.metrics)]

@@ -41,6 +41,10 @@ def on_never_loading(reason: str, by_checker: bool) -> str:
     return f"{judge} refuses it even with every node wide, so the narrow format is not the cause: {reason}"
 
 
+def on_unverifiable(why: str) -> str:
+    return f"No model can be verified: {why} Run bisect-prec without `fix` for the details."
+
+
 def on_rejection(ratio: float, other: float) -> str:
     if ratio > 1:
         return "What passes in the search fails as a written file. Loosen the tolerance a little."
@@ -66,7 +70,7 @@ def on_little_data(data: Division) -> Iterator[str]:
     first, *others = data.given.head
     sizes = [len(x) for x in first.batch.feeds.values() if isinstance(x, np.ndarray) and x.ndim > 1]
     if not others and first.program.has_rows and max(sizes, default=1) == 1:
-        yield "The data is one sample, so none was held out. Give a few dozen before you ship the model."
+        yield "The data is one sample, so none was set aside as a test. Give a few dozen before you ship the model."
 
 
 def on_no_cheap_cure(wide: str, finished: bool) -> str:

@@ -493,7 +493,8 @@ class Report:
     def _check_figures(self, path: str | os.PathLike[str]) -> None:
         """The views draw these to scale. Any other figure may be infinite or NaN."""
         errors = [error for node in self.nodes for error in (node.total, node.drift) if error]
-        limits = [self.setup.rtol, *(output.soundness.limit for output in self.outputs if output.soundness)]
+        limits = [self.setup.rtol, self.setup.inner_l2_limit or 0]
+        limits += (output.soundness.limit for output in self.outputs if output.soundness)
         is_possible = {
             "a share": all(0 <= round(node.share, 3) <= 1 for node in self.nodes if node.share),
             "an error": not any(error < 0 for error in errors),

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import PurePath
 
-from . import NodeResult
+from . import NodeResult, Report
 
 # A model without modules is shown as runs of nodes, ten times shorter at each level.
 _RUNS = 10
@@ -38,6 +39,11 @@ def short_name(node: NodeResult) -> str:
     """The node's name without the module path that it may repeat."""
     prefix = "/".join(node.module) + "/"
     return node.name.lstrip("/").removeprefix(prefix) or node.name
+
+
+def tree_of(report: Report) -> Group:
+    """Its root has the model's name."""
+    return group_nodes(report.nodes, PurePath(report.setup.model or "model").stem)
 
 
 def group_nodes(nodes: Sequence[NodeResult], label: str = "model") -> Group:

@@ -10,8 +10,8 @@ from ..base.numerics.formats import FORMATS
 from ..base.phrases import counted, instead_of, listed, number, percent, shape_text
 from ..report import Effect, Element, NodeResult, OutputResult, Probe, Quantization, Report
 from ..report.readings import in_words
-from .findings import Paragraph, iteration_text, kinds_of
-from .marks import error_text, grid_error, handed_on, has_shares, marks_of, share_text, ulps_apart, worst
+from .findings import Paragraph, iteration_text
+from .marks import error_text, grid_error, handed_on, has_shares, kinds_of, marks_of, share_text, ulps_apart, worst
 
 ULP_LABELS = ("0", *(f"≤{edge:g}" if edge < 1024 else f"≤{edge / 1024:g}k" for edge in ULP_EDGES[1:]), "more", "inf")
 PROBES_EXPLAINED = "Each probe runs the model as tested up to a node and in float64 after it, and judges the outputs."
@@ -127,7 +127,7 @@ class Details:
 def _errors(node: NodeResult, l2_limit: float | None) -> Iterator[Paragraph]:
     if node.drift is not None:
         text = f"{error_text(node.drift)} off as a whole" if math.isfinite(node.drift) else "infinite or NaN"
-        if node.total == math.inf and math.isfinite(node.drift):
+        if math.isfinite(node.drift) and (node.total == math.inf or node.drift < (node.l2 or 0)):
             text += f", without the elements that {node.format} cannot hold, such as a mask"
         yield Paragraph("error", text if l2_limit is None else f"{text}, limit {error_text(l2_limit)}")
     elif node.total is None:
@@ -166,7 +166,7 @@ def _description(node: NodeResult) -> Iterator[Paragraph]:
     if node.source or node.code:
         yield Paragraph("source", "  ".join(filter(None, (node.source, node.code))))
     for fit in node.quantization:
-        yield Paragraph("grid", _grid(fit))
+        yield Paragraph("quantised", _grid(fit))
     for element in node.worst:
         yield Paragraph("worst", element_text(element, node.format))
     if node.low is not None and node.high is not None:
@@ -185,7 +185,7 @@ def _origin(node: NodeResult) -> str:
 
 def _grid(fit: Quantization) -> str:
     return (
-        f"{fit.tensor} spans {number(fit.true_low)} to {number(fit.true_high)}, and its grid {number(fit.low)} to "
+        f"{fit.tensor} spans {number(fit.true_low)} to {number(fit.true_high)}, and its codes {number(fit.low)} to "
         f"{number(fit.high)} in steps of {number(fit.step, 2)}: {percent(fit.clipped)} clipped, "
         f"error {grid_error(fit)} (SQNR {fit.sqnr:.0f} dB)"
     )

@@ -7,7 +7,8 @@ from ..extras.gradcheck.check import Entry, GradientCheck
 from ..extras.gradcheck.roles import Gradient, Roles
 from ..report import MetricResult, Report, Verdict
 from ..report.readings import in_words
-from .findings import Paragraph, headline
+from .findings import Paragraph
+from .headline import headline
 
 
 def gradcheck_paragraphs(

@@ -7,7 +7,8 @@ from ..base.phrases import counted, instead_of, listed, percent
 from ..extras.hunt.search import Found, Hunt, PushSearch, SeedSearch
 from ..report import Report
 from ..report.readings import in_words
-from .findings import Paragraph, headline
+from .findings import Paragraph
+from .headline import headline
 
 
 class Replays(NamedTuple):

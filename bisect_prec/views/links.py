@@ -4,8 +4,7 @@ from functools import cached_property
 
 from ..base.phrases import printable
 from ..report import NodeResult, Report
-from .findings import kinds_of
-from .marks import drift_of, has_shares, marks_of, news_of_a_crossing
+from .marks import drift_of, has_shares, kinds_of, marks_of, news_of_a_crossing
 
 
 class Links:
@@ -31,7 +30,6 @@ class Links:
 
     @cached_property
     def kinds(self) -> list[list[int]]:
-        """The faults, with repeats of one kind together, the most harmful first."""
         return [[self.index[fault.node] for fault in kind] for kind in kinds_of(self._report)]
 
     @cached_property

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from statistics import median_high
 
 from rich.text import Text
 
 from ..base.numerics.formats import FLOAT32, FORMATS
 from ..base.phrases import number, printable, relative
-from ..report import Crossing, Element, NodeResult, Quantization, Report
+from ..report import Crossing, Culprit, Element, NodeResult, Quantization, Report
 
 BARS = "▁▂▃▄▅▆▇█"
 VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
@@ -64,7 +65,7 @@ def handed_on(nodes: Sequence[NodeResult]) -> float | None:
 def limit_of(report: Report) -> float:
     """The relative error that the outputs may have, or one rounding if they may have none."""
     limits = [output.soundness.limit for output in report.outputs if output.soundness]
-    return max(limits, default=report.setup.rtol) or _rounding(report)
+    return max(limits, default=report.setup.inner_l2_limit or report.setup.rtol) or _rounding(report)
 
 
 def drift_style(drift: float | None, report: Report) -> str:
@@ -125,6 +126,11 @@ def tree_title(report: Report) -> str:
     if not has_shares(report):
         return "Where the error grows"
     return "Faults, and the noise once they are cured" if report.faults else "Where the noise comes from"
+
+
+def kinds_of(report: Report) -> list[list[Culprit]]:
+    """The faults, with repeats of one kind together, the most harmful first."""
+    return [list(faults) for _, faults in groupby(report.faults, lambda fault: fault.kind)]
 
 
 def is_spread(report: Report) -> bool:

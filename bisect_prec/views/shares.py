@@ -1,12 +1,12 @@
 """The list of shares that the TUI and the HTML page show: one entry for each node, or for each module."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..report import Effect, Report
 from ..report.grouping import Group, members_of
-from .marks import error_text, handed_on, has_shares, share_cell, share_of
+from .marks import error_text, handed_on, has_shares, kinds_of, share_cell, share_of
 
 NO_SHARES = "This report has no shares. They are computed for a failure, and with --rank for a pass."
 TRUSTED = 0.8, 1.2
@@ -28,7 +28,10 @@ class Entry(NamedTuple):
 
     @property
     def basis(self) -> str:
-        return basis_of(self.effect) if self.effect else ""
+        if self.effect is None:
+            return ""
+        is_of_a_kind = isinstance(self.item, int) and self.effect.nodes > 1
+        return f"all {self.effect.nodes:,}" if is_of_a_kind else basis_of(self.effect)
 
 
 def basis_of(effect: Effect) -> str:
@@ -44,19 +47,24 @@ ORDERS: dict[str, Callable[[Entry], float | None]] = {
 
 
 def node_entries(report: Report) -> list[Entry]:
-    """The faults come first, in order of harm."""
+    """The faults come first, in order of harm. Those of one kind were measured together, and share that effect."""
     places = {fault.node: place for place, fault in enumerate(report.faults)}
     items = [(index, node.name) for index, node in enumerate(report.nodes)]
-    return _entries(report, sorted(items, key=lambda item: places.get(item[1], len(places))), report.ranking)
+    effects = {effect.node: effect for effect in report.ranking or ()}
+    for first, *repeats in kinds_of(report):
+        if together := effects.get(first.node):
+            effects.update((repeat.node, together) for repeat in repeats)
+    return _entries(report, sorted(items, key=lambda item: places.get(item[1], len(places))), effects)
 
 
 def module_entries(report: Report, root: Group) -> list[Entry]:
-    return _entries(report, [(group, group.name) for group in root.groups() if group.name], report.module_ranking)
+    effects = {effect.node: effect for effect in report.module_ranking or ()}
+    return _entries(report, [(group, group.name) for group in root.groups() if group.name], effects)
 
 
-def _entries(report: Report, items: Sequence[tuple[Group | int, str]], ranking: Sequence[Effect] | None) -> list[Entry]:
+def _entries(report: Report, items: Sequence[tuple[Group | int, str]], effects: Mapping[str, Effect]) -> list[Entry]:
     """Without shares, only what was ranked is listed."""
-    effects, is_shared, entries = {effect.node: effect for effect in ranking or ()}, has_shares(report), []
+    is_shared, entries = has_shares(report), []
     for item, name in items:
         if is_shared or name in effects:
             nodes = [report.nodes[index] for index in members_of(item)]

@@ -12,7 +12,8 @@ from rich.text import Text
 
 from ..base.phrases import counted, listed, number, percent
 from ..report import Report
-from .findings import Paragraph, findings, headline
+from .findings import Paragraph, findings
+from .headline import headline
 from .marks import VERDICT_STYLES, error_text, grid_error, main_loss, plain, share_cell, worst_grids
 from .shares import basis_of
 from .step_lines import plot_lines, table_lines, text_lines

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import PurePath
 from typing import NamedTuple
 
 from rich.text import Text
 
 from ..report import NodeResult, Report
-from ..report.grouping import Group, group_nodes, members_of, short_name
+from ..report.grouping import Group, members_of, short_name, tree_of
 from .marks import (
     drift_of,
     drift_style,
@@ -41,7 +40,7 @@ class _Row(NamedTuple):
 
 def tree_lines(report: Report, width: int, most: int | None) -> list[Text]:
     """At most about `most` lines, or one for every node if that is None."""
-    root = group_nodes(report.nodes, PurePath(report.setup.model or "model").stem)
+    root = tree_of(report)
     marks, is_shared = marks_of(report), has_shares(report)
     rows = _choose_rows(root, report, marks, most)
     bars = min(max(width // 5, 8), 40)

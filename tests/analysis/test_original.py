@@ -139,3 +139,14 @@ def test_a_weight_that_is_stored_as_integers_is_compared_with_its_original(tmp_p
     error = np.linalg.norm(np.round(weight / step) * step - weight) / np.linalg.norm(weight)
     assert (fit.step, fit.sqnr, fit.clipped) == pytest.approx((step, -20 * np.log10(error), 0), rel=1e-3)
     assert (fit.true_low, fit.true_high) == (weight.min(), weight.max())
+
+
+def test_a_mask_that_the_converter_made_smaller_is_no_error(tmp_path):
+    text = (
+        "g (float[2, 4] x, float[2, 4] hidden) => (float[2, 4] y) { m = Mul(hidden, c) s = Add(x, m) y = Softmax(s) }"
+    )
+    feeds = {"x": normal(2, 4), "hidden": np.float32([[0, 0, 0, 1]] * 2)}
+    original, data = save(tmp_path, parse(text, c=-3e38), feeds)
+    report = analyze(parse(text, c=-1e4), data, reference=str(original), precision="float16")
+    assert report.verdict == "pass" and max(node.l2 for node in report.nodes) == pytest.approx(1)
+    assert max(node.drift for node in report.nodes) < 2**-9

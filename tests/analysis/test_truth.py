@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from bisect_prec import InputError, Report, analyze, fix
-from bisect_prec.views.findings import next_command
+from bisect_prec.views.next_command import next_command
 from bisect_prec.views.reopen import reopen
 from bisect_prec.views.terminal import short_report
 from tests.faults import HALF

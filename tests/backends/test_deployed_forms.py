@@ -122,7 +122,7 @@ def test_coarse_weights_are_blamed_as_quantization_against_the_original(tmp_path
     )
     assert analyze(converted, data).verdict == "pass"
     culprit = analyze(converted, data, reference=str(original)).culprit
-    assert (culprit.node, culprit.cause) == ("y", "quantization") and "its weights" in culprit.evidence
+    assert (culprit.node, culprit.cause) == ("y", "quantization") and "Its weights" in culprit.evidence
 
 
 def test_the_default_int8_tolerance_sees_scores_lost_beside_boxes():

@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 from bisect_prec import analyze, fix
-from bisect_prec.views.findings import next_command
+from bisect_prec.views.next_command import next_command
 from tests.faults import HALF
 from tests.models import normal, parse, rms_norm
 

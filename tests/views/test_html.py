@@ -106,7 +106,7 @@ def test_the_shares_sort_and_the_unknown_comes_last(show):
     page.click("#shares .heads button", "share")
     assert page.texts("#shares .rows .share")[-2:] == ["fault", "?"]
     page.click("#shares .heads button", "effect")
-    assert page.texts("#shares .rows .effect")[:4] == ["50%", "0.13%", "0.09%", "?"]
+    assert page.texts("#shares .rows .effect")[:4] == ["50%", "50%", "0.13%", "0.09%"]
     page.click(".choice", "modules")
     page.click("#shares .rows .row")
     assert chosen(page) == "head"
@@ -117,7 +117,7 @@ def test_the_worst_grids_and_the_probes_lead_to_their_nodes(show):
     page.click("#tabs button", "Quantised tensors")
     assert page.texts("#grids .rows .error") == ["25%", "3.2%"]
     page.click("#grids .rows .row")
-    assert "7% clipped" in facts(page)["grid"]
+    assert "7% clipped" in facts(page)["quantised"]
     page.click("#tabs button", "Probes")
     page.click("#probes .row", "softmax")
     page.click("#detail button", "scores")

@@ -9,6 +9,7 @@ from bisect_prec.report import Culprit, Effect, MetricResult
 from bisect_prec.report.readings import in_words
 from bisect_prec.views.details import Details, probe_result
 from bisect_prec.views.findings import Paragraph
+from bisect_prec.views.shares import node_entries
 from bisect_prec.views.terminal import report_lines
 from tests.models import parse, save
 
@@ -54,6 +55,12 @@ def test_a_crowded_screen_keeps_the_answer_and_says_what_it_left_out():
 def test_a_fault_has_no_share_to_make_it_look_harmless():
     (row,) = (line for line in screen(drawn.faulty()) if "◀ culprit" in line)
     assert row.split("◀ culprit")[1].split()[0] == "fault"
+
+
+def test_the_repeats_of_a_fault_are_listed_with_the_harm_of_their_kind():
+    report = drawn.faulty()
+    report = replace(report, ranking=(*report.ranking, Effect("again", 1e-5, measured=False)))
+    assert [(entry.effect_text, entry.basis) for entry in node_entries(report)[:2]] == [("50%", "all 2")] * 2
 
 
 def test_a_fault_that_another_hides_says_so():

@@ -12,6 +12,7 @@ from ...base.numerics import error as errors
 from ...base.numerics.error import are_real, as_tensor, counted_positions, deviation, mask_applies, same_memory
 from ...base.numerics.formats import Array, Format, inverse, is_float, memory_order
 from ...base.numerics.grid import Grid
+from ...base.numerics.sizes import MASK_SIZE
 from ...base.phrases import instead_of, number, shape_text
 from ...errors import InputError
 from ...graph.evaluate import Step
@@ -160,7 +161,8 @@ class Meter:
             result["format"] = fmt.name if fmt else "int8" if name not in self._grids else self._grids[name][0].name
             result["low"], result["high"] = errors.finite_range(reference)
             result["overflows"] = local == np.inf and _overflows(got, ideal, rounded.inputs, fmt)
-            if total.error == np.inf and fmt and got.shape == reference.shape:
+            has_mask = fmt and result["low"] < -max(fmt.largest, MASK_SIZE)
+            if fmt and (total.error == np.inf or has_mask) and got.shape == reference.shape:
                 fits = np.abs(reference) <= fmt.largest
                 result["drift"] = deviation(got[fits], reference[fits], size, bound).l2
         if got.shape != reference.shape:

@@ -174,7 +174,7 @@ class StepSurvey(Survey):
         once, stepped = case.whole(), self._walk.outcomes[sample]
         is_alike = once.l2 <= 2 * stepped.l2 and stepped.l2 <= 2 * once.l2
         if is_alike and once.fails == stepped.fails:
-            self._notes.append("To save time, the tree shows all tokens in one call, which has about the same error.")
+            self._notes.append(notes.IN_ONE_CALL)
             return case
         if not is_alike and (once.fails or stepped.fails):
             self._notes.append(notes.on_one_pass(once, stepped, case.model))

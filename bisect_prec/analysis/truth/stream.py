@@ -15,6 +15,7 @@ from ...judge.judge import Expected
 from .forms import classes_of, has_two_classes
 
 _SAME_ROWS = "Give the library's outputs for the same rows, in the same order."
+_SAME_OUTPUT = "Save the library's result that corresponds to this output."
 _MOST_DECIMALS = 7
 
 
@@ -77,7 +78,7 @@ class TruthStream:
     def _misfit(self, name: str, values: Array, like: Array) -> InputError:
         return InputError(
             f"{self._label} has the shape {shape_text(values.shape)} for {name}, and the model gives "
-            f"{shape_text(('rows', *like.shape[1:]))}. Save the library's result that corresponds to this output."
+            f"{shape_text(('rows', *like.shape[1:]))}. {_SAME_OUTPUT}"
         )
 
     def _typed(self, name: str, values: Array, like: Array) -> Array:
@@ -93,10 +94,8 @@ class TruthStream:
         with np.errstate(all="ignore"):
             labels = values.astype(like.dtype)
         if (labels != values).any():
-            raise InputError(
-                f"{self._label} has {values[labels != values].flat[0]} for {name}, which is {like.dtype}. "
-                "Save the library's result that corresponds to this output."
-            )
+            misfit = values[labels != values].flat[0]
+            raise InputError(f"{self._label} has {misfit} for {name}, which is {like.dtype}. {_SAME_OUTPUT}")
         return labels
 
 

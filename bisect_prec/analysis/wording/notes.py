@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ..locate.shares import Shares
 
 
+IN_ONE_CALL = "To save time, the tree shows all tokens in one call. Its error is near that of all the steps together."
 MIXED_ROWS = "The model mixes its rows or has none, so no rows are named, and the batching affects the result."
 PARTLY_STRICT = "--strict saw the inner tensors of that batch alone. Give one batch at a time."
 

@@ -85,7 +85,7 @@ class StoredGrids(NamedTuple):
         if self.weights:
             untested.append(f"the loss in the {' and '.join(self.weights)} weights, which both runs read as stored")
         if self.is_calibrated:
-            untested.append("whether a grid that clips stands for a folded Clip")
+            untested.append("whether a range that clips stands for a Clip node")
         text = f"Not tested: {', and '.join(untested)}. To count that, pass the original model with --reference."
         return (text,) if untested else ()
 

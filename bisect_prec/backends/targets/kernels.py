@@ -103,5 +103,5 @@ class TargetKernels:
 
 
 def on_wrong_kernel(target: str, nodes: list[str], note: str) -> str:
-    text = f"When {target} was measured, a node like {listed(nodes, 2)} gave wrong results, which are not emulated."
-    return " ".join(filter(None, [text, note, "Test on the device with --provider."]))
+    text = f"{target}'s kernel for {listed(nodes, 1)} gave wrong results when it was measured."
+    return " ".join(filter(None, [text, note, "That is not emulated, so test on the device with --provider."]))

@@ -10,6 +10,8 @@ SAMPLE = 2048
 # A value this far below its terms is float64's own rounding.
 NOISE = 1e-13
 _HUGE = 32.0
+MASK_SIZE = 1e30
+"""A value this large is a mask, and no data."""
 
 
 @lru_cache(256)
@@ -45,4 +47,4 @@ def typical_size(reference: Array, quantile: float = 0.5) -> float:
 
 def _usable(values: Array) -> Array:
     magnitudes = np.abs(values, dtype=np.float64) if values.dtype.kind == "f" else np.abs(values.astype(float))
-    return magnitudes[(magnitudes > 0) & (magnitudes < 1e30)]
+    return magnitudes[(magnitudes > 0) & (magnitudes < MASK_SIZE)]

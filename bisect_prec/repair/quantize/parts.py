@@ -21,6 +21,7 @@ from ...graph.declared import as_fed
 from ...graph.model import Node, Values
 from ...settings import Settings
 from ..draws import PARTS, Division, Draw, calls_of, free_rows, some_rows
+from ..wording import on_unverifiable
 from .tokens import in_one_pass
 
 # The search holds this much of the data, with its reference. The written file is judged on all of it.
@@ -50,13 +51,13 @@ class Parts:
             if size > _MOST_BYTES and len(head) >= PARTS:
                 break
         if unchecked := head[0].emulation.reference.unchecked:
-            raise _unverifiable(f"{next(iter(unchecked))} has no float64 reference.")
+            raise InputError(on_unverifiable(f"{next(iter(unchecked))} has no float64 reference."))
         self._study = replace(study, judge=study.judge.based_on([case.target for case in head]))
         self.head = [case.on(self._study) for case in head]
         if any(map(has_unexplained_nan, self.head)):
-            raise _unverifiable("the model gives NaN even in float64.")
+            raise InputError(on_unverifiable("the model gives NaN even in float64."))
         if all(reasons := [nothing_compared(case.assess(case.expected), case) for case in self.head]):
-            raise _unverifiable(str(reasons[0]))
+            raise InputError(on_unverifiable(str(reasons[0])))
         self.data = Division(Draw(self.head.__iter__))
         self.data.hold_out(dataset, settings.seed, partial(self._case, self._study))
         self.data.given = Draw(self.given)
@@ -121,7 +122,3 @@ def parts_of(analysis: Analysis, settings: Settings) -> Parts:
     generated = in_one_pass(analysis)
     batches = generated.__iter__ if generated else analysis.survey.batches
     return Parts(replace(analysis.study, judge=judge), analysis.dataset, batches, analysis.tell, settings)
-
-
-def _unverifiable(why: str) -> InputError:
-    return InputError(f"No model can be verified: {why} Run bisect-prec without `fix` for the details.")

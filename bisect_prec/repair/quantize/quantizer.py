@@ -8,13 +8,13 @@ from pathlib import Path
 
 from ...analysis.analysis import Analysis
 from ...analysis.readings import worst_reading
+from ...base.files import size_of
 from ...base.phrases import counted
 from ...base.search.budget import Budget, OutOfBudget
 from ...errors import Cancelled, InputError
 from ...graph.export import export
 from ...graph.forms import has_floats
 from ...graph.load import is_text
-from ...graph.model import Model
 from ...graph.roles import is_random
 from ...report.fix import TOKEN_SHARE, Choices, Fix, Quantized, Tradeoff
 from .. import wording
@@ -58,10 +58,6 @@ def quantize(analysis: Analysis, request: Request, output: Output) -> Fix:
     return result
 
 
-def _bytes_of(model: Model) -> int | None:
-    return sum(file.stat().st_size for file in model.files) or None
-
-
 class _Quantizing:
     """The repair for int8 and int4."""
 
@@ -93,14 +89,14 @@ class _Quantizing:
         self._how = Quantized(
             scheme=self._scope.plain.scheme,
             repaired=bool(request.given),
-            bytes_given=_bytes_of(request.given) if request.given else None,
+            bytes_given=size_of(request.files) or None,
             most_bytes=request.most_bytes,
         )
         self._base = Fix(
             precision=f"int{recipe.bits}",
             wide="float32",
             provider=self._backend.provider,
-            bytes_before=_bytes_of(original.model),
+            bytes_before=size_of(original.model.files) or None,
         )
         self._why_nothing = ""
 

@@ -69,15 +69,15 @@ def request_of(
     else:
         recipe = Recipe("blocks", 4) if precision == "int4" else Recipe("dynamic" if scheme == "dynamic" else "static")
     recipe = replace(recipe, symmetric=recipe.symmetric or bool(symmetric), calibration=settings.calibration)
-    _check(recipe, settings)
+    _check(recipe)
     is_open = recipe == Recipe("static") and not (scheme or given)
     most_bytes = round(max_size * 1e6) if max_size else None
     return Request(settings.reference or model, recipe, settings, given, is_open, most_bytes)
 
 
-def _check(recipe: Recipe, settings: Settings) -> None:
+def _check(recipe: Recipe) -> None:
     if recipe.symmetric and recipe.scheme == "dynamic":
-        raise InputError("A dynamic grid always has a zero point. For --symmetric, use --scheme static.")
+        raise InputError("The dynamic scheme always has a zero point. For --symmetric, use --scheme static.")
     if Calibrator(recipe.calibration).method != "minmax" and recipe.scheme != "static":
         raise InputError("--calibration is for static int8. The other schemes calibrate nothing.")
     if recipe.calibration.startswith("entropy:"):

@@ -19,7 +19,7 @@ from ... import __version__
 from ...analysis.case import IN_FLOAT64, Case
 from ...backends.emulated.spelled import spelled_out
 from ...backends.provider.deployment import Deployment
-from ...base.files import check_new_folder, new_folder
+from ...base.files import check_new_folder, new_folder, size_of
 from ...base.numerics.formats import widen
 from ...base.phrases import counted, listed, printable
 from ...base.search.budget import Budget
@@ -122,7 +122,7 @@ def _write(piece: Piece, case: Case, judge: Judge, folder: Path, culprit: Culpri
             )
         readme = _readme(model, plain, names, case, culprit, output)
         (scratch / "README.md").write_text(readme, encoding="utf-8")
-        size = sum(file.stat().st_size for file in scratch.iterdir())
+        size = size_of(scratch.iterdir())
     return Saved(folder, names, size, fails)
 
 

@@ -149,7 +149,7 @@ class _Region:
             return None
         text = (
             f"Scaled {counted(len(self._scaled), 'tensor')} down by {number(self._divisor)}, from a peak of "
-            f"{number(self._top)} to {number(self._top / self._divisor)}. The nodes that read them make up for it."
+            f"{number(self._top)} to {number(self._top / self._divisor)}. Later nodes make up for that."
         )
         patch = Patch(self._view, self._touched(), text)
         patch.entries = {name for node in self._writers for name in node.inputs if self._view.is_float(name)}

@@ -117,7 +117,7 @@ const chart = (() => {
       ["green", "■", "small"],
       ["yellow", "■", "near the limit"],
       ["red", "■", "over it"],
-      ["", "╌", `the outputs' limit, ${limitText}`],
+      ["", "╌", `limit, ${limitText}`],
       hasInfinity && ["infinite", "■", "infinite or NaN"],
       errors.includes(null) && ["unknown", "■", "not measured"],
       data.culprit !== null && ["red", "▼", data.culpritWord],

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from pathlib import PurePath
 from typing import Any
 
 from ...base.phrases import number, percent, printable
 from ...report import NodeResult, Report
-from ...report.grouping import Group, group_nodes, short_name
+from ...report.grouping import Group, short_name, tree_of
 from .. import shares
 from ..details import PROBES_EXPLAINED, ULP_LABELS, Details, gauge_of, is_sampled, probe_result
 from ..findings import Paragraph
@@ -41,7 +40,7 @@ _STRIP = 16
 
 def page_data(report: Report, links: Links) -> dict[str, Any]:
     details, crossing = Details(report), news_of_a_crossing(report)
-    root = group_nodes(report.nodes, PurePath(report.setup.model or "model").stem)
+    root = tree_of(report)
     return {
         "nodes": [_node(index, report, details, links) for index in range(len(report.nodes))],
         "root": _module(root, report, details),

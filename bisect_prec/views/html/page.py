@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import html
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,12 +9,13 @@ from importlib import resources
 from pathlib import PurePath
 from string import Template
 
-from ...base.phrases import printable
 from ...report import Report
-from ..findings import CULPRIT_LABELS, findings, headline, place_of
+from ..findings import CULPRIT_LABELS, findings, place_of
+from ..headline import headline
 from ..links import Links
 from ..terms import TERMS
 from .data import page_data
+from .escape import escaped
 from .steps import steps_section
 
 _SCRIPTS = "items.js", "chart.js", "tree.js", "lists.js", "detail.js", "page.js"
@@ -29,14 +29,14 @@ def render_html(report: Report) -> str:
     return Template(_resource("page.html")).substitute(
         policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; base-uri 'none'; "
         "form-action 'none'",
-        title=_text(title),
-        subject=_text(report.setup.subject),
-        version=_text(report.setup.version),
+        title=escaped(title),
+        subject=escaped(report.setup.subject),
+        version=escaped(report.setup.version),
         verdict=report.verdict,
-        headline=_text(" ".join(headline(report))),
+        headline=escaped(" ".join(headline(report))),
         findings="\n".join(_findings(report, links)),
         steps=steps_section(report),
-        terms="\n".join(f"<dt>{_text(term)}</dt><dd>{_text(meaning)}</dd>" for term, meaning in TERMS.items()),
+        terms="\n".join(f"<dt>{escaped(term)}</dt><dd>{escaped(meaning)}</dd>" for term, meaning in TERMS.items()),
         style=style,
         script=script,
         data=data,
@@ -51,20 +51,16 @@ def _hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
-def _text(text: str) -> str:
-    return html.escape(printable(text))
-
-
 def _findings(report: Report, links: Links) -> Iterator[str]:
     kinds = iter(links.kinds)
     for label, text, is_command in findings(report):
-        body = f"<code>{_text(text)}</code>" if is_command or label.strip() == "code" else _text(text)
+        body = f"<code>{escaped(text)}</code>" if is_command or label.strip() == "code" else escaped(text)
         style = "main" if label[:1].isupper() else "minor"
         if label.startswith("Fault"):
             body, style = _with_links(body, next(kinds), report), "main red"
         elif label in CULPRIT_LABELS.values() and report.culprit:
             body, style = _with_links(body, [links.index[report.culprit.node]], report), "main red"
-        yield f'<dt class="{style}">{_text(label)}</dt><dd>{body}</dd>'
+        yield f'<dt class="{style}">{escaped(label)}</dt><dd>{body}</dd>'
 
 
 def _with_links(body: str, nodes: Sequence[int], report: Report) -> str:
@@ -73,7 +69,7 @@ def _with_links(body: str, nodes: Sequence[int], report: Report) -> str:
     if not nodes[1:]:
         return first
     repeats = "".join(
-        f'<li><button data-node="{index}">{_text(place_of(replace(report.nodes[index], source=None)))}</button></li>'
+        f'<li><button data-node="{index}">{escaped(place_of(replace(report.nodes[index], source=None)))}</button></li>'
         for index in nodes
     )
     return f"{first}<details><summary>All {len(nodes):,}</summary><ol>{repeats}</ol></details>"

@@ -12,7 +12,7 @@ from textual.widget import Widget
 
 from ...report import Report
 from ...report.grouping import Group
-from ..findings import headline
+from ..headline import headline
 from ..links import Links
 from ..marks import VERDICT_STYLES, plain
 from ..shares import about_shares
@@ -26,6 +26,7 @@ from .share_list import ShareList
 from .tree import ModuleTree
 
 _MESSAGE_LINES = 6
+_NO_CROSSING = "No node is known to cross the tolerance."
 _NO_FAULTS = "This report lists no faults."
 
 
@@ -234,11 +235,11 @@ class Browser(Screen[None], inherit_bindings=False):
 
     def action_first_crossing(self) -> None:
         if self.report.first_crossing is None:
-            return self.complain("No node is known to cross the tolerance.")
+            return self.complain(_NO_CROSSING)
         self.action_go(self.links.index[self.report.first_crossing.node])
 
     def action_crossing(self, direction: int) -> None:
-        self._cycle(self.links.crossings, direction, "Crossing", "No node is known to cross the tolerance.")
+        self._cycle(self.links.crossings, direction, "Crossing", _NO_CROSSING)
 
     def action_match(self, direction: int) -> None:
         self._cycle(sorted(self._matches), direction, "Match", "Search with / first.")

@@ -1,11 +1,10 @@
 """Which rows the tree shows, in which order, and where its cursor is. Nothing here draws."""
 
 from collections.abc import Callable
-from pathlib import PurePath
 from typing import NamedTuple
 
 from ...report import NodeResult, Report
-from ...report.grouping import Group, group_nodes, members_of
+from ...report.grouping import Group, members_of, tree_of
 from ..details import Details
 from ..marks import drift_of, handed_on, has_shares, limit_of, share_of, worst
 
@@ -33,7 +32,7 @@ class Outline:
         """Take another report on the same nodes, keeping the folds and the cursor."""
         self.report, self.details = report, Details(report)
         self.marks, self.has_shares, self._limit = self.details.marks, has_shares(report), limit_of(report)
-        self.modules = group_nodes(report.nodes, PurePath(report.setup.model or "model").stem)
+        self.modules = tree_of(report)
         effects = {effect.node: effect.effect for effect in report.ranking or ()}
         self._keys: dict[str, Callable[[list[NodeResult]], float | None] | None] = {
             "graph order": None,

@@ -11,7 +11,8 @@ from ...base.phrases import counted, listed, percent
 from ...report import NodeResult, OutputResult, Report
 from ...report.grouping import Group
 from .. import details, step_lines
-from ..findings import Paragraph, findings, headline
+from ..findings import Paragraph, findings
+from ..headline import headline
 from ..links import Links
 from ..marks import BARS, VERDICT_STYLES, drift_of, drift_style, error_text, plain, share_text
 from ..steps import sentences

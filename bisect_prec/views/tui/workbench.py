@@ -15,7 +15,7 @@ from ...base.phrases import counted
 from ...errors import InputError
 from ...report import NodeResult, Report
 from ...report.readings import in_words
-from ..findings import headline
+from ..headline import headline
 from ..marks import culprit_word, plain
 from .browser import Browser
 from .dialogs import Prompt

@@ -44,7 +44,7 @@ def test_one_scale_for_unequal_channels_is_found_in_both_forms_and_per_channel_h
     options = {"quant_format": form, "activation_type": quantization.QuantType.QUInt8, "reduce_range": True}
     path, data, original = quantized(tmp_path, model, feeds, **options)
     report, before = analyze(path, data, reference=original), error_of(path, model, feeds)
-    assert report.culprit.node == "c2" and "grid of its weights" in report.culprit.evidence
+    assert report.culprit.node == "c2" and "rounded too coarsely" in report.culprit.evidence
     assert "per channel" in report.culprit.remedy and "tried" in report.culprit.remedy
     assert any(node.share for node in report.nodes) and any(node.quantization for node in report.nodes)
     assert error_of(quantized(tmp_path, model, feeds, per_channel=True, **options)[0], model, feeds) < before / 10

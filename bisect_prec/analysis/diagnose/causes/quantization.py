@@ -44,7 +44,7 @@ class _Nan(NamedTuple):
     def sentence(self) -> str:
         worked_out = formula(self.node, self.operands)
         text = f"{named(self.node)} then gives NaN{f', from {worked_out}' if worked_out else ''}."
-        return f"The grid rounds {percent(self.zeroed)} of it to 0, and {text}" if self.zeroed else text
+        return f"That rounds {percent(self.zeroed)} of it to 0, and {text}" if self.zeroed else text
 
 
 @dataclass(frozen=True)
@@ -65,23 +65,23 @@ class Coarse(Evidence):
     def sentence(self, finding: Finding) -> str:
         text = self._grid()
         if magnifier := finding.magnifier:
-            text += f" {cancelled(magnifier)} That magnifies the grid's rounding {times(magnifier.gain)}."
+            text += f" {cancelled(magnifier)} That magnifies this rounding {times(magnifier.gain)}."
         return f"{text} {self.nan.sentence()}" if self.nan else text
 
     def _grid(self) -> str:
         fit = self.fit
         span = f"The {self.role} {fit.tensor} runs from {number(fit.true_low)} to {number(fit.true_high)}"
-        step = f"is {number(fit.step)}, beside a median size of {number(self.typical)}"
+        step = f"steps of {number(fit.step)}, where the median size is {number(self.typical)}"
         if self.is_requested:
-            return f"accuracy_level=4 asks for int8 activations. {span}, and the step of its worst block {step}."
+            return f"accuracy_level=4 asks for int8 activations. {span}, and its worst block is rounded to {step}."
         if self.is_masked:
-            return f"{span}. That mask constant stretches its grid, whose step {step} for the other values."
+            return f"{span}. That mask constant stretches its scale, so the other values are rounded to {step}."
         if self.row is not None:
-            return f"{span}. All rows share one scale, and row {self.row:,} stretches it: the step {step}."
+            return f"{span}. All rows share one scale, and row {self.row:,} stretches it to {step}."
         if fit.clipping_loss > thresholds.MOSTLY_CLIPPED:
             ends = f"{number(fit.low)} and {number(fit.high)}"
-            return f"{span}, and its grid clips {percent(fit.clipped)} of it, at {ends}."
-        return f"{span}, and its grid's step {step}."
+            return f"{span}, and quantising clips {percent(fit.clipped)} of it, at {ends}."
+        return f"{span}, and is rounded to {step}."
 
     def cure(self, finding: Finding, model: Model, results: Results) -> Cure:
         node = finding.node

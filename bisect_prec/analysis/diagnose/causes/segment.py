@@ -61,10 +61,10 @@ class CoarseWeight(_Stored):
     def sentence(self, finding: Finding) -> str:
         moves = f"That alone moves its result by {relative(self.l2)}."
         if self.end is not None:
-            sizes = f"{self.tensor} reaches {number(self.largest)}, and the grid ends at {number(self.end)}"
-            return f"The grid of its weights clips: {sizes}. {moves}"
+            sizes = f"{self.tensor} reaches {number(self.largest)}, and its integers end at {number(self.end)}"
+            return f"Quantising clips its weights: {sizes}. {moves}"
         sizes = f"{self.tensor} reaches {number(self.largest)}, with a median size of {number(self.typical)}"
-        return f"The grid of its weights is too coarse: {sizes}. {moves}"
+        return f"Its weights are rounded too coarsely: {sizes}. {moves}"
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Biased(_Stored):
 
     def sentence(self, finding: Finding) -> str:
         gives = instead_of(self.got, self.right)
-        return f"Its bias {self.tensor} did not fit its grid: on an input of zeros, it gives {gives}."
+        return f"Its bias {self.tensor} did not fit its integers: on an input of zeros, it gives {gives}."
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ....backends.targets.target import all_in, shipped
 from ....base import thresholds
 from ....base.numerics.error import deviation, distances, finite_magnitudes, unravel
 from ....base.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, is_float
-from ....base.phrases import counted, number, percent, shape_text, told_apart
+from ....base.phrases import counted, number, percent, relative, shape_text, told_apart
 from ....graph.evaluate import Iteration
 from ....graph.model import Node, Value
 from ....graph.roles import is_random
@@ -188,7 +188,7 @@ class _Inquiry:
     def _on_grids(self) -> Difference:
         """A code can go either way in two sound implementations, so only the size of the error says anything."""
         theirs, ours = self._l2(self._got), max(self._l2(self._ours), _usual(FLOAT32).usual)
-        text = f"Its relative L2 error here is {number(theirs, 2)}, and onnxruntime's is {number(ours, 2)}."
+        text = f"Its error here is {relative(theirs)}, and onnxruntime's is {relative(ours)}."
         engines = self._case.emulation, self._case.emulation.variant(Variant.IDEAL)
         engine, rerun = _Watched(Saturating(*engines)), partial(self._replay.rerun, self._measured.tensor)
         cure = (
@@ -275,11 +275,11 @@ class _Inquiry:
             ours = np.count_nonzero(self._apart(self._ours, self._ideal))
             wrong = counted(int(np.count_nonzero(self._distance)), "value")
             return f"From the same inputs, it differs from float64 in {wrong}, and onnxruntime in {ours:,}."
-        theirs = number(deviation(self._got, self._ideal, size).error, 2)
+        theirs = relative(deviation(self._got, self._ideal, size).error)
         if self._ours is None:
-            return f"From the same inputs, its error is {theirs}, and onnxruntime raises."
-        usual = number(deviation(self._ours, self._ideal, size).error, 2)
-        return f"From the same inputs, its error is {theirs}, and onnxruntime's is {usual}."
+            return f"From the same inputs, its worst error is {theirs}, and onnxruntime raises."
+        usual = relative(deviation(self._ours, self._ideal, size).error)
+        return f"From the same inputs, its worst error is {theirs}, and onnxruntime's is {usual}."
 
     def _example(self, chosen: Array) -> str:
         at = int(np.where(chosen, self._distance, -1).argmax())
