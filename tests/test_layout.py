@@ -49,7 +49,8 @@ FAILING = re.compile(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/data.md", "docs/fixing.md", "docs/deployed.md", "docs/tolerances.md"]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in "cli data deployed fixing method rewrites tolerances".split())],
 )
 def test_the_commands_on_the_fixtures_give_their_verdicts(page, cli, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "fixtures", tmp_path / "fixtures")
@@ -73,6 +74,10 @@ def test_every_page_is_listed_in_the_readme_and_every_link_leads_somewhere():
     pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     links = {page: re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")) for page in pages}
     assert [link for page in pages for link in links[page] if not (page.parent / link).exists()] == []
+    for page in pages:
+        for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text("utf-8")):
+            titles = re.findall(r"^#+ (.*)", (page.parent / link if link else page).read_text("utf-8"), re.M)
+            assert anchor in {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}, page
     assert {page.relative_to(ROOT).as_posix() for page in pages[1:]} <= set(links[pages[0]])
 
 
