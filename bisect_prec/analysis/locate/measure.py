@@ -1,7 +1,7 @@
 """One node's total, local and inherited error, from its step in both runs."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,15 @@ from ...backends.emulated.codes import written_grid
 from ...backends.emulated.engine import Gridded
 from ...base import thresholds
 from ...base.numerics import error as errors
-from ...base.numerics.error import are_real, as_tensor, counted_positions, deviation, mask_applies, same_memory
+from ...base.numerics.error import (
+    Deviation,
+    are_real,
+    as_tensor,
+    counted_positions,
+    deviation,
+    mask_applies,
+    same_memory,
+)
 from ...base.numerics.formats import Array, Format, inverse, is_float, memory_order
 from ...base.numerics.grid import Grid
 from ...base.numerics.sizes import MASK_SIZE
@@ -19,6 +27,7 @@ from ...graph.evaluate import Step
 from ...graph.model import Model, Node, Value
 from ...graph.modules import origin_of
 from ...graph.roles import is_quantized
+from ...graph.tiles import HUGE
 from ...judge.elementwise import size_at_scale
 from ...report import Element, NodeResult, Quantization
 from ..case import Case
@@ -27,7 +36,7 @@ from ..case import Case
 def outline(node: Node, model: Model, **measured: Any) -> NodeResult:
     """What is known of a node without running it, and whatever was measured."""
     module, source, code = origin_of(node, model)
-    producers = (model.producer[name].name for name in node.reads if name in model.producer)
+    producers = {model.producer[name].name: None for name in node.reads if name in model.producer}
     return NodeResult(
         name=node.name,
         op=node.op,
@@ -35,8 +44,8 @@ def outline(node: Node, model: Model, **measured: Any) -> NodeResult:
         source=source,
         code=code,
         parent=node.parent.name if node.parent else None,
-        producers=tuple(dict.fromkeys(producers)),
-        weights=tuple(dict.fromkeys(name for name in node.inputs if name in model.weights)),
+        producers=tuple(producers),
+        weights=tuple(dict.fromkeys(filter(model.weights.__contains__, node.inputs))),
         attributes={name: _brief(value) for name, value in node.attributes.items()},
         **measured,
     )
@@ -50,45 +59,71 @@ def _brief(attribute: Any) -> str:
     return number(attribute, 6) if isinstance(attribute, float) else str(attribute)[:80]
 
 
+class _Compared(NamedTuple):
+    """One output in both runs. The arrays have their axes in the reference's order in memory."""
+
+    slot: int
+    got: Array
+    reference: Array
+    ideal: Array
+    shape: tuple[int, ...]
+    order: list[int]
+    figures: "_Figures"
+    local: float
+    inherited: float
+    ratio: float
+
+
+class _Figures(NamedTuple):
+    """What depends on the values alone, and not on their shape."""
+
+    size: float
+    bound: tuple[float, float]
+    total: Deviation
+    ends: tuple[float, float] | None
+    """Of the reference's finite values. None for tensors that must be equal."""
+
+
 class Meter:
     """Must see the steps in order: it remembers each tensor's error and grid for the nodes that read it."""
 
     def __init__(self, case: Case) -> None:
-        self._case, self._emulation = case, case.emulation
+        self._case, self._emulation, self._judge = case, case.emulation, case.study.judge
         self._errors: dict[str, float] = {}
         self._grids: dict[str, tuple[Grid, Grid]] = {}
+        self._latest: tuple[Array, Array, object, _Figures] | None = None
+        """A node that only reshapes or transposes the latest tensor has its figures."""
 
-    def measure(self, exact: Step, rounded: Step) -> NodeResult:
-        node = exact.node
+    def measure(self, exact: Step, rounded: Step, known: NodeResult | None = None) -> NodeResult:
+        """`known` is of the node's earlier iterations. It comes back as it is, unless this one is worse in some way."""
+        node, model = exact.node, self._case.model
         self._follow_grids(exact, rounded)
         # DynamicQuantizeLinear's scale and zero point only say how to read its codes.
         slots = [0] if node.op == "DynamicQuantizeLinear" else [i for i, name in enumerate(node.outputs) if name]
         if not slots:
-            return outline(node, self._case.model)
+            return known or outline(node, model)
         self._emulation.note_risk(exact)
-        worst = (self._split if self._case.study.in_detail else self._total)(exact, rounded, slots)
-        worst["input_shapes"] = tuple(x.shape for x in exact.inputs if isinstance(x, np.ndarray))
-        worst["quantization"] = tuple(map(quantization_of, self._emulation.grids(exact)))
-        return outline(node, self._case.model, iteration=exact.iteration, **worst)
-
-    def _total(self, exact: Step, rounded: Step, slots: list[int]) -> dict[str, Any]:
-        """Only the origin of an infinite error needs a third run of the node."""
-        worst = max((self._measure_output(exact, rounded, rounded.outputs, slot) for slot in slots), key=_badness)
-        if worst["total"] == np.inf:
-            return self._split(exact, rounded, slots)
-        return worst | {"local": None, "inherited": None}
-
-    def _split(self, exact: Step, rounded: Step, slots: list[int]) -> dict[str, Any]:
-        alone = self._without_own_error(exact, rounded)
-        results = [self._measure_output(exact, rounded, alone, slot) for slot in slots]
-        worst = max(results, key=_badness)
-        # Beside a NaN that it was given, a node's own error cannot be seen.
-        local = max(result["local"] for result in results)
-        worst["local"] = None if not local and worst["drift"] == np.inf and alone is not rounded.outputs else local
-        incoming = max((self._errors.get(name, 0.0) for name in exact.node.reads), default=0.0)
-        if 0 < incoming < np.inf:
-            worst["gain"] = worst["inherited"] / incoming
-        return worst
+        is_split = self._case.study.in_detail
+        if not is_split:
+            worst = max([self._compare(exact, rounded, rounded.outputs, slot) for slot in slots], key=_badness)
+            # Only the origin of an infinite error needs a third run of the node.
+            is_split = worst.figures.total.error == np.inf
+        local = None
+        if is_split:
+            alone = self._without_own_error(exact, rounded)
+            outputs = [self._compare(exact, rounded, alone, slot) for slot in slots]
+            worst, local = max(outputs, key=_badness), max(output.local for output in outputs)
+        if known and not _is_news(known, worst.ratio, local):
+            return known
+        found = self._described(exact, rounded, worst)
+        if is_split:
+            # Beside a NaN that it was given, a node's own error cannot be seen.
+            is_hidden = not local and found["drift"] == np.inf and alone is not rounded.outputs
+            found.update(local=None if is_hidden else local, inherited=worst.inherited)
+            incoming = max((self._errors.get(name, 0.0) for name in node.reads), default=0.0)
+            if 0 < incoming < np.inf:
+                found["gain"] = worst.inherited / incoming
+        return worse(known, outline(node, model, **found))
 
     def _without_own_error(self, exact: Step, rounded: Step) -> list[Value]:
         """The float64 operator on the backend's own inputs."""
@@ -115,26 +150,19 @@ class Meter:
             same_type = [name for name in node.outputs if name and model.types[name] == model.types[node.inputs[0]]]
             self._grids.update((name, source) for name in same_type if np.ndim(source[0].step) == 0)
 
-    def _measure_output(self, exact: Step, rounded: Step, alone: list[Value], slot: int) -> dict[str, Any]:
-        node, judge = exact.node, self._case.study.judge
-        name = node.outputs[slot]
+    def _compare(self, exact: Step, rounded: Step, alone: list[Value], slot: int) -> _Compared:
+        node, name = exact.node, exact.node.outputs[slot]
         got, reference, ideal = self._comparable(node, name, rounded.outputs[slot], exact.outputs[slot], alone[slot])
         shape, order = reference.shape, memory_order(reference)
         same_shapes = got.shape == ideal.shape == shape
         if same_shapes:
-            got, reference, ideal = _each_once(
-                lambda x: np.asarray(x.transpose(order), order="C"), got, reference, ideal
-            )
+            got, reference, ideal = _laid_out(order, got, reference, ideal)
         else:
             order = sorted(order)
-        real = are_real(got, reference)
-        basis = judge.bases.get(name)
-        size = basis.size if basis else size_at_scale(reference, self._case.scales.terms.get(name)) if real else 1.0
-        tolerance = judge.tolerance_for(name)
-        bound = tolerance.rtol, tolerance.atol_for(size)
         is_split = ideal is not got and ideal is not reference
-        is_fused = is_split and real and same_shapes
-        total = deviation(got, reference, size, bound, ideal if is_fused else None)
+        is_fused = is_split and same_shapes and are_real(got, reference)
+        figures = self._figures(name, got, reference, ideal if is_fused else None)
+        size, total = figures.size, figures.total
         local, inherited = (0.0, total.error) if ideal is got else (total.error, 0.0)
         if is_split:
             local, inherited = total.near, total.far
@@ -143,41 +171,69 @@ class Meter:
             local = deviation(got, ideal, size).error
             inherited = inherited if is_fused else deviation(ideal, reference, size).error
         self._errors[name] = total.error
-        l2_limit = judge.inner_l2_limit
-        result: dict[str, Any] = {
+        l2_limit = self._judge.inner_l2_limit
+        ratio = total.ratio if l2_limit is None else total.l2 / max(l2_limit, 1e-300)
+        return _Compared(slot, got, reference, ideal, shape, order, figures, local, inherited, ratio)
+
+    def _figures(self, name: str, got: Array, reference: Array, between: Array | None) -> _Figures:
+        basis, tolerance = self._judge.bases.get(name), self._judge.tolerance_for(name)
+        scale = self._case.scales.terms.get(name)
+        standard = basis and basis.size, tolerance, scale
+        if self._latest and between is None and got.shape == reference.shape:
+            old_got, old_reference, old_standard, figures = self._latest
+            if _same_values(reference, old_reference) and _same_values(got, old_got) and standard == old_standard:
+                return figures
+        is_real = are_real(got, reference)
+        size = basis.size if basis else size_at_scale(reference, scale) if is_real else 1.0
+        bound = tolerance.rtol, tolerance.atol_for(size)
+        total = deviation(got, reference, size, bound, between)
+        figures = _Figures(size, bound, total, errors.finite_range(reference) if is_real else None)
+        is_kept = got.shape == reference.shape and got.size <= HUGE
+        self._latest = (got, reference, standard, figures) if is_kept else None
+        return figures
+
+    def _described(self, exact: Step, rounded: Step, output: _Compared) -> dict[str, Any]:
+        """The fields of a NodeResult, but for the two parts of its error."""
+        node, (slot, got, reference, ideal) = exact.node, output[:4]
+        name, (size, bound, total, ends) = node.outputs[slot], output.figures
+        found: dict[str, Any] = {
+            "iteration": exact.iteration,
+            "input_shapes": tuple([x.shape for x in exact.inputs if isinstance(x, np.ndarray)]),
+            "quantization": tuple(map(quantization_of, self._emulation.grids(exact))),
             "tensor": name,
-            "shape": shape,
-            "format": "string" if got.dtype.hasobject else got.dtype.name,
+            "shape": output.shape,
             "total": total.error,
-            "local": local,
-            "inherited": inherited,
             "l2": total.l2,
             "drift": total.l2,
-            "ratio": total.ratio if l2_limit is None else total.l2 / max(l2_limit, 1e-300),
+            "ratio": output.ratio,
         }
         fmt = None
-        if real:
+        if ends:
             fmt = self._emulation.written_format(node, slot) if is_float(rounded.outputs[slot]) else None
-            result["format"] = fmt.name if fmt else "int8" if name not in self._grids else self._grids[name][0].name
-            result["low"], result["high"] = errors.finite_range(reference)
-            result["overflows"] = local == np.inf and _overflows(got, ideal, rounded.inputs, fmt)
-            has_mask = fmt and result["low"] < -max(fmt.largest, MASK_SIZE)
+            found["format"] = fmt.name if fmt else "int8" if name not in self._grids else self._grids[name][0].name
+            found["low"], found["high"] = ends
+            found["overflows"] = output.local == np.inf and _overflows(got, ideal, rounded.inputs, fmt)
+            has_mask = fmt and ends[0] < -max(fmt.largest, MASK_SIZE)
             if fmt and (total.error == np.inf or has_mask) and got.shape == reference.shape:
                 fits = np.abs(reference) <= fmt.largest
-                result["drift"] = deviation(got[fits], reference[fits], size, bound).l2
+                found["drift"] = deviation(got[fits], reference[fits], size, bound).l2
+        else:
+            found["format"] = "string" if got.dtype.hasobject else got.dtype.name
         if got.shape != reference.shape:
-            result["worst"] = (Element((), f"shape {shape_text(got.shape)}", shape_text(reference.shape)),)
+            found["worst"] = (Element((), f"shape {shape_text(got.shape)}", shape_text(reference.shape)),)
         elif total.error:
             index = errors.unravel(total.position, got.shape)
-            original = tuple(index[axis] for axis in inverse(order))
-            result["worst"] = (element(original, got.item(index), reference.item(index), fmt),)
+            original = tuple([index[axis] for axis in inverse(output.order)])
+            found["worst"] = (element(original, got.item(index), reference.item(index), fmt),)
         if fmt and got.shape == reference.shape and self._case.study.in_detail:
-            result["ulps"] = errors.ulp_histogram(got, reference, fmt, total.position)
-        return result
+            found["ulps"] = errors.ulp_histogram(got, reference, fmt, total.position)
+        return found
 
     def _comparable(self, node: Node, name: str, got: Value, reference: Value, ideal: Value) -> tuple[Array, ...]:
         """The three as arrays in real units, with masked positions zeroed. Identical ones stay identical."""
         mask, grids = self._case.mask, self._grids.get(name)
+        if mask is None and not grids and is_float(got) and is_float(reference) and is_float(ideal):
+            return got, reference, ideal
 
         def convert(value: Value, side: int) -> Array:
             array = grids[side].real(value) if grids else as_tensor(value)
@@ -191,8 +247,21 @@ class Meter:
         return subject, exact, subject if ideal is got else exact if ideal is reference else convert(ideal, 1)
 
 
-def _badness(result: dict[str, Any]) -> tuple[float, float]:
-    return result["ratio"], result["total"]
+def _badness(output: _Compared) -> tuple[float, float]:
+    return output.ratio, output.figures.total.error
+
+
+def _is_news(known: NodeResult, ratio: float, local: float | None) -> bool:
+    return ratio > (known.ratio or 0) or (local is not None and (known.local is None or local > known.local))
+
+
+def worse(old: NodeResult | None, new: NodeResult) -> NodeResult:
+    """Two iterations of a node as one."""
+    if old is None:
+        return new
+    worst = new if (new.ratio or 0) > (old.ratio or 0) else old
+    local = max((x for x in (old.local, new.local) if x is not None), default=None)
+    return worst if local == worst.local else replace(worst, local=local, overflows=old.overflows or new.overflows)
 
 
 def _overflows(got: Array, ideal: Array, inputs: list[Value], fmt: Format | None) -> bool:
@@ -202,19 +271,31 @@ def _overflows(got: Array, ideal: Array, inputs: list[Value], fmt: Format | None
     return max(ends) > fmt.largest
 
 
-def _each_once(change: Callable[[Array], Array], *arrays: Array) -> list[Array]:
-    """Views of the same memory give one and the same result."""
+def _laid_out(order: list[int], *arrays: Array) -> list[Array]:
+    """Contiguous, with the axes in this order. Views of the same memory give one and the same array."""
     results: list[Array] = []
     for array in arrays:
-        known = [result for other, result in zip(arrays, results, strict=False) if same_memory(array, other)]
-        results.append(known[0] if known else change(array))
+        for other, result in zip(arrays, results, strict=False):
+            if same_memory(array, other):
+                results.append(result)
+                break
+        else:
+            results.append(np.asarray(array.transpose(order), order="C"))
     return results
+
+
+def _same_values(a: Array, b: Array) -> bool:
+    """Whether they are views of the same elements, in the same order."""
+    if not (np.may_share_memory(a, b) and a.flags.c_contiguous and b.flags.c_contiguous):
+        return False
+    return same_memory(a.reshape(-1), b.reshape(-1))
 
 
 def element(index: tuple[int, ...], got: Any, reference: Any, fmt: Format | None) -> Element:
     if not (isinstance(got, float) or isinstance(reference, float)):
         return Element(index, str(got)[:80], str(reference)[:80])
-    return Element(index, float(got), float(reference), float(errors.ulps(got, reference, fmt)) if fmt else None)
+    got, reference = float(got), float(reference)
+    return Element(index, got, reference, errors.ulps_apart(got, reference, fmt) if fmt else None)
 
 
 def describe_crossing(result: NodeResult) -> str:

@@ -13,7 +13,7 @@ from ...graph.model import Node
 from ...judge.judgement import Outcome
 from ...report import Crossing, NodeResult
 from ..case import Case
-from .measure import Meter, describe_crossing, outline
+from .measure import Meter, describe_crossing, outline, worse
 
 
 @dataclass
@@ -48,9 +48,9 @@ def _by_nodes(case: Case) -> Trace:
 
     def record(node: Node, result: NodeResult, detail: str | None = None) -> None:
         nonlocal crossing
+        results[node] = result
         if crossing is None and result.crosses:
             crossing = Crossing(node.name, detail or describe_crossing(result), result.iteration)
-        results[node] = _worse(results[node], result) if node in results else result
 
     for exact, rounded in in_step(case.reference_steps(), _until_it_raises(case, subject, raised)):
         if (
@@ -58,14 +58,14 @@ def _by_nodes(case: Case) -> Trace:
             and (node := model.by_name[raised[0].node])
             and not (node in results and results[node].ratio == np.inf)
         ):
-            record(node, replace(outline(node, model), total=np.inf, ratio=np.inf), f"raises: {raised[0].reason}")
+            record(node, _as_broken(results.get(node), outline(node, model)), f"raises: {raised[0].reason}")
         if exact and rounded and (case.program.is_traced(exact) or exact.path != rounded.path):
             case.progress("Tracing", exact.node.index, len(model.nodes))
-            result = meter.measure(exact, rounded)
+            node, known = exact.node, results.get(exact.node)
             if exact.path != rounded.path:
-                record(exact.node, replace(result, total=np.inf, ratio=np.inf), _other_path(exact, rounded))
+                record(node, _as_broken(known, meter.measure(exact, rounded)), _other_path(exact, rounded))
             else:
-                record(exact.node, result)
+                record(node, meter.measure(exact, rounded, known))
     outcome = Outcome({}, raised=raised[0]) if raised else case.assess(subject.outputs)
     nodes = [results.get(node) or outline(node, model) for node in model.nodes]
     if crossing:
@@ -80,11 +80,8 @@ def _until_it_raises(case: Case, run: Run, raised: list[NodeError]) -> Iterator[
         raised.append(error)
 
 
-def _worse(old: NodeResult, new: NodeResult) -> NodeResult:
-    """Two iterations of a node as one."""
-    worst = new if (new.ratio or 0) > (old.ratio or 0) else old
-    local = max((x for x in (old.local, new.local) if x is not None), default=None)
-    return worst if local == worst.local else replace(worst, local=local, overflows=old.overflows or new.overflows)
+def _as_broken(known: NodeResult | None, result: NodeResult) -> NodeResult:
+    return worse(known, replace(result, total=np.inf, ratio=np.inf))
 
 
 def _other_path(exact: Step, rounded: Step) -> str:

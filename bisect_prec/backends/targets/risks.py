@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,9 +16,8 @@ from ...graph.evaluate import Step
 from ...graph.model import Node, Value
 from ...reference.formulas import Order, formula_of
 from ..emulated.inside import Rounded
-from ..emulated.products import typical_size
 from .kernels import Reader, TargetKernels, on_wrong_kernel
-from .target import Target, all_in, shipped
+from .target import Target, all_in, name_of, shipped
 
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "MatMulNBits"})
 # A running total can pass its result by this much.
@@ -44,10 +44,16 @@ class Risks:
     def _devices(self) -> tuple[Target, ...]:
         return (self._own,) if self._own else shipped()
 
+    @cached_property
+    def _with_gaps(self) -> set[str]:
+        return {name for target in self._devices for gap in target.gaps for name in gap.operators}
+
     def see(self, exact: Step, read: Reader, in_float32: Callable[[], list[Value]]) -> None:
         """`read` gives the inputs in float16, and `in_float32` the results of a float32 kernel from those."""
         node = exact.node
         is_tried = formula_of(node) and _is_worth_trying(exact)
+        if not (is_tried or name_of(node.domain, node.op) in self._with_gaps):
+            return
         trial = _Trial(node, read(node, exact.inputs), in_float32) if is_tried else None
         for target in self._devices if self._own else (*self._devices, all_in(FLOAT16)):
             earlier = self._found[target.name].get(node.name)
@@ -158,9 +164,17 @@ def _is_worth_trying(exact: Step) -> bool:
     factor = next(filter(is_float, exact.inputs[1:]), x)
     if not (x.size and factor.size and result.size):
         return False
-    term = typical_size(_sample(x), 0).item() * typical_size(_sample(factor), 0).item()
+    if _peak(result) * _OVERSHOOT > FLOAT16.largest:
+        return True
+    results = _sample(result)
     # A total stops growing at 2,048 times its terms.
-    return _peak(result) * _OVERSHOOT > FLOAT16.largest or np.abs(_sample(result)).mean() > 512 * term
+    return float(results.sum()) / results.size > 512 * _typical(x) * _typical(factor)
+
+
+def _typical(values: Array) -> float:
+    """Of those that are not zero. A mean of roots is hardly moved by a few outliers."""
+    roots = np.sqrt(_sample(values))
+    return (float(roots.sum()) / max(int(np.count_nonzero(roots)), 1)) ** 2
 
 
 def _peak(values: Array) -> float:
@@ -168,5 +182,6 @@ def _peak(values: Array) -> float:
 
 
 def _sample(values: Array) -> Array:
-    """At an odd stride, which seldom keeps to one column."""
-    return np.asarray(values.flat[:: values.size // _SAMPLE | 1], np.float32)
+    """Magnitudes at an odd stride, which seldom keeps to one column."""
+    flat = values.reshape(-1) if values.flags.c_contiguous else values.flat
+    return np.abs(np.asarray(flat[:: values.size // _SAMPLE | 1], np.float32))

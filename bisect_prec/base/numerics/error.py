@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .casts import FEW
 from .formats import BLOCK, Array, Format, as_wider, is_float, widen
 from .parallel import PART, leading_parts, on_all_cores
 from .sizes import sample_positions
@@ -17,6 +18,7 @@ from .sizes import sample_positions
 ULP_EDGES = (0.0, 0.5, 1.0, 2.0, 4.0, 16.0, 64.0, 256.0, 4096.0, 65536.0)
 _BIN_TOPS = np.array([*ULP_EDGES, np.finfo(np.float64).max])
 _HISTOGRAM_SAMPLE = 512
+_ONE_THREAD = 8192
 
 
 class Deviation(NamedTuple):
@@ -84,7 +86,12 @@ def same_memory(a: Any, b: Any) -> bool:
     """Two runs that only move a weight get different views of the same values."""
     if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
         return a is b
-    return (a.ctypes.data, a.shape, a.strides, a.dtype) == (b.ctypes.data, b.shape, b.strides, b.dtype)
+    if a is b:
+        return True
+    if a.shape != b.shape or a.strides != b.strides or a.dtype != b.dtype:
+        return False
+    # Addresses are slow to ask for.
+    return (not a.size or np.may_share_memory(a, b)) and a.ctypes.data == b.ctypes.data
 
 
 def finite_magnitudes(reference: Array) -> Array:
@@ -113,38 +120,27 @@ def deviation(
     if not are_real(got, reference):
         unequal = np.ravel(got != reference)
         return MISMATCH._replace(position=int(unequal.argmax())) if unequal.any() else NO_DEVIATION
-    flat_got, flat_reference = got.reshape(-1), reference.reshape(-1)
-    flat_between = None if between is None else between.reshape(-1)
+    got, reference = got.reshape(-1), reference.reshape(-1)
+    between = None if between is None else between.reshape(-1)
     # The default tolerance is rtol * (|ref| + size), so its ratio is the error over rtol.
     rtol, atol = bound or (1.0, size)
     is_scaled_error = rtol > 0 and math.isclose(atol, rtol * size, rel_tol=1e-12)
+    own_bound = None if is_scaled_error else (rtol, atol)
+    if 0 < got.size <= BLOCK:
+        error, position, ratio, noise, signal, near, far = _of_block(got, reference, between, size, own_bound)
+    else:
 
-    def of_block(start: int) -> _Block:
-        a, b = as_wider(flat_got[start : start + BLOCK]), as_wider(flat_reference[start : start + BLOCK])
-        magnitude = np.abs(b)
-        power = float(np.einsum("i,i", b, b))
-        if not power < np.inf:
-            magnitude = finite_magnitudes(b)
-            power = float(np.einsum("i,i", magnitude, magnitude))
-        scale = np.add(magnitude, size, out=magnitude if is_scaled_error else None)
-        distance, worst, at = _worst(a, b, scale)
-        ratio = near = far = 0.0
-        if not is_scaled_error:
-            magnitude *= rtol
-            magnitude += atol
-            # fmax passes over the NaN of 0 / 0.
-            ratio = float(np.fmax.reduce(np.divide(distance, magnitude, out=magnitude), initial=0.0))
-        noise = float(np.einsum("i,i", distance, distance)) if bound else 0.0
-        if flat_between is not None:
-            middle = as_wider(flat_between[start : start + BLOCK])
-            near, far = _worst(a, middle, scale, distance)[1], _worst(middle, b, scale, distance)[1]
-        return _Block(worst, start + at, ratio, noise, power, near, far)
+        def of_block(start: int) -> _Block:
+            at = slice(start, start + BLOCK)
+            block = _of_block(got[at], reference[at], None if between is None else between[at], size, own_bound)
+            return block._replace(position=start + block.position)
 
-    blocks = on_all_cores(of_block, range(0, flat_got.size, BLOCK))
-    error, position = max([_Block(), *blocks], key=lambda block: block.error)[:2]
-    ratio, noise, signal, near, far = list(zip(_Block(), *blocks, strict=True))[2:]
-    l2 = relative_norm(sum(noise), sum(signal))
-    return Deviation(error, position, error / rtol if is_scaled_error else max(ratio), l2, max(near), max(far))
+        blocks = [_Block(), *on_all_cores(of_block, range(0, got.size, BLOCK))]
+        error, position = max(blocks, key=lambda block: block.error)[:2]
+        ratios, noises, signals, nears, fars = list(zip(*blocks, strict=True))[2:]
+        ratio, noise, signal, near, far = max(ratios), sum(noises), sum(signals), max(nears), max(fars)
+    l2 = relative_norm(noise, signal) if bound else 0.0
+    return Deviation(error, position, error / rtol if is_scaled_error else ratio, l2, near, far)
 
 
 class _Block(NamedTuple):
@@ -157,16 +153,56 @@ class _Block(NamedTuple):
     far: float = 0.0
 
 
-def _worst(a: Array, b: Array, scale: Array, scratch: Array | None = None) -> tuple[Array, float, int]:
-    """The distances, unless they go through `scratch`, and the largest scaled one with its position."""
-    distance = np.subtract(a, b, out=scratch)
-    errors = np.divide(np.abs(distance, out=distance), scale, out=scratch)
+def _of_block(
+    got: Array, reference: Array, between: Array | None, size: float, bound: tuple[float, float] | None
+) -> _Block:
+    """Results overwrite the arrays that are no longer needed, so that all stay in the processor's cache."""
+    a, b = as_wider(got), as_wider(reference)
+    magnitude, signal = np.abs(b), _sum_of_squares(b)
+    if not signal < np.inf:
+        magnitude = finite_magnitudes(b)
+        signal = _sum_of_squares(magnitude)
+    is_spare = a is not got and between is None
+    distance = np.subtract(a, b, out=a if is_spare else None)
+    np.abs(distance, out=distance)
+    noise = _sum_of_squares(distance)
+    if noise != noise:
+        distance = distances(got, reference)
+        noise = _sum_of_squares(distance)
+    ratio = near = far = 0.0
+    if bound:
+        limit = magnitude * bound[0]
+        limit += bound[1]
+        # fmax passes over the NaN of 0 / 0.
+        ratio = float(np.fmax.reduce(np.divide(distance, limit, out=limit), initial=0.0))
+    scale = np.add(magnitude, size, out=magnitude)
+    errors = np.divide(distance, scale, out=distance)
     at = int(errors.argmax())
-    if errors[at] != errors[at]:
-        distance = distances(a, b)
-        errors = distance / scale
-        at = int(errors.argmax())
-    return distance, float(errors[at]), at
+    error = errors.item(at)
+    if between is not None:
+        middle = as_wider(between)
+        near, far = _worst(a, middle, scale, errors), _worst(middle, b, scale, errors)
+    if not error > 0:
+        error, at = 0.0, 0
+    return _Block(error, at, ratio, noise, signal, near, far)
+
+
+def _sum_of_squares(values: Array) -> float:
+    """BLAS would share a longer vector among threads, and the sum would depend on their number."""
+    if values.size <= _ONE_THREAD:
+        return float(values.dot(values))
+    rows, rest = divmod(values.size, _ONE_THREAD)
+    whole, last = values[rest:].reshape(rows, _ONE_THREAD), values[:rest]
+    return float(sum(np.vecdot(whole, whole).tolist()) + last.dot(last))
+
+
+def _worst(a: Array, b: Array, scale: Array, scratch: Array) -> float:
+    """The largest scaled distance."""
+    errors = np.divide(np.abs(np.subtract(a, b, out=scratch), out=scratch), scale, out=scratch)
+    worst = errors.item(errors.argmax())
+    if worst != worst:
+        worst = (distances(a, b) / scale).max()
+    return float(worst) if worst > 0 else 0.0
 
 
 def relative_norm(noise: float, signal: float) -> float:
@@ -187,6 +223,14 @@ def ulps(got: Any, reference: Any, fmt: Format) -> Array:
     return distances(got, reference) / fmt.spacing(finite_magnitudes(reference))
 
 
+def ulps_apart(got: float, reference: float, fmt: Format) -> float:
+    """As `ulps`, for one element."""
+    if not (math.isfinite(got) and math.isfinite(reference)):
+        return float(ulps(got, reference, fmt))
+    magnitude = min(max(abs(reference), fmt.smallest_normal), fmt.largest)
+    return abs(got - reference) / math.ldexp(1.0, math.frexp(magnitude)[1] - 1 - fmt.fraction_bits)
+
+
 def ulp_histogram(got: Array, reference: Array, fmt: Format, worst: int = 0) -> tuple[int, ...]:
     """Counts by ULP_EDGES. Of a large tensor, over an even sample and the element at `worst`."""
     chosen = sample_positions(got.size, _HISTOGRAM_SAMPLE)
@@ -200,10 +244,15 @@ def ulp_histogram(got: Array, reference: Array, fmt: Format, worst: int = 0) -> 
 def finite_range(values: Array) -> tuple[float, float]:
     if values.dtype.kind != "f":
         values = values.astype(np.float64)
-    ends = values
-    if values.size > 2 * PART and values.flags.c_contiguous:
+    if not values.size:
+        return 0.0, 0.0
+    if values.size <= FEW:  # a reduction takes longer to set up
+        low, high = values.item(values.argmin()), values.item(values.argmax())
+    elif values.size > 2 * PART and values.flags.c_contiguous:
         ends = np.array(on_all_cores(lambda at: (values[at].min(), values[at].max()), leading_parts(values.shape)))
-    low, high = (ends.min(), ends.max()) if values.size else (0.0, 0.0)
+        low, high = ends.min(), ends.max()
+    else:
+        low, high = values.min(), values.max()
     if math.isfinite(low) and math.isfinite(high):
         return float(low), float(high)
     return finite_range(values[np.isfinite(values)])
