@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -139,19 +140,14 @@ class Analysis:
 
     @cached_property
     def report(self) -> Report:
-        report = self._with_rewrites(self.survey.described(self.investigation.report))
-        if self.settings.reference and self.study.backend.facts.on_grids:
-            report = self._with_stored_weights(report)
+        # onnxruntime loads a model without Python's lock, which for many small nodes takes as long as a pass.
+        with ThreadPoolExecutor(1) as beside:
+            refusal = beside.submit(self._refusal)
+            if self.study.backend.deployment.libraries:  # their code may not expect a second thread
+                refusal.result()
+            report = self._with_rewrites(self.survey.described(self.investigation.report))
         report = replace(report, notes=(*self.notes, *report.notes), setup=self._setup())
-        return self._unless_unloadable(report)
-
-    def _with_stored_weights(self, report: Report) -> Report:
-        """It costs a few passes over the weights, and the first screen of a pass does not show them."""
-        if not (report.verdict == "fail" or self.study.in_detail or self.settings.rank):
-            return report
-        from .oracles.original.fits import with_stored_weights
-
-        return replace(report, nodes=with_stored_weights(report.nodes, self.survey.screening.case))
+        return self._as_unloadable(report, reason) if (reason := refusal.result()) else report
 
     def _with_rewrites(self, report: Report) -> Report:
         """A rule that fits the first fault of a kind fits its repeats."""
@@ -166,16 +162,17 @@ class Analysis:
         culprit = report.culprit and replace(report.culprit, can_rewrite=faults[0].can_rewrite)
         return replace(report, culprit=culprit, faults=faults)
 
-    def _unless_unloadable(self, report: Report) -> Report:
+    def _refusal(self) -> str | None:
         """Running node by node cannot show that onnxruntime refuses the file. A simulated format is no file yet."""
         settings, libraries = self.settings, self.study.backend.deployment.libraries
         if settings.is_deployed or settings.against or isinstance(self._source, Model):
-            return report
+            return None
         stored = list(self.folder.files.values()) if self.folder else [self._source]
-        if not (reason := next(filter(None, (refusal_of(each, libraries) for each in stored)), None)):
-            return report
+        return next(filter(None, (refusal_of(each, libraries) for each in stored)), None)
+
+    def _as_unloadable(self, report: Report, reason: str) -> Report:
         note = f"onnxruntime's CPU provider cannot load this model as stored: {reason}"
-        is_open = report.verdict == "pass" and not settings.precision
+        is_open = report.verdict == "pass" and not self.settings.precision
         verdict = "inconclusive" if is_open else report.verdict
         return replace(report, notes=(*report.notes, note), verdict=verdict, unloadable=reason)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..base.frozen import with_fields
 from ..base.progress import News
 from ..base.search.budget import Budget
 from ..graph.model import Graph, Node
@@ -206,6 +207,6 @@ def _with_shares(report: Report, shares: Shares, faults: Faults, thorough: bool)
         explained=None if shares.lacking else shares.explained,
         ranking=tuple(sorted(ranked, key=lambda each: -each.effect)),
         module_ranking=tuple(sorted(modules, key=lambda each: -each.effect)),
-        nodes=tuple(replace(node, share=by_name.get(node.name)) for node in report.nodes),
+        nodes=tuple(with_fields(node, share=by_name.get(node.name)) for node in report.nodes),
         notes=(*report.notes, *notes.on_shares(shares, thorough)),
     )

@@ -15,6 +15,7 @@ from ..base.phrases import printable
 from ..errors import InputError
 
 _COMMANDS = ("fix", "cut", "view", "hunt", "gradcheck", "measure")
+_COLLECT_AFTER = 2000, 10, 100
 _BAD_INPUT, _INTERRUPTED = 2, 130
 
 
@@ -24,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     _unwind_when_terminated()
     # The system takes the memory back at once, where a last collection would walk every object.
     atexit.register(gc.freeze)
+    # A full collection walks the whole graph and all the modules, none of which is garbage.
+    gc.set_threshold(*_COLLECT_AFTER)
     sys.exit(run(sys.argv[1:] if arguments is None else arguments))
 
 

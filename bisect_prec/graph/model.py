@@ -160,6 +160,11 @@ class Model:
         return frozenset(name for graph in (self.graph, *bodies) for name in graph.outputs)
 
     @property
+    def fed(self) -> tuple[str, ...]:
+        """All that a caller can give it."""
+        return (*self.graph.inputs, *self.overridable)
+
+    @property
     def defaults(self) -> tuple[str, ...]:
         """The inputs that have a default. Before IR 4, every weight had to be listed as an input."""
         return self.overridable if self.header.ir_version >= 4 else ()

@@ -11,6 +11,7 @@ from ..base import thresholds
 from ..base.numerics.formats import Array, Format, is_float
 from ..base.numerics.sizes import NOISE, typical_size
 from ..graph.evaluate import Step
+from ..graph.model import Node
 from ..reference.registry import has_trait, operator_of, terms_of
 
 _PRODUCTS = frozenset("MatMul Gemm FusedMatMul FusedGemm Conv FusedConv".split())
@@ -42,9 +43,9 @@ def size_at_scale(reference: Array, scale: float | None) -> float:
 def scale_of_terms(step: Step, known: Mapping[str, float]) -> float:
     """Of a result that has few elements or looks like noise, and otherwise 0."""
     node, result = step.node, step.outputs[0] if step.outputs else None
-    if result is None or not is_float(result) or not result.size or operator_of(node) is None:
+    if result is None or not is_float(result) or not result.size:
         return 0.0
-    if result.size >= thresholds.FEW_ELEMENTS and not abs(float(result.flat[0])) < 1e-9:
+    if (result.size >= thresholds.FEW_ELEMENTS and not abs(result.item(0)) < 1e-9) or operator_of(node) is None:
         return 0.0
     terms = [x for x in step.inputs[:2] if is_float(x) and x.size]
     # n terms of random sign add up to sqrt(n) times one of them.
@@ -53,7 +54,11 @@ def scale_of_terms(step: Step, known: Mapping[str, float]) -> float:
     if node.op in _POWER_OF_COUNT and terms:
         return float(typical_size(terms[0]) * terms_of(node, step.inputs, result) ** _POWER_OF_COUNT[node.op])
     # A small difference is meant to have its digits, unless it has none even in float64.
-    adds = has_trait(node, "adds")
-    if adds and terms and abs(result).max() < NOISE * typical_size(terms[0]):
+    if has_trait(node, "adds") and terms and abs(result).max() < NOISE * typical_size(terms[0]):
         return typical_size(terms[0])
-    return max(known.get(name, 0.0) for name in node.inputs) if adds or node.op in _KEEPING else 0.0
+    return max(known.get(name, 0.0) for name in node.inputs) if keeps_terms(node) else 0.0
+
+
+def keeps_terms(node: Node) -> bool:
+    """Whether the scale of its terms may be that of its inputs' terms."""
+    return node.op in _KEEPING or has_trait(node, "adds")

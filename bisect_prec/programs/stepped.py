@@ -140,16 +140,16 @@ class SteppedRun(Run):
         known = self.values | program.inputs(self.feeds, step)
         self.companions.clear()
         for part in program.parts(self.model, step):
-            taken = {*part.graph.inputs, *part.overridable}
-            run = Run(part, {name: x for name, x in known.items() if name in taken}, usual_trips=self.usual_trips)
+            run = Run(part, {name: known[name] for name in part.fed if name in known}, 0, self.usual_trips)
             yield run
             outputs |= (made := run.outputs)
             known |= program.handed_on(self.carry(made) if self.carry else made)
         self.last, self.values = program.results(outputs), program.state_in(known)
-        for name in (name for name, rows in self.program.kept.items() if step in rows):
-            self._keep(name, False, self.last[name])
-            if name in self.companions:
-                self._keep(name, True, self.companions[name])
+        for name, rows in program.kept.items():
+            if step in rows:
+                self._keep(name, False, self.last[name])
+                if name in self.companions:
+                    self._keep(name, True, self.companions[name])
         self.step += 1
         self.position = len(self.model.graph.nodes) if self.step == self.program.count else 0
 

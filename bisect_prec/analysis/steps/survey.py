@@ -141,6 +141,9 @@ class StepSurvey(Survey):
         if whole is screening.case or self._in_one_pass or (report.faults and not report.noise):
             return found
         if report.faults and not report.opened:
+            # Only a run of the reference tells a case how many trips a loop should take.
+            if not any(node.bodies for node in whole.model.nodes) and (expected := self._walk.expected(whole.batch)):
+                whole.knowing(expected)
             cured = whole.run(found.cure)
             if not cured.fails and (noise := noise_of(cured)):
                 return found._replace(report=replace(report, noise=noise))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...base.frozen import with_fields
 from ...base.numerics.error import are_real, distances, finite_magnitudes, relative_norm
 from ...base.numerics.formats import Array, is_float, widen
 from ...base.progress import Progress
@@ -18,10 +19,11 @@ from ...graph.model import Value, Values
 from ...judge.judge import Expected
 from ...judge.judgement import Outcome, pooled
 from ...judge.ledger import Ledger, scaled_by_head
-from ...judge.scales import Scales, tail_of
+from ...judge.scales import Scales, scaling_the_outputs, tail_of
 from ...programs.decoding import Generating
 from ...programs.engines import Widened
 from ...programs.stepped import Stepped
+from ...programs.stream import Stream
 from ...report import StepResult
 from ..case import Study
 from .draft import Drafter
@@ -29,6 +31,7 @@ from .tokens import with_tokens
 
 # Steps are judged together up to the first size, and the judge takes its scale from those up to the second.
 _CHUNK_ELEMENTS, _CHUNK_STEPS, _HEAD_ELEMENTS = 1 << 18, 1024, 1 << 21
+_KEPT_ELEMENTS = 1 << 21
 
 
 class _Right(NamedTuple):
@@ -36,7 +39,7 @@ class _Right(NamedTuple):
 
     values: Values
     floors: Values
-    terms: dict[str, float]
+    scales: Scales
     states: tuple[Values, ...] = ()
     """Before the step, and after it."""
 
@@ -47,7 +50,7 @@ class _Pair(NamedTuple):
     result: StepResult
     reference: Values
     floors: Values
-    terms: dict[str, float]
+    scales: Scales
     got: Values | NodeError
     mask: Array | None
 
@@ -73,6 +76,25 @@ class Walk:
     """The reference's at each course's last step."""
     stalled: dict[str, float] = field(default_factory=dict)
     """Of each state's elements that the reference moved in a stream's last step, the part that stood still."""
+    reference: list[Expected] = field(default_factory=list)
+    """Of a short stream, all its steps in chunks."""
+    cancelled: set[str] = field(default_factory=set)
+    """As in Scales, at any step."""
+
+    def expected(self, course: Batch) -> Expected | None:
+        """What a run of the reference would give for this stream, if the walk still has it."""
+        program, mask = course.program, self.study.mask
+        if not (self.reference and isinstance(program, Stream)):
+            return None
+        values, scales = Values(), Scales()
+        scales.terms, scales.cancelled = self.reference[-1].scales.terms, self.cancelled
+        for name, steps in program.kept.items():
+            rows = [row for chunk in self.reference for row in chunk.values[name]]
+            values[name] = np.stack([rows[step] for step in steps])
+            if any(name in chunk.scales.floors for chunk in self.reference):
+                floors = [row for chunk in self.reference for row in _floors_or_zeros(chunk, name)]
+                scales.floors[name] = np.stack([floors[step] for step in steps])
+        return Expected(values, scales, program.counted(course.feeds, mask))
 
 
 def walk(study: Study, courses: Iterable[Batch], progress: Progress) -> Walk:
@@ -94,15 +116,19 @@ def walk(study: Study, courses: Iterable[Batch], progress: Progress) -> Walk:
     chunks: Iterator[list[_Pair]] = (chunk for sample in range(len(drafts)) for chunk in _chunks(pairs_of(sample)))
     judge, chunks = scaled_by_head(study.judge, chunks, _expected, _room_of)
     ledgers = [Ledger(judge) for _ in found.courses]
+    room = _KEPT_ELEMENTS if isinstance(found.courses[0].program, Stream) and len(found.courses) == 1 else 0
     for chunk in chunks:
         expected = _expected(chunk)
+        room -= sum(x.size for x in (*expected.values.values(), *expected.scales.floors.values()))
+        found.reference = [*found.reference, expected] if room > 0 else []
+        found.cancelled.update(*(pair.scales.cancelled for pair in chunk))
         outcome = ledgers[chunk[0].result.sample].add(_got(chunk), expected)
         found.shapes += [{name: x.shape for name, x in chunk[0].reference.items()}] * len(chunk)
         found.steps += _measured(chunk, outcome, expected)
     found.study, found.outcomes = replace(study, judge=judge), [ledger.whole() for ledger in ledgers]
     found.outcome = pooled([part for ledger in ledgers for part in ledger.parts])
     ratios = iter(replace(found.outcome, raised=None).row_ratios(0).tolist() if found.outcome.judgements else ())
-    found.steps = [step if step.ratio else replace(step, ratio=next(ratios)) for step in found.steps]
+    found.steps = [step if step.ratio else with_fields(step, ratio=next(ratios)) for step in found.steps]
     return found
 
 
@@ -111,29 +137,29 @@ def _in_float64(found: Walk, sample: int, reference: Engine) -> Iterator[_Right]
     course, names, model = found.courses[sample], list(found.study.judge.outputs), found.study.backend.model
     program, tail = course.program, tail_of(model)
     assert isinstance(program, Stepped)
-    run = program.start(model, course.feeds)
+    run, watched = program.start(model, course.feeds), scaling_the_outputs(model, tail)
     while run.step < found.courses[sample].program.count:
         step, scales, before = run.step, Scales(), run.values
         try:
             with blaming_the_data():
                 for each in run.call(lambda node: reference):
-                    scales.see(each, model, reference, tail)
+                    if each.node in watched:
+                        scales.see(each, model, reference, tail)
         except InputError as error:
             raise InputError(f"At step {step:,} of {course.label}: {error}") from error
         if not program.follow(course.feeds, step, run.last):
             feeds, ended = program.ended(course.feeds, step + 1)
             found.courses[sample] = replace(course, feeds=feeds, program=ended)
         floors = {name: run.row_of(scales.floors[name]) for name in names if name in scales.floors}
-        yield _Right(
-            {name: widen(run.row_of(run.last[name])) for name in names}, floors, scales.terms, (before, run.values)
-        )
+        scales.floors = {}
+        yield _Right({name: widen(run.row_of(run.last[name])) for name in names}, floors, scales, (before, run.values))
 
 
 def _from_rows(expected: Expected) -> Iterator[_Right]:
     values, scales = expected.values, expected.scales
     for step in range(len(next(iter(values.values())))):
         rows, floors = ({name: x[step] for name, x in each.items()} for each in (values, scales.floors))
-        yield _Right(rows, floors, scales.terms)
+        yield _Right(rows, floors, scales)
 
 
 def _pairs(found: Walk, sample: int, rights: Iterator[_Right], progress: Progress) -> Iterator[_Pair]:
@@ -162,7 +188,7 @@ def _pairs(found: Walk, sample: int, rights: Iterator[_Right], progress: Progres
             sides = *right.states, before, run.values
             found.stalled = {name: _stalled(*(side[name] for side in sides)) for name in program.states}
         counted = program.mask_at(course.feeds, mask, [step]) if mask else None
-        yield _Pair(result, right.values, right.floors, right.terms, got, counted)
+        yield _Pair(result, right.values, right.floors, right.scales, got, counted)
     found.last_rows.append(right.values)
 
 
@@ -196,12 +222,17 @@ def _got(chunk: list[_Pair]) -> Values | NodeError:
 def _expected(chunk: list[_Pair]) -> Expected:
     values = {name: np.stack([pair.reference[name] for pair in chunk]) for name in chunk[0].reference}
     scales = Scales()
-    scales.terms = chunk[-1].terms
+    scales.terms = chunk[-1].scales.terms
     for name in {name for pair in chunk for name in pair.floors}:
         blank = np.zeros(values[name].shape[1:])
         scales.floors[name] = np.stack([pair.floors.get(name, blank) for pair in chunk])
     masks = [pair.mask for pair in chunk if pair.mask is not None]
     return Expected(values, scales, np.concatenate(masks) if masks else None)
+
+
+def _floors_or_zeros(chunk: Expected, name: str) -> Array:
+    floors: Array | None = chunk.scales.floors.get(name)
+    return np.zeros(chunk.values[name].shape) if floors is None else floors
 
 
 def _measured(chunk: list[_Pair], outcome: Outcome, expected: Expected) -> Iterator[StepResult]:
@@ -212,7 +243,7 @@ def _measured(chunk: list[_Pair], outcome: Outcome, expected: Expected) -> Itera
     errors = {name: _row_errors(widen(got), expected, name) for name, got in outcome.outputs.items()}
     for row, pair in enumerate(chunk):
         l2, name = max((column[row], name) for name, column in errors.items())
-        yield replace(pair.result, l2=l2, output=name)
+        yield with_fields(pair.result, l2=l2, output=name)
 
 
 @np.errstate(all="ignore")
@@ -224,5 +255,6 @@ def _row_errors(got: Array, expected: Expected, name: str) -> list[float]:
         sides = distances(got, reference) ** 2, finite_magnitudes(reference) ** 2
     else:
         sides = np.asarray(got != reference), np.ones(got.shape)
-    rows = zip(*sides, expected.counted(reference.shape), strict=True)
-    return [float(relative_norm(noise[live].sum(), signal[live].sum())) for noise, signal, live in rows]
+    live = expected.counted(reference.shape)
+    noise, signal = (np.where(live, x, 0).reshape(len(x), x[0].size).sum(1).tolist() for x in sides)
+    return list(map(relative_norm, noise, signal))
