@@ -12,6 +12,7 @@ from bisect_prec.graph.evaluate import Run
 from bisect_prec.graph.load import load_model
 from bisect_prec.graph.runtime.kernels import Kernels
 from bisect_prec.graph.runtime.precision import Uniform
+from bisect_prec.graph.runtime.rounded import RoundedKernels
 from bisect_prec.reference.engine import Reference
 from tests.models import normal, parse
 
@@ -70,3 +71,16 @@ def test_a_few_values_round_as_they_do_among_many(fmt, dtype):
     few = np.concatenate([fmt.round(part) for part in np.split(values, 10)])
     np.testing.assert_array_equal(few, fmt.round(values), strict=True)
     assert np.signbit(few[1])
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16", "float8e5m2"])
+@pytest.mark.parametrize("body", ["Add(x, b)", "Sub(b, x)", "Mul(x, x)", "Div(b, x)", "Concat<axis = -1>(x, b, x)"])
+@np.errstate(all="ignore")
+def test_what_numpy_computes_has_the_bits_of_the_kernel(precision, body):
+    x = np.float32([0, -0.0, np.inf, np.nan, 3e-8, 7e4, 300, *normal(9)])
+    model = load_model(parse(f"g (float[16] x) => (float[N] y) {{ y = {body} }}", b=B))
+    engine, (node,) = RoundedKernels(Kernels(model), Uniform(FORMATS[precision])), model.nodes
+    inputs = [x if name == "x" else model.weights[name].read() for name in node.inputs]
+    (got,), (wanted,) = engine.run(node, inputs, ()), engine._on_kernel(node, inputs)
+    np.testing.assert_array_equal(got, wanted, strict=True)
+    assert (np.signbit(got) == np.signbit(wanted))[~np.isnan(got)].all()

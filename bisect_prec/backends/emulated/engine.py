@@ -1,9 +1,9 @@
 """A format emulated node by node: round what is read, run the float32 kernel, round what is written."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Flag, auto
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -81,6 +81,10 @@ class Gridded(NamedTuple):
         return self.node.op == "MatMulNBits"
 
 
+Way = Callable[[Any, Node, list[Value], Iteration], list[Value]]
+"""A method that is not bound. A bound one would keep its engine, with all its sessions, alive until a collection."""
+
+
 class Ideal:
     """Exact operators between the roundings of a precision: the best that any kernel could do."""
 
@@ -88,19 +92,23 @@ class Ideal:
         self.reference = reference
         self.precision = precision
         self._rounded = RoundedKernels(reference.kernels, precision)
-        self._roles: dict[Node, Literal["exact", "moves", "computes"]] = {}
+        self._ways: dict[Node, Way] = {}
 
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
-        role = self._roles.get(node) or self._roles.setdefault(node, self._role_of(node))
-        if role == "computes":
-            return self._compute(node, inputs, iteration)
-        return (self._move if role == "moves" else self.reference.run)(node, inputs, iteration)
+        way = self._ways.get(node) or self._ways.setdefault(node, self._way_for(node))
+        return way(self, node, inputs, iteration)
 
-    def _role_of(self, node: Node) -> Literal["exact", "moves", "computes"]:
+    def _way_for(self, node: Node) -> Way:
         if node.is_size or not (self.reference.touches_floats(node) or is_quantized(node)):
-            return "exact"
+            return Ideal._exactly
         operator = self.reference.operator(node)
-        return "moves" if operator and operator.moves else "computes"
+        return Ideal._move if operator and operator.moves else self._way_to_compute(node)
+
+    def _way_to_compute(self, node: Node) -> Way:
+        return Ideal._compute
+
+    def _exactly(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
+        return self.reference.run(node, inputs, iteration)
 
     def _compute(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         read = [self._rounded.read(node, slot, value) for slot, value in enumerate(inputs)]
@@ -151,9 +159,12 @@ class Emulated(Ideal):
         """The nodes that onnxruntime cannot load, and why. They count as correctly rounded."""
         self._variants: dict[Variant, Engine] = {}
 
-    def _compute(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
-        if not (self.kernels and self._runs_in(node, self.kernels.target.format)):
-            return self._on_the_cpu(node, inputs, iteration)
+    def _way_to_compute(self, node: Node) -> Way:
+        is_on_target = self.kernels and self._runs_in(node, self.kernels.target.format)
+        return Emulated._on_the_target if is_on_target else Emulated._on_the_cpu
+
+    def _on_the_target(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
+        assert self.kernels
         outputs = self.kernels.run(node, inputs, self.all_read, lambda given: self._on_the_cpu(node, given, iteration))
         return self._rounded.write_all(node, outputs)
 
@@ -170,7 +181,7 @@ class Emulated(Ideal):
             except Unsupported as missing:
                 if not node.op.startswith(("Sequence", "Optional")):
                     self.without_kernel[node.name] = str(missing)
-        return super()._compute(node, inputs, iteration)
+        return self._compute(node, inputs, iteration)
 
     def variant(self, variant: Variant) -> Engine:
         """Any but EXACT, which is the oracle's."""

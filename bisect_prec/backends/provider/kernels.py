@@ -13,7 +13,7 @@ from ...graph.runtime.precision import Uniform
 from ...graph.runtime.sessions import reason_of
 from ...reference.engine import Reference
 from ..conversion import Conversion
-from ..emulated.engine import Emulated, Variant
+from ..emulated.engine import Emulated, Variant, Way
 from .deployment import Deployment
 from .host import Hosted
 from .regions import exported, ranks_of
@@ -27,10 +27,13 @@ class OnProvider(Emulated):
         self._conversion, self._deployment, self._child = conversion, deployment, child
         self._sessions: dict[Hashable, Hosted | None] = {}
 
-    def _compute(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
+    def _way_to_compute(self, node: Node) -> Way:
+        return OnProvider._on_the_provider
+
+    def _on_the_provider(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         if not is_random(node) and (outputs := self._on_kernel(node, inputs)) is not None:
             return self._rounded.write_all(node, outputs)
-        return super()._compute(node, inputs, iteration)
+        return self._on_the_cpu(node, inputs, iteration)
 
     def _on_kernel(self, node: Node, inputs: list[Value]) -> list[Value] | None:
         model, fed = self.model, {}

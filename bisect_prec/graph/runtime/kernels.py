@@ -77,7 +77,7 @@ class Kernels:
         return use in self._seen and self._cached_bytes + size <= self.room
 
     def run(
-        self, node: Node, inputs: list[Value], read: Callable[[int], Value], reader: object, double: bool
+        self, node: Node, inputs: list[Value], read: Callable[[Node, int, Value], Value], reader: object, double: bool
     ) -> list[Value]:
         """`read` gives an input as the kernel must see it, and equal `reader`s read weights alike.
 
@@ -85,13 +85,16 @@ class Kernels:
         """
         own = self._kind_of.get(node) or self._new_kind(node)
         packed = self._packed(node, inputs) if node.op in _PREPACKING else ()
-        feeds = {name: read(slot) for slot, name in own.inputs.items() if slot not in packed}
-        types = tuple(map(_describe, feeds.values()))
-        key = ((node, reader) if packed else own, types, double)
+        feeds, types = {}, []
+        for slot, name in own.inputs.items():
+            if slot not in packed:
+                feeds[name] = value = read(node, slot, inputs[slot])
+                types.append(_describe(value))
+        key = ((node, reader) if packed else own, double, *types)
         is_stored = not packed or all(inputs[slot] is self.model.weights[node.inputs[slot]].read() for slot in packed)
         session = self._sessions.get(key) if is_stored else None
         if session is None:
-            weights = {f"in{slot}": read(slot) for slot in packed}
+            weights = {f"in{slot}": read(node, slot, inputs[slot]) for slot in packed}
             session = self._create(node, dict(zip(feeds, types, strict=True)), weights, double)
             size = sum(_SESSION_BYTES + weight.nbytes for weight in weights.values())
             if not packed or (is_stored and self._has_room(key[0], size)):
@@ -110,13 +113,13 @@ class Kernels:
                 for (name, x), kind in zip(feeds.items(), types, strict=True)
             }
             with contextlib.suppress(Exception):
-                weights = {f"in{slot}": read(slot) for slot in packed}
+                weights = {f"in{slot}": read(node, slot, inputs[slot]) for slot in packed}
                 return _by_slot(node, self._create(node, shaped, weights, double).run(None, feeds))
             reason = reason_of(error)
             if any(words in str(error) for words in _NO_KERNEL):
                 raise Unsupported(reason) from error
             raise (MemoryError if "bad_alloc" in reason else ValueError)(reason) from error
-        return _by_slot(node, results)
+        return results if len(results) == len(node.outputs) else _by_slot(node, results)
 
     def _packed(self, node: Node, inputs: list[Value]) -> list[int]:
         weights = self.model.weights
@@ -166,8 +169,6 @@ class Kernels:
 
 
 def _by_slot(node: Node, results: list[Value]) -> list[Value]:
-    if len(results) == len(node.outputs):
-        return results
     present = iter(results)
     return [next(present) if name else None for name in node.outputs]
 

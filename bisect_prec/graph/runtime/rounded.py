@@ -1,5 +1,6 @@
 """A node on onnxruntime's kernel, with what it reads and what it writes rounded to a precision."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +12,7 @@ import onnx
 
 from ...base.numerics.casts import FEW
 from ...base.numerics.formats import FLOAT32, FLOAT64, Array, Format, Rounder, is_float, widen
-from ...base.numerics.parallel import by_parts
+from ...base.numerics.parallel import PART, by_parts
 from ..convert import Precision
 from ..evaluate import Iteration
 from ..model import Model, Node, Value
@@ -39,7 +40,7 @@ class RoundedKernels:
         self._marking = marking = cache(Marking)
         # These must not refer back to the engine, or its sessions would outlive it until a collection.
         self._reader = cache(partial(_reader_of, kernels.model, reads, marking))
-        self._writer = cache(lambda node, slot: marking(writes(node, slot)).round)
+        self._writer = cache(lambda node, slot: marking(writes(node, slot)))
         self._ways: dict[Node, _Way] = {}
 
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
@@ -53,24 +54,43 @@ class RoundedKernels:
             return RoundedKernels._as_cast
         written = self._writes(node, 0)
         if node.op in _EXACT_IN_NUMPY and not node.attributes:
-            return RoundedKernels._in_numpy
+            return self._in_numpy(node, _EXACT_IN_NUMPY[node.op])
+        if node.op == "Concat":
+            return RoundedKernels._joined
         # In what order a float32 sum is taken hardly shows in 16 bits.
         is_narrow = isinstance(written, Format) and written.fraction_bits < FLOAT32.fraction_bits
         if node.op != "MatMul" or not is_narrow:
             return RoundedKernels._on_kernel
         is_small = _is_small_weight(self.kernels.model, node.inputs[1])
-        return RoundedKernels._small_product if is_small else RoundedKernels._narrow_product
+        return self._in_numpy(node, np.matmul) if is_small else RoundedKernels._narrow_product
 
     def _as_cast(self, node: Node, inputs: list[Value]) -> list[Value]:
         return [self._cast(node, self.read(node, 0, inputs[0]))]
 
-    def _in_numpy(self, node: Node, inputs: list[Value]) -> list[Value]:
-        a, b = self.read(node, 0, inputs[0]), self.read(node, 1, inputs[1])
-        return [self._writer(node, 0)(np.asarray(by_parts(_EXACT_IN_NUMPY[node.op], a, b)))]
+    def _in_numpy(self, node: Node, function: np.ufunc) -> _Way:
+        if len(node.inputs) != 2 or not all(node.inputs):
+            return RoundedKernels._on_kernel
+        left, right = self._reader(node, 0), self._reader(node, 1)
+        write, is_elementwise = self._writer(node, 0).write, function is not np.matmul
 
-    def _small_product(self, node: Node, inputs: list[Value]) -> list[Value]:
-        product = self.read(node, 0, inputs[0]) @ self.read(node, 1, inputs[1])
-        return [self._writer(node, 0)(np.asarray(product))]
+        def way(_: RoundedKernels, node: Node, inputs: list[Value]) -> list[Value]:
+            a, b = left(inputs[0]), right(inputs[1])
+            is_large = is_elementwise and (a.size > PART or b.size > PART)
+            return [write(np.asarray(by_parts(function, a, b) if is_large else function(a, b)))]
+
+        return way
+
+    def _joined(self, node: Node, inputs: list[Value]) -> list[Value]:
+        """What is joined from rounded parts, as a decoder's cache is, needs no rounding itself."""
+        rounder = self._writes(node, 0)
+        is_alike = all(is_float(x) and x.size and self._reads(node, slot) is rounder for slot, x in enumerate(inputs))
+        if is_alike and isinstance(rounder, Format) and "axis" in node.attributes:
+            parts = [self._reader(node, slot)(x) for slot, x in enumerate(inputs)]
+            with contextlib.suppress(ValueError):  # the kernel says what is wrong
+                return [
+                    self.mark_rounded(np.ascontiguousarray(np.concatenate(parts, node.attributes["axis"])), rounder)
+                ]
+        return self._on_kernel(node, inputs)
 
     def _narrow_product(self, node: Node, inputs: list[Value]) -> list[Value]:
         left, right, rounder = self.read(node, 0, inputs[0]), inputs[1], self._reads(node, 1)
@@ -91,17 +111,21 @@ class RoundedKernels:
 
     def _on_kernel(self, node: Node, inputs: list[Value]) -> list[Value]:
         double = self._writes(node, 0) is FLOAT64 if node.outputs[0] else False
+        if node.op == "MatMul" and self._is_tiled(node, inputs):
+            outputs = by_columns(lambda tile: self.kernels.run(node, tile, self.read, self.precision, double), inputs)
+        else:
+            outputs = self.kernels.run(node, inputs, self.read, self.precision, double)
+        if len(outputs) == 1 and is_float(outputs[0]):
+            return [self._writer(node, 0).write(outputs[0])]
+        return self.write_all(node, outputs)
 
-        def on_kernel(values: list[Value]) -> list[Value]:
-            return self.kernels.run(node, values, lambda at: self.read(node, at, values[at]), self.precision, double)
-
-        is_tiled = (
+    def _is_tiled(self, node: Node, inputs: list[Value]) -> bool:
+        return (
             has_huge_matrix(node, inputs)
             and node.inputs[1] in self.kernels.model.weights
             and isinstance(self._reads(node, 1), Format)
             and not self.kernels.keeps(node, self.precision, 4 * inputs[1].size)
         )
-        return self.write_all(node, by_columns(on_kernel, inputs) if is_tiled else on_kernel(inputs))
 
     def read(self, node: Node, slot: int, value: Value) -> Value:
         if not is_float(value):
@@ -114,7 +138,7 @@ class RoundedKernels:
     def _write(self, node: Node, slot: int, value: Value) -> Value:
         if not is_float(value):
             return [self._write(node, slot, item) for item in value] if isinstance(value, list) else value
-        return self._writer(node, slot)(value)
+        return self._writer(node, slot).round(value)
 
     def is_rounded(self, value: Array, rounder: Rounder) -> bool:
         """Whether this very array was written in that format. False says nothing of its values."""
@@ -146,7 +170,8 @@ def _reader_of(
     if not _is_small_weight(model, name):
         return rounded
     weight = model.weights[name].read()
-    return partial(_known_or_rounded, weight, rounded(weight), rounded)
+    known = rounded(weight)
+    return lambda x: known if x is weight else rounded(x)
 
 
 def _is_small_weight(model: Model, name: str) -> bool:
@@ -155,10 +180,6 @@ def _is_small_weight(model: Model, name: str) -> bool:
     if weight is None or FLOAT_TYPES.get(weight.elem_type, FLOAT64) is FLOAT64:
         return False
     return math.prod(weight.shape) <= FEW
-
-
-def _known_or_rounded(weight: Array, known: Array, rounded: _Change, value: Array) -> Array:
-    return known if value is weight else rounded(value)
 
 
 def to_codes(unrounded: Array, elem_type: int) -> Array:

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from bisect_prec.base.numerics.parallel import by_parts
+from bisect_prec.base.numerics.parallel import PART, by_parts
 from bisect_prec.reference.ops.common import is_float
 from bisect_prec.reference.ops.error_function import erf
 from bisect_prec.reference.registry import Array, Trait, operator
@@ -67,11 +67,11 @@ _TRAITS: dict[str, list[Trait]] = {
 
 
 def _unary(function: Callable[..., Array]) -> Callable[[Array], Array]:
-    return lambda x, /: by_parts(function, x)
+    return lambda x, /: function(x) if x.size <= PART else by_parts(function, x)
 
 
 def _binary(function: np.ufunc) -> Callable[[Array, Array], Array]:
-    return lambda a, b, /: by_parts(function, a, b)
+    return lambda a, b, /: function(a, b) if a.size <= PART and b.size <= PART else by_parts(function, a, b)
 
 
 def _variadic(function: np.ufunc) -> Callable[..., Array]:
