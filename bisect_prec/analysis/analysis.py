@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -140,14 +141,21 @@ class Analysis:
 
     @cached_property
     def report(self) -> Report:
-        # onnxruntime loads a model without Python's lock, which for many small nodes takes as long as a pass.
         with ThreadPoolExecutor(1) as beside:
-            refusal = beside.submit(self._refusal)
-            if self.study.backend.deployment.libraries:  # their code may not expect a second thread
-                refusal.result()
+            refusal = self._begin_refusal(beside)
             report = self._with_rewrites(self.survey.described(self.investigation.report))
+        if self.settings.reference and self.study.backend.facts.on_grids:
+            report = self._with_stored_weights(report)
         report = replace(report, notes=(*self.notes, *report.notes), setup=self._setup())
-        return self._as_unloadable(report, reason) if (reason := refusal.result()) else report
+        return self._as_unloadable(report, reason) if (reason := refusal()) else report
+
+    def _with_stored_weights(self, report: Report) -> Report:
+        """It costs a few passes over the weights, and the first screen of a pass does not show them."""
+        if not (report.verdict == "fail" or self.study.in_detail or self.settings.rank):
+            return report
+        from .oracles.original.fits import with_stored_weights
+
+        return replace(report, nodes=with_stored_weights(report.nodes, self.survey.screening.case))
 
     def _with_rewrites(self, report: Report) -> Report:
         """A rule that fits the first fault of a kind fits its repeats."""
@@ -161,6 +169,13 @@ class Analysis:
         faults = tuple(replace(fault, can_rewrite=fits[fault.kind]) for fault in report.faults)
         culprit = report.culprit and replace(report.culprit, can_rewrite=faults[0].can_rewrite)
         return replace(report, culprit=culprit, faults=faults)
+
+    def _begin_refusal(self, beside: ThreadPoolExecutor) -> Callable[[], str | None]:
+        """onnxruntime loads a model without Python's lock, and for many small nodes that takes several passes' time."""
+        if not self.study.backend.deployment.libraries:  # their code may not expect a second thread
+            with suppress(RuntimeError):  # the system may allow no more threads
+                return beside.submit(self._refusal).result
+        return self._refusal
 
     def _refusal(self) -> str | None:
         """Running node by node cannot show that onnxruntime refuses the file. A simulated format is no file yet."""
