@@ -121,7 +121,8 @@ class Details:
         if effect:
             whose = f", from the {effect.nodes:,} nodes of its kind" if is_fault and effect.nodes > 1 else ""
             basis = "measured" if effect.measured else "estimated" + (", once it is cured" if is_fault else "")
-            yield Paragraph("effect", f"{error_text(effect.effect)} at the outputs{whose} ({basis})")
+            size = error_text(effect.effect) if math.isfinite(effect.effect) else "infinite or NaN"
+            yield Paragraph("effect", f"{size} at the outputs{whose} ({basis})")
 
 
 def _errors(node: NodeResult, l2_limit: float | None) -> Iterator[Paragraph]:

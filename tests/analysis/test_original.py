@@ -82,7 +82,7 @@ def test_a_guilty_cast_is_named_and_not_the_wide_node_before_it(tmp_path):
 def test_renamed_tensors_match_by_structure(tmp_path):
     model, data, original = cast_down_and_up(tmp_path)
     report = analyze(renamed(model), data, reference=original)
-    assert blamed(report) == ("fail", ("n1", "overflow")) and "6 of the original's 6" in report.notes[0]
+    assert blamed(report) == ("fail", ("n1", "overflow")) and "all of the original's 6" in report.notes[0]
 
 
 def test_a_replaced_step_is_opened_to_find_the_real_node(tmp_path):

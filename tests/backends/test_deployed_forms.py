@@ -183,4 +183,4 @@ def test_a_converted_model_matches_its_original_by_name(tmp_path):
     original, data = save(tmp_path, *rms_norm())
     written = fix(original, data, tmp_path / "half.onnx", **HALF).path
     report = analyze(written, data, reference=str(original), **LIMITS)
-    assert report.verdict == "pass" and "6 of the original's 6 tensors" in report.notes[0]
+    assert report.verdict == "pass" and "all of the original's 6 tensors" in report.notes[0]

@@ -23,7 +23,8 @@ def beside(backend: Backend, original: Model, feeds: Values) -> tuple[Backend, O
     theirs.unchecked = ours.unchecked
     pairing = match(ours, theirs, feeds)
     total = sum(bool(name) for node in original.nodes for name in node.outputs)
-    caveats = [f"This model has {pairing.matched:,} of the original's {total:,} tensors, and each was compared."]
+    matched = "all" if pairing.matched == total else f"{pairing.matched:,}"
+    caveats = [f"This model has {matched} of the original's {total:,} tensors, and each was compared."]
     if pairing.segments:
         caveats[0] += " The converter's own nodes go by the name of the node that they replace."
     if missing := [name for name in backend.model.graph.outputs if name not in pairing.model.graph.outputs]:
