@@ -13,10 +13,9 @@ from bisect_prec.base.numerics.formats import is_float, widen
 from bisect_prec.graph.load import load_model
 from bisect_prec.graph.roles import is_quantized, is_size_input
 from bisect_prec.graph.runtime.kernels import Kernels
-from bisect_prec.reference.derivatives import constant, linalg, pullback_of
+from bisect_prec.reference.derivatives import constant, pullback_of
 from bisect_prec.reference.derivatives.pullback import rule_of
 from bisect_prec.reference.engine import Reference
-from bisect_prec.reference.microsoft import blockwise
 from bisect_prec.reference.registry import OPERATORS
 
 from .derivative_calls import CALLS
@@ -91,6 +90,8 @@ def check(call):
         u[1] = None
     together, narrow = step.pull(*u, wanted=slots), step.pull(*u, wanted=slots, dtype=np.float32)
     assert [slot for slot, g in enumerate(together) if g is not None and slot not in slots] == []
+    stacked = step.pull(*(None if w is None else np.stack([w, 0 * w, -2 * w]) for w in u), wanted=slots)
+    assert [g is None for g in stacked] == [g is None for g in together], call
     for slot in slots:
         x, g = step.inputs[slot], together[slot]
         v = rng.standard_normal(x.shape)
@@ -109,6 +110,8 @@ def check(call):
         got = 0 if g is None else (g * v).sum()
         assert got == pytest.approx(terms.sum(), abs=1e-6 * np.linalg.norm(terms) + noise), (call, slot)
         if g is not None:
+            each, tiny = np.stack([g, 0 * g, -2 * g]), 1e-12 * np.abs(g).max()
+            np.testing.assert_allclose(stacked[slot], each, 0, tiny, strict=True, err_msg=f"{call} {slot}")
             assert (g.shape, g.dtype, narrow[slot].dtype) == (x.shape, np.float64, np.float32), (call, slot)
             np.testing.assert_allclose(narrow[slot], g, 0, 1e-3 * np.abs(g).max() + 1e-5, err_msg=f"{call} {slot}")
             np.testing.assert_array_equal(step.pull(*u, wanted=[slot])[slot], g, err_msg=f"{call} {slot}")
@@ -251,9 +254,7 @@ def test_integer_codes_give_what_the_same_numbers_in_floats_do(name):
 @pytest.mark.parametrize("transposed", [0, 1])
 @pytest.mark.parametrize("stored", ["float32", "unaligned", "float16", "bfloat16"])
 def test_a_large_weight_is_never_copied_whole(stored, transposed, monkeypatch):
-    monkeypatch.setattr(linalg, "CONVERTED_WHOLE", 1000)
-    monkeypatch.setattr(linalg, "_CONVERTED_AT_ONCE", 1000)
-    a, g, w = normal(2, 512), normal(2, 512, seed=1), normal(512, 512)
+    a, g, w = normal(2, 2048), normal(2, 2048, seed=1), normal(2048, 2048)
     w = awkward(w) if stored == "unaligned" else w.astype(stored)
     step = OneStep(Call("Gemm", a, [[0.0]], transB=transposed))
     tracemalloc.start()
@@ -266,8 +267,7 @@ def test_a_large_weight_is_never_copied_whole(stored, transposed, monkeypatch):
 
 
 def test_large_packed_weights_go_a_block_at_a_time(monkeypatch):
-    monkeypatch.setattr(linalg, "CONVERTED_WHOLE", 10)
-    monkeypatch.setattr(blockwise, "_WEIGHTS_AT_ONCE", 100)
+    monkeypatch.setattr("bisect_prec.base.numerics.products.PART", 64)
     assert check(ms("MatMulNBits", normal(3, 32), unsigned(7, 2, 8), scales(7, 2), K=32, N=7, block_size=16))
 
 

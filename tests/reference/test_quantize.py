@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper, parser
 
-from bisect_prec.reference.microsoft import blockwise
 from bisect_prec.reference.ops.quantize import dynamic_quantize_linear, quantize_linear
 from bisect_prec.reference.registry import find_operator
 
@@ -201,8 +200,7 @@ def test_matmul_n_bits(bits, zero_points):
         case.assert_matches_onnxruntime(tolerance=1e-4)
 
 
-def test_matmul_n_bits_with_reordered_groups(monkeypatch):
-    monkeypatch.setattr(blockwise, "_WEIGHTS_AT_ONCE", 100)
+def test_matmul_n_bits_with_reordered_groups():
     packed, groups = unsigned(7, 1), integers(np.int32, 0, 1, 32)
     weights = (normal(3, 32), unsigned(7, 2, 8), scales(7, 2))
     with_floats, with_packed = (

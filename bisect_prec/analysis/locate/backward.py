@@ -4,8 +4,9 @@ Cotangents go with the arrays themselves and not with their names, so a loop's c
 Only one stretch of steps is held at a time. The others are run again from checkpoints.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -21,6 +22,8 @@ from ..oracles.original.engine import start_of
 _STRETCH_BYTES, _STEP_BYTES = 128 << 20, 1 << 10
 # A loop with more steps than this counts as having no derivative.
 _MOST_STEPS = 20_000
+# Stacked directions make larger temporaries, which are held to this many elements.
+_MOST_STACKED = 1 << 23
 
 Cotangents = list[Array | None]
 
@@ -38,7 +41,8 @@ class Backward:
         self.dtype: DTypeLike = np.float64
         self.lacking: dict[str, None] = {}
         """The operators without a derivative that stopped a cotangent."""
-        size = 0
+        self._stack: tuple[int, ...] = ()
+        self._largest, size = 0, 0
         while self._run.position < len(case.model.graph.nodes):
             if size > _STRETCH_BYTES:
                 self._checkpoints.append(self._run.copy())
@@ -46,6 +50,7 @@ class Backward:
             steps = self._advance(self._run)
             self._steps += steps
             for step in steps:
+                self._note_size(step)
                 weights = (
                     x for name, x in zip(step.node.inputs, step.inputs, strict=True) if name in case.model.weights
                 )
@@ -53,6 +58,11 @@ class Backward:
                     x.nbytes for x in (*step.outputs, *weights) if isinstance(x, np.ndarray)
                 )
         self.outputs: Values = self._run.outputs
+
+    def _note_size(self, step: Step) -> None:
+        for name, x in zip(step.node.outputs, step.outputs, strict=True):
+            if isinstance(x, np.ndarray) and name in self._active and name not in self._case.model.results:
+                self._largest = max(self._largest, x.size)
 
     def _advance(self, run: Run) -> list[Step]:
         self._case.progress("Following the error back", run.position, len(self._case.model.graph.nodes))
@@ -71,6 +81,21 @@ class Backward:
         self._held += ({} for _ in range(direction + 1 - len(self._held)))
         held = self._held[direction]
         held[id(value)] = held[id(value)] + cotangent if id(value) in held else np.asarray(cotangent, self.dtype)
+
+    def seed_together(self, value: Array, cotangents: Iterable[Array], count: int) -> None:
+        """One for each direction. Where memory allows they go back as one, stacked along a first axis."""
+        if self._largest * count > _MOST_STACKED:
+            for direction, cotangent in enumerate(cotangents):
+                self.seed(direction, value, cotangent)
+            return
+        self._stack, stacked = (count,), np.empty((count, *value.shape), self.dtype)
+        for direction, cotangent in enumerate(cotangents):
+            stacked[direction] = cotangent
+        self.seed(0, value, stacked)
+
+    def _at(self, index: Any) -> tuple[Any, ...]:
+        """An index into a tensor, as one into its cotangent."""
+        return (*[slice(None)] * len(self._stack), *np.index_exp[index])
 
     def visits(self) -> Iterator["Visit"]:
         """The steps from last to first, each before its cotangents move on to its inputs."""
@@ -105,8 +130,8 @@ class Backward:
         assert isinstance(run, SteppedRun)
         for direction, cotangents in enumerate(stacked):
             for name in (name for name in cotangents if call in run.program.kept[name]):
-                whole = np.zeros(np.shape(results[name]), self.dtype)
-                whole[run.program.part] = cotangents[name][run.program.kept[name][call]]
+                whole = np.zeros(self._stack + np.shape(results[name]), self.dtype)
+                whole[self._at(run.program.part)] = cotangents[name][self._at(run.program.kept[name][call])]
                 self.seed(direction, results[name], whole)
 
     def _go_back_from(self, start: Run) -> None:
@@ -152,7 +177,7 @@ class Backward:
                 continue
             for direction, held in enumerate(self._held):
                 for trip, row in enumerate(rows if id(value) in held else ()):
-                    self.seed(direction, row, held[id(value)][trip, ...])
+                    self.seed(direction, row, held[id(value)][self._at((trip, ...))])
         return inner
 
     def _leave(self, loop: Step, inner: list[Step]) -> None:
@@ -166,9 +191,9 @@ class Backward:
                 if name in s.node.inputs
             }
             for direction, held in enumerate(self._held if node.inputs[slot] in self._active else ()):
-                joined = np.zeros(loop.inputs[slot].shape)
+                joined = np.zeros(self._stack + loop.inputs[slot].shape)
                 for trip, row in rows.items() if _is_plain(node) else ():
-                    joined[trip] = held.pop(id(row), 0)
+                    joined[self._at(trip)] = held.pop(id(row), 0)
                 self.lacking.update({} if _is_plain(node) else {node.op: None})
                 self.seed(direction, loop.inputs[slot], joined)
 

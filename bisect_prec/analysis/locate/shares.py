@@ -5,7 +5,7 @@ few directions is the squared effect. Seeded with the real error e, it gives how
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -23,7 +23,7 @@ from ...reference.registry import operator_of
 from ...report import NodeResult
 from ...report.grouping import Group, group_nodes
 from ..case import Case, Plan
-from .backward import Backward
+from .backward import Backward, Cotangents
 from .leaders import search_effects
 from .trace import trace
 
@@ -113,6 +113,7 @@ def shares_of(case: Case, plan: Plan, nodes: Sequence[NodeResult], budget: Budge
     return shares
 
 
+@np.errstate(all="ignore")
 def _by_derivatives(case: Case, plan: Plan, sources: set[Node]) -> tuple[Shares, float]:
     """The estimates of the nodes that have an error, and the outputs' whole error."""
     try:
@@ -123,23 +124,35 @@ def _by_derivatives(case: Case, plan: Plan, sources: set[Node]) -> tuple[Shares,
     for name in case.judge.outputs:
         got, wanted = backward.outputs[name], case.expected[name]
         if is_float(got) and is_float(wanted) and got.shape == wanted.shape:
-            weights, is_seeded = case.target.norm_weights(name), True
-            for direction in range(_DIRECTIONS):
-                backward.seed(direction, got, weights * (2 * rng.integers(2, size=got.shape, dtype=np.int8) - 1))
-            backward.seed(_DIRECTIONS, got, weights**2 * _difference(got, wanted) / (whole**2 or 1))
+            seeds = _seeds(case.target.norm_weights(name), _difference(got, wanted) / (whole**2 or 1), rng)
+            backward.seed_together(got, seeds, _DIRECTIONS + 1)
+            is_seeded = True
     if not (is_seeded and whole < math.inf):
         return Shares(explained=0.0), whole
     products: dict[Node, Array] = {}
     for visit in backward.visits():
         if visit.step.node in sources and (errors := _local_errors(case, visit.step, backward)):
-            with np.errstate(all="ignore"):
-                own = [sum(np.vdot(g[s], d) for s, d in errors.items() if g[s] is not None) for g in visit.cotangents]
-            products[visit.step.node] = products.get(visit.step.node, 0) + np.nan_to_num(
-                np.array(own, float), posinf=0, neginf=0
-            )
-    effects = {node: float(np.sqrt(np.mean(values[:_DIRECTIONS] ** 2))) for node, values in products.items()}
+            products[visit.step.node] = products.get(visit.step.node, 0) + _along_each(visit.cotangents, errors)
+    effects = {node: math.sqrt(x[:_DIRECTIONS] @ x[:_DIRECTIONS] / _DIRECTIONS) for node, x in products.items()}
     explained = float(sum(values[_DIRECTIONS] for values in products.values())) if whole else None
     return Shares(effects, explained=explained, lacking=tuple(backward.lacking)), whole
+
+
+def _seeds(weights: Array, error: Array, rng: np.random.Generator) -> Iterator[Array]:
+    """The random directions, and then that of the real error."""
+    for _ in range(_DIRECTIONS):
+        yield weights * (2 * rng.integers(2, size=weights.shape, dtype=np.int8) - 1)
+    yield weights**2 * error
+
+
+def _along_each(cotangents: Sequence[Cotangents], errors: dict[int, Array]) -> Array:
+    """<g, d> for each direction, whether they are stacked or apart."""
+    total = np.zeros(_DIRECTIONS + 1)
+    for given, part in zip(cotangents, total.reshape(len(cotangents), -1), strict=True):
+        for slot, error in errors.items():
+            if (g := given[slot]) is not None:
+                part += g.reshape(-1, error.size) @ error.ravel()
+    return total if math.isfinite(total.sum()) else np.nan_to_num(total, posinf=0, neginf=0)
 
 
 def _may_round(case: Case, node: Node) -> bool:
@@ -149,10 +162,9 @@ def _may_round(case: Case, node: Node) -> bool:
 def _local_errors(case: Case, step: Step, backward: Backward) -> dict[int, Array]:
     if case.emulation.only_moves(step.node, step.inputs):
         return {}
-    with np.errstate(all="ignore"):
-        exact = case.reference.run(step.node, step.inputs, step.iteration)
-        pairs = {slot: pair for slot, pair in enumerate(zip(step.outputs, exact, strict=True)) if _are_alike(*pair)}
-        errors = {slot: _difference(*pair).astype(backward.dtype, copy=False) for slot, pair in pairs.items()}
+    exact = case.reference.run(step.node, step.inputs, step.iteration)
+    pairs = {slot: pair for slot, pair in enumerate(zip(step.outputs, exact, strict=True)) if _are_alike(*pair)}
+    errors = {slot: _difference(*pair).astype(backward.dtype, copy=False) for slot, pair in pairs.items()}
     return {slot: error for slot, error in errors.items() if error.any()}
 
 

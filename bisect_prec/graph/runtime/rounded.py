@@ -13,10 +13,11 @@ import onnx
 from ...base.numerics.casts import FEW
 from ...base.numerics.formats import FLOAT32, FLOAT64, Array, Format, Rounder, is_float, widen
 from ...base.numerics.parallel import PART, by_parts
+from ...base.numerics.products import multiplied
 from ..convert import Precision
 from ..evaluate import Iteration
 from ..model import Model, Node, Value
-from ..tiles import by_columns, has_huge_matrix, multiplied
+from ..tiles import by_columns, has_huge_matrix
 from ..types import FLOAT_TYPES, FORMAT_OF_TYPE
 from .kernels import Kernels
 from .marks import Marking
@@ -93,12 +94,9 @@ class RoundedKernels:
         return self._on_kernel(node, inputs)
 
     def _narrow_product(self, node: Node, inputs: list[Value]) -> list[Value]:
-        left, right, rounder = self.read(node, 0, inputs[0]), inputs[1], self._reads(node, 1)
-        kept = self.kept(node, 1, right)
-        if kept is None and has_huge_matrix(node, inputs):
-            product = by_columns(lambda part: [multiplied(left, rounder.round(part[1]))], inputs)[0]
-        else:
-            product = multiplied(left, self.read(node, 1, right) if kept is None else kept)
+        left, kept = self.read(node, 0, inputs[0]), self.kept(node, 1, inputs[1])
+        rounder = self._reads(node, 1)
+        product = multiplied(left, inputs[1], rounder.round) if kept is None else multiplied(left, kept)
         return [self._round(product, self._writes(node, 0))]
 
     def kept(self, node: Node, slot: int, value: Array) -> Array | None:

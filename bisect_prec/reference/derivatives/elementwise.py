@@ -20,7 +20,7 @@ def slope(name: str) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         SLOPES[name] = function
-        derivative(name)(lambda at, x, **attributes: at.times(function(x, **attributes)))
+        derivative(name, stacks=True)(lambda at, x, **attributes: at.times(function(x, **attributes)))
         return function
 
     return register
@@ -51,27 +51,27 @@ for _name, _function in UNARY.items():
     slope(_name)(_function)
 
 
-@derivative("Add", "Sum", slots=EVERY, convert=False)
+@derivative("Add", "Sum", slots=EVERY, convert=False, stacks=True)
 def total(at: Point, *terms: Array) -> Backward:
     return at.each(*[lambda: unchanged] * len(terms))
 
 
-@derivative("Mean", slots=EVERY, convert=False)
+@derivative("Mean", slots=EVERY, convert=False, stacks=True)
 def mean(at: Point, *terms: Array) -> Backward:
     return lambda g: dict.fromkeys(at.wanted, g / len(terms))
 
 
-@derivative("Sub", slots=(0, 1), convert=False)
+@derivative("Sub", slots=(0, 1), convert=False, stacks=True)
 def sub(at: Point, a: Array, b: Array) -> Backward:
     return at.each(lambda: unchanged, lambda: np.negative)
 
 
-@derivative("Mul", slots=(0, 1), convert=False)
+@derivative("Mul", slots=(0, 1), convert=False, stacks=True)
 def mul(at: Point, a: Array, b: Array) -> Backward:
     return at.slopes(lambda: b, lambda: a)
 
 
-@derivative("Div", slots=(0, 1))
+@derivative("Div", slots=(0, 1), stacks=True)
 def div(at: Point, a: Array, b: Array) -> Backward:
     return at.slopes(lambda: 1 / b, lambda: -(a / b) / b)
 
@@ -82,7 +82,7 @@ def mod(at: Point, a: Array, b: Array, *, fmod: int) -> Backward:
     return at.each(lambda: unchanged, lambda: at.times(-(np.trunc if fmod else np.floor)(a / b)))
 
 
-@derivative("Pow", slots=(0, 1))
+@derivative("Pow", slots=(0, 1), stacks=True)
 def power(at: Point, x: Array, y: Array) -> Backward:
     # For a Python number, numpy knows that the powers 1 and 2 need no pow().
     base, exponent = at.real(x), float(y.item()) if y.size == 1 else at.real(y)
@@ -100,12 +100,12 @@ derivative("Max", slots=EVERY)(partial(_extreme, np.maximum))
 derivative("Min", slots=EVERY)(partial(_extreme, np.minimum))
 
 
-@derivative("Where", slots=(1, 2), convert=False)
+@derivative("Where", slots=(1, 2), convert=False, stacks=True)
 def where(at: Point, condition: Array, x: Array, y: Array) -> Backward:
     return lambda g: {i: np.where(condition, g, 0) if i == 1 else np.where(condition, 0, g) for i in at.wanted}
 
 
-@derivative("Clip", slots=(0, 1, 2))
+@derivative("Clip", slots=(0, 1, 2), stacks=True)
 def clip(
     at: Point, x: Array, low: Array | None = None, high: Array | None = None, *, min: Any = None, max: Any = None
 ) -> Backward:
@@ -116,7 +116,7 @@ def clip(
     return at.slopes(lambda: ~(below | above), lambda: below & ~above, lambda: above)
 
 
-@derivative("Cast", "CastLike", convert=False)
+@derivative("Cast", "CastLike", convert=False, stacks=True)
 def cast(at: Point, x: Array, like: Array | None = None) -> Backward:
     def is_real(name: str, value: Array) -> bool:
         # The declared type decides, as a run may hold unrounded codes in floats.

@@ -2,30 +2,23 @@
 
 import math
 import string
-from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
+from ...base.numerics.products import multiplied
 from ...errors import Unsupported
 from ..ops.linalg import for_blas, multiply_into
 from ..registry import MICROSOFT, Array
 from .rules import EVERY, Backward, BySlot, Linear, Point, derivative, finite
 
-# A larger weight that BLAS cannot read as it is stored is converted a block at a time, for each direction.
-CONVERTED_WHOLE = 1 << 22
-_CONVERTED_AT_ONCE = 1 << 18
+# A larger weight is converted a tile at a time, for each product.
+CONVERTED_WHOLE = 1 << 18
 
 
 def _rows(x: Array) -> Array:
     return for_blas(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
-
-
-def times_blocks(at: Point, blocks: Callable[[], Iterable[tuple[slice, Array]]], size: int) -> Linear:
-    """g @ w, for a matrix of this size that comes as blocks of rows."""
-    if size <= CONVERTED_WHOLE:
-        return partial(_times_matrix, np.concatenate([at.real(block) for _, block in blocks()]))
-    return lambda g: reduce(np.add, (_times_matrix(at.real(block), g[..., rows]) for rows, block in blocks()))
 
 
 def _times_matrix(w: Array, g: Array) -> Array:
@@ -41,31 +34,21 @@ def _by_left(at: Point, b: Array) -> Linear:
     if b.ndim > 2:
         transposed = for_blas(at.real(b)).swapaxes(-1, -2)
         return lambda g: for_blas(g) @ transposed
-    # Float16 is too slow to convert for each direction.
-    if b.size <= CONVERTED_WHOLE * (32 if b.dtype == np.float16 else 1) or (b.dtype == at.dtype and b.flags.aligned):
+    if b.size <= CONVERTED_WHOLE:
         return partial(_times_matrix, for_blas(at.real(b)).T)
-    if b.flags.f_contiguous:
-        parts = _slices(b.T)
-        return times_blocks(at, lambda: ((rows, b.T[rows]) for rows in parts), b.size)
-    # Blocks that follow the order of memory are read several times faster.
-    return lambda g: np.concatenate([_times_matrix(at.real(b[rows]).T, g) for rows in _slices(b)], -1)
-
-
-def _slices(w: Array) -> list[slice]:
-    step = max(_CONVERTED_AT_ONCE // w.shape[1], 32)
-    return [slice(start, start + step) for start in range(0, len(w), step)]
+    return lambda g: multiplied(g, b.T, at.real)
 
 
 def _by_right(at: Point, a: Array, b: Array) -> Linear:
     """a^T g"""
     if b.ndim == 2:
         rows = _rows(at.real(a))
-        return lambda g: rows.T @ _rows(g)
+        return lambda g: rows.T @ for_blas(g.reshape(*g.shape[: g.ndim - a.ndim], len(rows), g.shape[-1]))
     transposed = for_blas(at.real(a)).swapaxes(-1, -2)
     return lambda g: transposed @ for_blas(g)
 
 
-@derivative("MatMul", slots=(0, 1), convert=False)
+@derivative("MatMul", slots=(0, 1), convert=False, stacks=True)
 def matmul(at: Point, a: Array, b: Array) -> Callable[[Array], BySlot]:
     if b.ndim == 1:
         by_column = matmul(at, a, b[:, None])
@@ -76,7 +59,7 @@ def matmul(at: Point, a: Array, b: Array) -> Callable[[Array], BySlot]:
     return at.each(lambda: _by_left(at, b), lambda: _by_right(at, a, b))
 
 
-@derivative("Gemm", slots=(0, 1, 2), convert=False)
+@derivative("Gemm", slots=(0, 1, 2), convert=False, stacks=True)
 def gemm(
     at: Point,
     a: Array,
@@ -92,7 +75,7 @@ def gemm(
 
     def backward(g: Array) -> BySlot:
         found = product(g if alpha == 1 else alpha * g)
-        found = {slot: h.T if (transA, transB)[slot] else h for slot, h in found.items()}
+        found = {slot: h.mT if (transA, transB)[slot] else h for slot, h in found.items()}
         return found | ({2: beta * g} if 2 in at.wanted else {})
 
     return backward

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...base.numerics.formats import inverse
 from ...errors import Unsupported
 from ...graph.model import Value
 from ..ops import indexing, shape
@@ -68,20 +69,20 @@ def pad_by_attributes(at: Point, x: Array, *, pads: list[int], mode: str) -> Bac
     return routes(at, lambda numbered: [shape.pad(numbered[0], pads, mode=mode)], [x], (0,))
 
 
-@derivative("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze", convert=False)
+@derivative("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze", convert=False, stacks=True)
 def reshape(at: Point, x: Array, *sizes: Array) -> Linear:
-    return lambda g: g.reshape(x.shape)
+    return lambda g: g.reshape(at.stack_of(g) + x.shape)
 
 
-@derivative("Expand", convert=False)
+@derivative("Expand", convert=False, stacks=True)
 def expand(at: Point, x: Array, sizes: Array) -> Linear:
     return unchanged
 
 
-@derivative("Transpose", convert=False)
+@derivative("Transpose", convert=False, stacks=True)
 def transpose(at: Point, x: Array, *, perm: list[int] | None) -> Linear:
-    order = None if perm is None else np.argsort(np.mod(perm, x.ndim)).tolist()
-    return lambda g: g.transpose(order)
+    order = inverse([axis % x.ndim for axis in perm or range(x.ndim)[::-1]])
+    return lambda g: g.transpose(*range(g.ndim - x.ndim), *(axis - x.ndim for axis in order))
 
 
 @derivative("Slice", "Split", convert=False, several=True)
@@ -97,10 +98,11 @@ def parts(at: Point, x: Array, *bounds: Array) -> Backward:
     return backward
 
 
-@derivative("Concat", slots=EVERY, convert=False)
+@derivative("Concat", slots=EVERY, convert=False, stacks=True)
 def concat(at: Point, *pieces: Array, axis: int) -> Backward:
     ends = np.cumsum([piece.shape[axis] if piece.size else 0 for piece in pieces])
-    return lambda g: dict(enumerate(np.split(g, ends[:-1], axis)))
+    rank = at.outputs[0].ndim
+    return lambda g: dict(enumerate(np.split(g, ends[:-1], axis % rank - rank)))
 
 
 @derivative("Gather", convert=False)

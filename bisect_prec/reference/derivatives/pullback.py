@@ -18,7 +18,8 @@ from .rules import Backward, Point, Rule, by_slot, find_rule, sum_to
 
 Pullback = Callable[[Sequence[Array | None]], list[Array | None]]
 """From a cotangent per output to one per input, with None for zero. A result may be a read-only view, the
-cotangent that was given, or the same array as another result, so it must not be written to."""
+cotangent that was given, or the same array as another result, so it must not be written to.
+The cotangents may all hold several directions, along one more axis in front."""
 
 
 def rule_of(domain: str, name: str, operator: Operator) -> Rule | None:
@@ -52,7 +53,8 @@ def pullback_of(
             backward = rule.function(at, *_arguments(at, rule), **_attributes(node, operator, rule))
     except Unsupported:
         return None
-    return lambda cotangents: _pull(at, backward, cotangents[: len(outputs) if rule.several else 1])
+    pull = _pull if rule.stacks else _pull_each
+    return lambda cotangents: pull(at, backward, cotangents[: len(outputs) if rule.several else 1])
 
 
 def _can_vary(value: Value) -> bool:
@@ -72,13 +74,40 @@ def _attributes(node: Node, operator: Operator, rule: Rule) -> dict[str, Any]:
     return {key: value for key, value in attributes.items() if rule.keywords is None or key in rule.keywords}
 
 
+def _stack_in(at: Point, cotangents: Sequence[Array | None]) -> tuple[int, ...] | None:
+    """The length of the axis of directions, if there is one. None if all are zero."""
+    for g, output in zip(cotangents, at.outputs, strict=False):
+        if g is not None:
+            return g.shape[: g.ndim - output.ndim]
+    return None
+
+
 def _pull(at: Point, backward: Backward, cotangents: Sequence[Array | None]) -> list[Array | None]:
+    results: list[Array | None] = [None] * len(at.inputs)
+    stack = _stack_in(at, cotangents)
+    if stack is None:
+        return results
     given = [None if g is None else at.real(g) for g in cotangents]
-    if all(g is None for g in given):
-        return [None] * len(at.inputs)
     if given[0] is None and at.outputs[0] is not None:
-        given[0] = np.zeros(at.outputs[0].shape, at.dtype)
+        given[0] = np.zeros(stack + at.outputs[0].shape, at.dtype)
     with np.errstate(all="ignore"):
         found = by_slot(backward(*given))
-        kept = {slot: sum_to(found[slot], at.inputs[slot].shape) for slot in at.wanted if found.get(slot) is not None}
-    return [kept.get(slot) for slot in range(len(at.inputs))]
+        for slot in at.wanted:
+            if (g := found.get(slot)) is not None:
+                results[slot] = _unbroadcast(np.asarray(g), stack, at.inputs[slot].shape)
+    return results
+
+
+def _unbroadcast(g: Array, stack: tuple[int, ...], shape: tuple[int, ...]) -> Array:
+    if stack and g.ndim > 1 + len(shape):
+        g = g.sum(tuple(range(1, g.ndim - len(shape))))
+    return sum_to(g, stack + shape)
+
+
+def _pull_each(at: Point, backward: Backward, cotangents: Sequence[Array | None]) -> list[Array | None]:
+    """For a rule that takes one direction at a time."""
+    stack = _stack_in(at, cotangents)
+    if not stack:
+        return _pull(at, backward, cotangents)
+    each = (_pull(at, backward, [None if g is None else g[i, ...] for g in cotangents]) for i in range(stack[0]))
+    return [None if found[0] is None else np.stack(found) for found in zip(*each, strict=True)]

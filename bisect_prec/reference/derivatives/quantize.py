@@ -14,13 +14,13 @@ from onnx.helper import tensor_dtype_to_np_dtype
 
 from ...base.numerics.formats import is_float
 from ...errors import Unsupported
-from ..microsoft.blockwise import weight_rows
+from ..microsoft.blockwise import PackedMatrix
 from ..ops.quantize import along_axis, per_row
 from ..registry import MICROSOFT, Array
 from . import activations, elementwise, moves, pool
 from .attention import projected_attention
 from .conv import conv
-from .linalg import gemm, matmul, times_blocks
+from .linalg import gemm, matmul
 from .rules import EVERY, Backward, BySlot, Linear, Point, by_slot, derivative, filled, unchanged
 
 Maybe = Array | None
@@ -80,30 +80,30 @@ def _rows(parameter: Maybe) -> Maybe:
     return None if parameter is None else per_row(parameter)
 
 
-@derivative("QuantizeLinear", convert=False)
-@derivative("QuantizeLinear", domain=MICROSOFT, convert=False)
+@derivative("QuantizeLinear", convert=False, stacks=True)
+@derivative("QuantizeLinear", domain=MICROSOFT, convert=False, stacks=True)
 def quantize(at: Point, x: Array, *grid: Array, axis: int, block_size: int) -> Linear:
     return _quantising(at, *(along_axis(parameter, x.shape, axis, block_size) for parameter in grid))
 
 
-@derivative("DequantizeLinear", convert=False)
-@derivative("DequantizeLinear", domain=MICROSOFT, convert=False)
+@derivative("DequantizeLinear", convert=False, stacks=True)
+@derivative("DequantizeLinear", domain=MICROSOFT, convert=False, stacks=True)
 def dequantize(at: Point, x: Array, scale: Array, zero_point: Maybe = None, *, axis: int, block_size: int) -> Linear:
     return at.times(along_axis(scale, x.shape, axis, block_size))
 
 
-@derivative("DynamicQuantizeLinear", convert=False)
+@derivative("DynamicQuantizeLinear", convert=False, stacks=True)
 def dynamic_quantize(at: Point, x: Array) -> Linear:
     # The grid spans the input, so nothing saturates.
     return at.times(1 / at.real(at.compute()[1] if at.outputs[1] is None else at.outputs[1]))
 
 
-@derivative("MatMulInteger", slots=(0, 1))
+@derivative("MatMulInteger", slots=(0, 1), stacks=True)
 def matmul_integer(at: Point, a: Array, b: Array, a_zero_point: Maybe = None, b_zero_point: Maybe = None) -> Backward:
     return _on_codes(at, matmul, [Codes(0, None, _rows(a_zero_point)), Codes(1, None, b_zero_point)])
 
 
-@derivative("QLinearMatMul", slots=(0, 3))
+@derivative("QLinearMatMul", slots=(0, 3), stacks=True)
 def qlinear_matmul(at: Point, *inputs: Array) -> Backward:
     operands = [Codes(0, *map(per_row, inputs[1:3])), *_triples(inputs, 3)]
     return _on_codes(at, matmul, operands, *map(per_row, inputs[6:]))
@@ -114,21 +114,21 @@ def _scaled_product(at: Point, a: Array, b: Array, bias: Maybe, *, scale: Array)
     return lambda g: multiply(rescale(g)) | {2: g}
 
 
-@derivative("MatMulIntegerToFloat", domain=MICROSOFT, slots=(0, 1, 6))
+@derivative("MatMulIntegerToFloat", domain=MICROSOFT, slots=(0, 1, 6), stacks=True)
 def matmul_integer_to_float(at: Point, a: Array, b: Array, a_scale: Array, b_scale: Array, *others: Maybe) -> Backward:
     a_zero_point, b_zero_point = filled(others, 2)
     operands = [Codes(0, None, _rows(a_zero_point)), Codes(1, None, b_zero_point), Codes(6)]
     return _on_codes(at, _scaled_product, operands, scale=a_scale * b_scale)
 
 
-@derivative("DynamicQuantizeMatMul", domain=MICROSOFT, slots=(0, 1, 4))
+@derivative("DynamicQuantizeMatMul", domain=MICROSOFT, slots=(0, 1, 4), stacks=True)
 def dynamic_quantize_matmul(
     at: Point, a: Array, b: Array, b_scale: Array, b_zero_point: Maybe = None, bias: Maybe = None
 ) -> Backward:
     return _on_codes(at, _scaled_product, [Codes(0), Codes(1, None, b_zero_point), Codes(4)], scale=b_scale)
 
 
-@derivative("QGemm", domain=MICROSOFT, slots=(0, 3, 6))
+@derivative("QGemm", domain=MICROSOFT, slots=(0, 3, 6), stacks=True)
 def qgemm(at: Point, *inputs: Array, alpha: float, transA: int, transB: int) -> Backward:
     # The bias is on the grid of the sums, so alpha scales it too.
     b = Codes(3, *(_rows(parameter) if transB else parameter for parameter in inputs[4:6]))
@@ -136,7 +136,7 @@ def qgemm(at: Point, *inputs: Array, alpha: float, transA: int, transB: int) -> 
     return _on_codes(at, gemm, operands, *inputs[7:], alpha=alpha, beta=alpha, transA=transA, transB=transB)
 
 
-@derivative("MatMulNBits", domain=MICROSOFT, slots=(0, 1, 5), convert=False)
+@derivative("MatMulNBits", domain=MICROSOFT, slots=(0, 1, 5), convert=False, stacks=True)
 def matmul_n_bits(
     at: Point, a: Array, b: Array, *others: Any, K: int, N: int, block_size: int, bits: int, weight_prepacked: int
 ) -> Backward:
@@ -146,8 +146,8 @@ def matmul_n_bits(
     if not b.size or 0 not in at.wanted:
         return lambda g: {5: g}
     scales, zero_points, g_idx = filled(others, 3)
-    multiply = times_blocks(at, partial(weight_rows, b, scales, zero_points, g_idx, K, N, block_size, bits), K * N)
-    return lambda g: {0: multiply(g), 5: g}
+    weights = PackedMatrix(b, scales, zero_points, g_idx, K, N, block_size, bits)
+    return lambda g: {0: weights.times(g), 5: g}
 
 
 @derivative("GatherBlockQuantized", domain=MICROSOFT, convert=False)

@@ -18,7 +18,7 @@ def _reduction(name: str, pool: str | None = None) -> Callable[[Function], Funct
     """Register a slope(x, axes), for a reduction and for the global pool that equals it."""
 
     def register(slope: Function) -> Function:
-        @derivative(name, convert=False)
+        @derivative(name, convert=False, stacks=True)
         def reduce(at: Point, x: Array, axes: Ints | None = None, *, noop_with_empty_axes: int) -> Linear:
             chosen = () if axes is None or not x.ndim else tuple({axis % x.ndim for axis in ints(axes)})
             return _spread(at, slope, x, chosen if chosen or noop_with_empty_axes else tuple(range(x.ndim)))
@@ -31,9 +31,9 @@ def _reduction(name: str, pool: str | None = None) -> Callable[[Function], Funct
 
 
 def _spread(at: Point, slope: Callable[[Array, Axes], Any], x: Array, axes: Axes) -> Linear:
-    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     scale = at.times(slope(x if slope in (_sum, _mean) else at.real(x), axes))
-    return lambda g: np.broadcast_to(scale(g.reshape(kept)), x.shape)
+    return lambda g: np.broadcast_to(scale(g.reshape(at.stack_of(g) + kept)), at.stack_of(g) + x.shape)
 
 
 @_reduction("ReduceSum")

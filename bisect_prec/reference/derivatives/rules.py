@@ -7,6 +7,9 @@ cotangent `g` to the first input's, or to a dict by input slot in which a missin
 That function runs once per direction, so it does the least work and none for a slot that is not wanted. It never
 writes to `g`, and stays in its dtype. It need not undo broadcasting, as the caller sums over those axes.
 A rule raises Unsupported for a mode that has no derivative.
+
+A rule that `stacks` also takes several directions at once, along one more axis in front. They then share one call,
+and one visit to a weight.
 """
 
 import inspect
@@ -48,6 +51,8 @@ class Point:
 
     def real(self, x: ArrayLike) -> Array:
         """In the dtype of the cotangents, and aligned. It is a copy only if it has to be."""
+        if type(x) is np.ndarray and x.dtype == self.dtype and x.flags.aligned:
+            return x
         if isinstance(x, np.ndarray) and x.dtype == np.float16:
             return by_parts(lambda part: as_wider(part, self.dtype), x)
         return np.require(x, self.dtype, "A")
@@ -76,6 +81,10 @@ class Point:
         """For a rule that is part of this one. Each of its slots is made from these slots of ours."""
         groups = (source if isinstance(source, tuple) else (source,) for source in sources)
         return replace(self, wanted=frozenset(i for i, group in enumerate(groups) if self.wanted.intersection(group)))
+
+    def stack_of(self, g: Array) -> tuple[int, ...]:
+        """The length of the axis of directions in the first output's cotangent, if it has one."""
+        return g.shape[: g.ndim - self.outputs[0].ndim]
 
     def refuse(self, *slots: int) -> None:
         if self.wanted.intersection(slots):
@@ -130,6 +139,7 @@ class Rule:
     slots: Container[int]
     convert: bool
     several: bool
+    stacks: bool = False
 
     @cached_property
     def keywords(self) -> frozenset[str] | None:
@@ -148,6 +158,7 @@ def derivative(
     slots: Container[int] = (0,),
     convert: bool = True,
     several: bool = False,
+    stacks: bool = False,
 ) -> Callable[[Function], Function]:
     """Register a rule for the operator's functions from opset `since` until the next rule of the same name.
 
@@ -158,7 +169,7 @@ def derivative(
 
     def register(function: Function) -> Function:
         for name in names:
-            versions = [*RULES.get((domain, name), []), Rule(function, since, slots, convert, several)]
+            versions = [*RULES.get((domain, name), []), Rule(function, since, slots, convert, several, stacks)]
             RULES[domain, name] = sorted(versions, key=lambda version: -version.since)
         return function
 

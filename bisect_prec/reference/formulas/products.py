@@ -6,14 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from ...base.numerics.parallel import leading_parts
 from ...errors import Unsupported
-from ..microsoft.blockwise import weight_rows
+from ..microsoft.blockwise import PackedMatrix
 from ..ops.conv import transposed_axes
 from ..ops.window import Axis, plan_axes
 from ..registry import MICROSOFT, Array
 from .arithmetic import Arithmetic, Term, by_channel, extended, formula
 
 _UNFOLDED_AT_ONCE = 1 << 24
+
+
+# In float64, a 4-bit matrix is 16 times its stored size.
+_WEIGHTS_AT_ONCE = 1 << 21
 
 
 @formula("MatMul")
@@ -77,8 +82,9 @@ def matmul_n_bits(
     if do.order.int8_block:
         a = do.constant(_on_int8_grids(a.values, min(do.order.int8_block, K)))
     zero_values, group_values = (term.values if term else None for term in (zero_points, groups))
-    parts = weight_rows(codes.values, scales.values, zero_values, group_values, K, N, block_size, bits)
-    y = do("Concat", *(matmul(do, a, do.constant(rows.T)) for _, rows in parts), axis=-1)
+    weights = PackedMatrix(codes.values, scales.values, zero_values, group_values, K, N, block_size, bits)
+    parts = leading_parts(weights.shape, whole=1, size=_WEIGHTS_AT_ONCE)
+    y = do("Concat", *(matmul(do, a, do.constant(weights.rows(part).T)) for (part,) in parts), axis=-1)
     return do("Add", y, bias) if bias else y
 
 

@@ -1,27 +1,28 @@
 """Operators on weights that are quantised in blocks, and packed several to a byte."""
 
-from collections.abc import Iterator
-
 import numpy as np
+from numpy.typing import DTypeLike
 
+from bisect_prec.base.numerics.formats import as_wider, widen
+from bisect_prec.base.numerics.parallel import leading_parts, on_all_cores
+from bisect_prec.base.numerics.products import by_tiles
 from bisect_prec.errors import Unsupported
-from bisect_prec.reference.ops.linalg import matmul
 from bisect_prec.reference.ops.quantize import from_grid
 from bisect_prec.reference.registry import MICROSOFT, Array, operator
-
-# Weights are widened this many at a time: in float64, a 4-bit matrix is 16 times its stored size.
-_WEIGHTS_AT_ONCE = 1 << 21
 
 
 def _unpack(packed: Array, bits: int) -> Array:
     """Split the bytes of the last axis into fields, lowest bits first."""
     if bits not in (2, 4, 8):
         raise Unsupported(f"{bits}-bit weights")
-    # One pass for each field: numpy is slow along an axis of two.
-    fields = np.empty((*packed.shape, 8 // bits), np.uint8)
-    for field in range(8 // bits):
-        fields[..., field] = (packed >> (field * bits)) & ((1 << bits) - 1)
-    return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+    # Each byte becomes a wider word with one field in each of its bytes, as numpy is slow along an axis of two.
+    count = 8 // bits
+    words = packed.astype(f"<u{count}")
+    spread = words.copy()
+    for field in range(1, count):
+        spread |= words << (field * (8 - bits))
+    spread &= int.from_bytes(bytes([(1 << bits) - 1] * count), "little")
+    return np.ascontiguousarray(spread).view(np.uint8)
 
 
 @operator("MatMulNBits", domain=MICROSOFT)
@@ -46,27 +47,60 @@ def matmul_n_bits(
     # An empty matrix stands for a projection that was left out.
     if not b.size:
         return y
-    for part, weights in weight_rows(b, scales, zero_points, g_idx, K, N, block_size, bits):
-        y[..., part] += matmul(a, weights.T)
+    y += PackedMatrix(b, scales, zero_points, g_idx, K, N, block_size, bits).times_transposed(a)
     return y
 
 
-def weight_rows(
-    b: Array, scales: Array, zero_points: Array | None, g_idx: Array | None, K: int, N: int, block_size: int, bits: int
-) -> Iterator[tuple[slice, Array]]:
-    """The real weights of MatMulNBits as [N, K], a few rows at a time."""
-    b, scales = b.reshape(N, -1), scales.reshape(N, -1)
-    if zero_points is None:
-        zero_points = np.broadcast_to(2.0 ** (bits - 1), scales.shape)
-    elif zero_points.dtype == np.uint8:
-        zero_points = _unpack(zero_points.reshape(N, -1), bits)
-    zero_points = zero_points.reshape(N, -1)
-    blocks = np.arange(K) // block_size if g_idx is None else g_idx[:K]
-    width = max(1, _WEIGHTS_AT_ONCE // K)
-    for start in range(0, N, width):
-        part = slice(start, start + width)
-        scale, zero_point = scales[part].take(blocks, axis=1), zero_points[part].take(blocks, axis=1)
-        yield part, from_grid(_unpack(b[part], bits)[:, :K], scale, zero_point)
+class PackedMatrix:
+    """The weights of MatMulNBits, as [N, K]. In float64, a 4-bit matrix is 16 times its stored size."""
+
+    def __init__(
+        self,
+        b: Array,
+        scales: Array,
+        zero_points: Array | None,
+        g_idx: Array | None,
+        K: int,
+        N: int,
+        block_size: int,
+        bits: int,
+    ) -> None:
+        self.shape, self._bits, self._block_size = (N, K), bits, block_size
+        self._codes, self._scales = b.reshape(N, -1), scales.reshape(N, -1)
+        self._zero_points = None if zero_points is None else zero_points.reshape(N, -1)
+        self._groups = None if g_idx is None else g_idx[:K]
+
+    def rows(self, part: slice = slice(None), dtype: DTypeLike = np.float64) -> Array:
+        """Their real values."""
+        codes, scales = _unpack(self._codes[part], self._bits), as_wider(self._scales[part], dtype)
+        depth, zero_points = self.shape[1], self._zero_points_of(part, scales.shape[1])
+        if self._groups is not None:
+            centred = codes[:, :depth].astype(dtype) - zero_points.take(self._groups, 1)
+            return np.asarray(centred * scales.take(self._groups, 1), dtype)
+        real = codes[:, :depth].astype(dtype)
+        # numpy repeats a number faster than it broadcasts one over a short block.
+        real -= zero_points.flat[0] if self._zero_points is None else zero_points.repeat(self._block_size, 1)[:, :depth]
+        real *= scales.repeat(self._block_size, 1)[:, :depth]
+        return real
+
+    def _zero_points_of(self, part: slice, blocks: int) -> Array:
+        if self._zero_points is None:
+            return np.full((1, blocks), 2.0 ** (self._bits - 1), np.float32)
+        given = self._zero_points[part]
+        return _unpack(given, self._bits) if given.dtype == np.uint8 else np.asarray(widen(given))
+
+    def whole(self) -> Array:
+        real = np.empty(self.shape)
+        on_all_cores(lambda at: np.copyto(real[at], self.rows(at[0])), leading_parts(self.shape, whole=1))
+        return real
+
+    def times_transposed(self, left: Array) -> Array:
+        """left @ w.T"""
+        return by_tiles(left, self.shape[::-1], lambda depth, part: self.rows(part, left.dtype)[:, depth].T, False)
+
+    def times(self, left: Array) -> Array:
+        """left @ w"""
+        return by_tiles(left, self.shape, lambda part, depth: self.rows(part, left.dtype)[:, depth], True)
 
 
 @operator("GatherBlockQuantized", domain=MICROSOFT, widen=False)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bisect_prec.errors import Unsupported
-from bisect_prec.reference.microsoft.blockwise import weight_rows
+from bisect_prec.reference.microsoft.blockwise import PackedMatrix
 from bisect_prec.reference.ops import activations
 from bisect_prec.reference.registry import MICROSOFT, Array, operator
 
@@ -102,8 +102,8 @@ def packed_layers(stored: tuple[Array | None, ...], bits: int) -> Layers:
             raise Unsupported("zero points without blocks")
         grid = scales[expert].astype(np.float64), None if zeros is None else zeros[expert]
         block = width * height // scales[expert].size
-        parts = weight_rows(codes[expert], *grid, None, width, height, block, bits)
-        return np.concatenate([w for _, w in parts]), 0.0 if bias is None else bias[expert].astype(np.float64)
+        weights = PackedMatrix(codes[expert], *grid, None, width, height, block, bits).whole()
+        return weights, 0.0 if bias is None else bias[expert].astype(np.float64)
 
     return lambda expert: [layer(number, expert) for number in range(3) if given[3 * number] is not None]
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from bisect_prec.base.numerics.formats import as_wider, is_float, widen
 from bisect_prec.base.numerics.parallel import PART, leading_parts, on_all_cores
+from bisect_prec.base.numerics.products import LEAST_TILED, multiplied
 from bisect_prec.reference.ops.common import product_terms
 from bisect_prec.reference.registry import Array, operator
 
@@ -29,6 +30,8 @@ def matmul(a: Array, b: Array) -> Array:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
     a = for_blas(widen(a))
+    if is_float(a) and b.ndim == 2 and b.size >= max(a.size, LEAST_TILED):
+        return multiplied(a, b, as_wider)
     if min(a.ndim, b.ndim) < 2 or a.dtype != np.float64 or max(a.size * b.shape[-1], b.size * a.shape[-2]) < _SMALL:
         return a @ for_blas(widen(b))
     result = np.empty((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
@@ -37,14 +40,11 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def multiply_into(a: Array, b: Array, out: Array) -> None:
-    """In tiles, on all cores. A narrow `b` is widened one tile at a time, and never held whole."""
+    """In tiles, on all cores."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    b = for_blas(as_wider(b, out.dtype) if rows > columns or b.ndim > 2 else b)
+    b = for_blas(as_wider(b, out.dtype))
     # Each tile packs the other matrix again, which must cost little beside the product.
-    least, at_once = max(PART // max(depth, 1), 64, min(4 * rows, 4 * columns, _WIDE)), max(depth, 1)
-    if b.dtype != out.dtype and b.strides[-1] == b.itemsize and rows < _WIDE // 4:
-        # Memory is read fast only in long runs, so such a tile is wide, and is summed a few rows at a time.
-        least, at_once = max(least, _WIDE), PART // _WIDE
+    least = max(PART // max(depth, 1), 64, min(4 * rows, 4 * columns, _WIDE))
     if out.ndim > 2:
         a, b = (np.broadcast_to(x, (*out.shape[:-2], *x.shape[-2:])) for x in (a, b))
     length = max(rows, columns)
@@ -55,11 +55,8 @@ def multiply_into(a: Array, b: Array, out: Array) -> None:
         stack, cut = tile
         if rows > columns:
             np.matmul(a[stack][..., cut, :], b[stack], out=out[stack][..., cut, :])
-            return
-        left, right, result = a[stack], b[stack][..., cut], out[stack][..., cut]
-        np.matmul(left[..., :at_once], as_wider(right[..., :at_once, :], out.dtype), out=result)
-        for start in range(at_once, depth, at_once):
-            result += left[..., start : start + at_once] @ as_wider(right[..., start : start + at_once, :], out.dtype)
+        else:
+            np.matmul(a[stack], b[stack][..., cut], out=out[stack][..., cut])
 
     stacks = leading_parts((*out.shape, depth), whole=3, size=_SMALL)
     on_all_cores(fill, itertools.product(stacks, cuts))

@@ -14,7 +14,7 @@ from ....base.numerics.formats import Array, is_float, widen
 from ....base.numerics.parallel import in_parts
 from ....graph.model import Model, Node
 from ....graph.roles import INTEGER_PRODUCTS, PACKED_WEIGHTS
-from ....reference.microsoft.blockwise import weight_rows
+from ....reference.microsoft.blockwise import PackedMatrix
 from ....reference.ops.quantize import along_axis, from_grid
 
 
@@ -170,14 +170,7 @@ def _unpacker(node: Node, given: list[Array | None], bits: int) -> Callable[[Arr
     depth, width, block_size = (node.attributes[key] for key in ("K", "N", "block_size"))
     if scales is None:
         return None
-
-    def to_real(codes: Array) -> Array:
-        real = np.empty((width, depth))
-        for part, rows in weight_rows(codes, widen(scales), zero_points, groups, depth, width, block_size, bits):
-            real[part] = rows
-        return real.T
-
-    return to_real
+    return lambda codes: PackedMatrix(codes, scales, zero_points, groups, depth, width, block_size, bits).whole().T
 
 
 def _dequantizer(
