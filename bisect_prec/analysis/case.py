@@ -23,9 +23,11 @@ from ..graph.evaluate import Engine, Fusing, Rule, Run, Step
 from ..graph.model import Model, Node, Values
 from ..graph.program import ONCE
 from ..graph.roles import place_of
-from ..judge.judge import Expected, Judge
+from ..judge.expected import Expected
+from ..judge.judge import Judge
 from ..judge.judgement import Outcome
 from ..judge.scales import Scales, tail_of
+from ..judge.soundness import Limits
 from .oracles.oracle import Oracle
 
 
@@ -84,6 +86,7 @@ class Case:
         """Of the reference's run so far."""
         self._usual_trips: dict[Node, int] = {}
         self._target: Expected | None = None
+        self._plain_judges: dict[Limits, Judge] = {}
         self._checkpoints: deque[Run] = deque(maxlen=4)
 
     def knowing(self, target: Expected) -> "Case":
@@ -206,6 +209,12 @@ class Case:
     def assess(self, outputs: Values, baseline: Values | None = None) -> Outcome:
         """Against the reference, or against another run at the reference's scale."""
         return self.judge.outcome(outputs, self.target._replace(values=baseline or self.expected))
+
+    def assess_plainly(self, outputs: Values, limits: Limits, baseline: Values | None = None) -> Outcome:
+        """By the default verdict at these limits, whatever the user chose."""
+        if limits not in self._plain_judges:
+            self._plain_judges[limits] = self.judge.plain(limits, self.target)
+        return self._plain_judges[limits].outcome(outputs, self.target._replace(values=baseline or self.expected))
 
     def attempt(self, work: Callable[[], Values], baseline: Values | None = None) -> Outcome:
         """Judge a run that rounding may stop."""

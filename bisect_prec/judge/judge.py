@@ -1,19 +1,21 @@
 """Judging a run's outputs against the reference's."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..base import thresholds
-from ..base.numerics.error import are_real, as_tensor, counted_positions, finite_magnitudes, unravel
+from ..base.numerics.error import are_real, as_tensor, finite_magnitudes, unravel
 from ..base.numerics.formats import Array, is_float, widen
 from ..base.phrases import shape_text
 from ..errors import InputError
-from ..graph.model import Value, Values
+from ..graph.model import Values
 from . import soundness
 from .elementwise import Tolerance, size_at_scale
+from .expected import Basis, Expected, Standard
 from .groups import compares_rows, measured_in_groups
 from .judgement import BEYOND, Excused, Judgement, Outcome, Totals, Worst
 from .losses import Quantities, Zeros, ruined_probabilities
@@ -23,51 +25,7 @@ from .metrics.joint import Joint
 from .metrics.l2 import L2
 from .metrics.metric import Measured, Metric, WholeOutput
 from .metrics.pair import Pair, as_rows
-from .population import Population
-from .scales import Scales
-from .soundness import Limits, Table
-
-
-class Expected(NamedTuple):
-    """What the outputs of one batch are judged against."""
-
-    values: Values
-    scales: Scales
-    mask: Array | None = None
-    rows: int | None = None
-    """Set if the rows after these only fill the batch."""
-
-    def real(self, value: Value) -> Value:
-        return value if self.rows is None or value is None else value[: self.rows]
-
-    def tensor(self, name: str) -> Array:
-        return np.asarray(widen(as_tensor(self.real(self.values[name]))))
-
-    def counted(self, shape: tuple[int, ...]) -> Array:
-        return counted_positions(self.real(self.mask), shape)
-
-    def norm_weights(self, name: str) -> Array:
-        """The factors that turn a float output's errors into the terms of its relative L2 error."""
-        values = widen(self.values[name])
-        live = np.array(counted_positions(self.mask, values.shape) & np.isfinite(values))
-        if self.rows is not None:
-            live[self.rows :] = False
-        return np.asarray(live / (np.linalg.norm(values[live]) or np.inf))
-
-    def table(self, name: str, unit: float) -> Table:
-        values, floors = self.tensor(name), self.real(self.scales.floor_of(name))
-        return soundness.table_of(values / unit, self.counted(values.shape), None if floors is None else floors / unit)
-
-
-class Basis(NamedTuple):
-    """What is taken from a reference output as a whole, so that every batch of it is judged alike."""
-
-    size: float
-    constants: Mapping[Metric, tuple[Any, ...]]
-    unit: float = 1.0
-    """A power of two that brings tiny values to where they can be squared."""
-    population: Population | None = None
-    quantities: Quantities | None = None
+from .soundness import Limits
 
 
 @dataclass(frozen=True)
@@ -86,6 +44,8 @@ class Judge:
     by_step: bool = False
     group: int | None = None
     """Each so many rows belong together."""
+    _standards: deque[Standard] = field(default_factory=deque, init=False, repr=False, compare=False)
+    """The latest: of the reference, and of the baseline of a counterfactual."""
 
     def of_steps(self, by_step: bool = True) -> "Judge":
         """Good steps must not dilute a bad one. A metric of classes has one choice in a step, and stays a mean."""
@@ -178,10 +138,9 @@ class Judge:
             wrong, rows = max(reference.size, 1), np.full(len(as_rows(reference)), np.inf)
             return Judgement(metrics, shapes, False, rows, Totals(wrong, wrong, np.inf, wrong), wrong, None, BEYOND**4)
         if are_real(got, reference):
-            if not counted.all():
-                got, reference = np.where(counted, got, 0.0), np.where(counted, reference, 0.0)
-            pair = Pair(np.asarray(got, np.float64), np.asarray(reference, np.float64), counted)
-            return self._by_metrics(name, pair) if metrics else self._by_default(name, pair, expected)
+            standard = self._standard(name, expected)
+            pair = standard.beside(got)
+            return self._by_metrics(name, pair) if metrics else self._by_default(name, pair, standard, expected)
         unequal = np.asarray(got != reference) & counted
         wrong, rows = int(unequal.sum()), np.where(as_rows(unequal).any(1), np.inf, 0)
         worst, count = _worst(np.where(unequal, np.inf, 0), got, reference), int(counted.sum())
@@ -189,11 +148,20 @@ class Judge:
             metrics, shapes, False, rows, Totals(count, count, wrong, count), wrong, worst, wrong * BEYOND**2
         )
 
-    def _by_default(self, name: str, pair: Pair, expected: Expected) -> Judgement:
-        basis = self.bases[name]
-        table = expected.table(name, basis.unit)
-        distance = pair.distance / basis.unit
-        found = soundness.assess(distance, table, basis.population, self.limits)
+    def _standard(self, name: str, expected: Expected) -> Standard:
+        basis, held = self.bases[name], self._standards
+        standard = next((each for each in held if each.is_of(expected, name, basis)), None)
+        if standard is None:
+            standard = Standard(expected, name, basis)
+            held.append(standard)
+            if len(held) > 2 * len(self.outputs):
+                held.popleft()
+        return standard
+
+    def _by_default(self, name: str, pair: Pair, standard: Standard, expected: Expected) -> Judgement:
+        basis, table = self.bases[name], standard.table
+        distance = pair.distance if basis.unit == 1 else pair.distance / basis.unit
+        found = soundness.assess(distance, table, standard.yardsticks, self.limits)
         part = found.tally.part
         worst = _element(part.ratio, part.position, pair.got, pair.reference) if pair.got.size else None
         zeros = excused = None
@@ -215,7 +183,7 @@ class Judge:
             worst=worst,
             excess=sum(map(_excess, found.ratios)),
             tally=found.tally._replace(by_step=self.by_step),
-            needed_atol=float((pair.distance - self.tolerance_for(name).rtol * pair.magnitude).max(initial=0)),
+            needed_atol=_needed_atol(pair, self.tolerance_for(name).rtol),
             zeros=zeros,
             excused=excused,
         )
@@ -270,6 +238,12 @@ def no_classes(metric: Metric, output: str, shape: tuple[int, ...]) -> InputErro
         "To compare each N rows with one another, add --group N. "
         f"Or choose another metric, or name the outputs that it is for: --metric 'GLOB={metric.name}'."
     )
+
+
+def _needed_atol(pair: Pair, rtol: float) -> float:
+    beyond = -rtol * pair.magnitude
+    beyond += pair.distance
+    return float(beyond.max(initial=0))
 
 
 def _excess(element_ratios: Array) -> float:

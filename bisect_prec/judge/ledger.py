@@ -11,7 +11,8 @@ import numpy as np
 from ..base.numerics.formats import Array
 from ..errors import NodeError
 from ..graph.model import Values
-from .judge import Expected, Judge
+from .expected import Expected
+from .judge import Judge
 from .judgement import Outcome, pooled
 
 _Part = TypeVar("_Part")

@@ -14,7 +14,7 @@ import numpy as np
 from ..base import thresholds
 from ..base.numerics.error import ratios
 from ..base.numerics.formats import Array
-from .population import count_distinct, rms
+from .population import count_distinct, rms, zeroed
 from .soundness import Limits, Table, as_matrix
 
 
@@ -33,7 +33,7 @@ class Quantities(NamedTuple):
         if values.shape[1] >= thresholds.FEW_COLUMNS:
             # Features and maps have many values under one step of a coarse format.
             values, live, limit = values.reshape(-1, 1), live.reshape(-1, 1), limits.part
-        values = np.where(live, values, 0)
+        values = zeroed(values, live)
         has_one_sign = (values > 0).any(0) != (values < 0).any(0)
         if not has_one_sign.any():
             return None

@@ -24,7 +24,7 @@ class Lines(NamedTuple):
     @classmethod
     def of(cls, values: Array, live: Array) -> "Lines":
         means = values.sum(1, keepdims=True) / np.maximum(count_live(live, 1), 1)
-        spreads = rms(np.where(live, values - means, 0), live, 1).ravel()
+        spreads = rms(zeroed(values - means, live), live, 1).ravel()
         varies = spreads > thresholds.CONSTANT_LINE * abs(means.ravel())
         return cls(values, live, rms(values, live, 1).ravel(), np.where(varies, spreads, 0))
 
@@ -61,9 +61,10 @@ class Population(NamedTuple):
     @classmethod
     def of(cls, values: Array, live: Array, slack: float = 1.0) -> "Population":
         """From a matrix, and the elements of it that count. A dead channel may be off by `slack` times more."""
-        ceiling = _ceiling(np.abs(values[live]))
-        live = live & (np.abs(values) < ceiling)
-        values = np.where(live, values, 0)
+        magnitudes = np.abs(zeroed(values, live))
+        ceiling = _ceiling(magnitudes)
+        live = live & (magnitudes < ceiling)
+        values = zeroed(values, live)
         rows, columns = Lines.of(values, live), Lines.of(values.T, live.T)
         distinct_rows = count_distinct(rows.sizes[rows.sizes > 0])
         is_few = distinct_rows * len(columns.sizes) < thresholds.FEW_FOR_A_SCALE
@@ -86,8 +87,19 @@ class Population(NamedTuple):
 
 
 def rms(values: Array, live: Array, axis: int | tuple[int, ...]) -> Array:
-    squares = (values * values).sum(axis, keepdims=True)
-    return np.asarray(np.sqrt(squares / np.maximum(count_live(live, axis), 1)))
+    return np.asarray(np.sqrt(sum_of_squares(values, axis) / np.maximum(count_live(live, axis), 1)))
+
+
+def sum_of_squares(values: Array, axis: int | tuple[int, ...]) -> Array:
+    """With the summed axes kept. It makes no array of the squares."""
+    axes, summed = list(range(values.ndim)), np.atleast_1d(axis).tolist()
+    sums = np.einsum(values, axes, values, axes, [each for each in axes if each not in summed])
+    return np.expand_dims(sums, summed)
+
+
+def zeroed(values: Array, live: Array) -> Array:
+    """Where they are not live. It is no copy if all are."""
+    return values if live.all() else np.where(live, values, 0)
 
 
 def count_live(live: Array, axis: int | tuple[int, ...]) -> Array:
@@ -126,7 +138,7 @@ def _evidence(lines: Array, live: Array) -> Array:
     ordered = np.sort(_coarse(lines), 1)
     changes = np.count_nonzero(ordered[:, 1:] != ordered[:, :-1], 1)
     distinct = np.minimum(1 + changes, nonzero)
-    unclipped = nonzero / live.sum(1)
+    unclipped = nonzero / count_live(live, 1).ravel()
     return np.asarray(np.maximum(distinct * unclipped**thresholds.CLIPPED_EVIDENCE, 1))
 
 
@@ -137,8 +149,10 @@ def _large(sizes: Array) -> float:
 
 def _coarse(values: Array) -> Array:
     """To 24 bits, since BLAS gives a repeated row other last digits."""
-    fractions, exponents = np.frexp(values)
-    return np.asarray(np.ldexp(np.rint(fractions * 2.0**24), exponents))
+    dropped = 53 - 24
+    bits = np.asarray(values, np.float64).view(np.int64) + (1 << dropped - 1)
+    bits &= -1 << dropped
+    return np.asarray(bits.view(np.float64))
 
 
 def _below_a_gap(sizes: Array) -> float:
@@ -152,8 +166,11 @@ def _ceiling(magnitudes: Array) -> float:
     """Under a cluster of nearly equal values that stand far above all the others, if there is one."""
     top = magnitudes.max(initial=0)
     ceiling = float(top / thresholds.MASK_CLUSTER)
-    others = magnitudes[(magnitudes > 0) & (magnitudes < ceiling)]
-    if not others.size or others.max() * thresholds.MASK_GAP > top:
+    is_under = magnitudes < ceiling
+    if (is_under & (magnitudes * thresholds.MASK_GAP > top)).any():
+        return np.inf
+    others = magnitudes[is_under & (magnitudes > 0)]
+    if not others.size:
         return np.inf
     others_are_noise = thresholds.MASK_BEYOND_NOISE < others.max() / top < thresholds.ZERO_ON_PAPER
     if others_are_noise or count_distinct(others) < thresholds.FEW_FOR_A_SCALE:

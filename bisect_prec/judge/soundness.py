@@ -17,7 +17,7 @@ import numpy as np
 from ..base import thresholds
 from ..base.numerics.error import ratios, unravel
 from ..base.numerics.formats import FORMATS, Array
-from .population import Population, rms
+from .population import Population, count_live, rms, sum_of_squares, zeroed
 
 # The population is that of the first rows that hold this many elements.
 BASIS_ELEMENTS = 1 << 23
@@ -131,7 +131,7 @@ def table_of(values: Array, counted: Array, floors: Array | None) -> Table:
     shape = len(values) if values.ndim else 1, math.prod(inner[:-1]), inner[-1]
     live = np.reshape(counted & np.isfinite(values), shape)
     fits = floors is not None and floors.shape == values.shape
-    return Table(np.where(live, values.reshape(shape), 0.0), live, np.reshape(floors, shape) if fits else None)  # type: ignore[arg-type]
+    return Table(zeroed(values.reshape(shape), live), live, np.reshape(floors, shape) if fits else None)  # type: ignore[arg-type]
 
 
 def as_matrix(tables: Sequence[Table]) -> tuple[Array, Array]:
@@ -161,7 +161,7 @@ def yardsticks_of(table: Table, population: Population | None) -> list[Yardstick
     masks = table.live & ~floored & (np.abs(table.values) >= population.ceiling)
     ordinary = table.live & ~floored & ~masks
     return [
-        _ordinary(np.where(ordinary, table.values, 0), ordinary, population) if ordinary.any() else None,
+        _ordinary(zeroed(table.values, ordinary), ordinary, population) if ordinary.any() else None,
         _at_least(table.values, table.values, masks) if masks.any() else None,
         _at_least(table.values, table.floors, floored) if table.floors is not None and floored.any() else None,
     ]
@@ -181,20 +181,17 @@ def _at_least(values: Array, floors: Array, live: Array) -> Yardsticks:
     return Yardsticks(live, samples, np.maximum(samples, rows), np.maximum(samples, columns))
 
 
-def assess(distance: Array, table: Table, population: Population | None, limits: Limits) -> Assessment:
+def assess(distance: Array, table: Table, kinds: Sequence[Yardsticks | None], limits: Limits) -> Assessment:
     errors = distance.reshape(table.live.shape)
-    kinds = yardsticks_of(table, population)
     noise, signal = np.zeros((2, len(errors), len(kinds)))
     # An infinity or a NaN that only one side has is wrong at any scale.
     wrong = np.where(np.isinf(errors), np.inf, 0) if np.isinf(errors.max(initial=0)) else np.zeros((len(errors), 1, 1))
     measured: list[tuple[Array, Array]] = [(wrong, errors)]
     for kind, sticks in enumerate(kinds):
         if sticks:
-            own = np.where(sticks.live, errors, 0)
-            noise[:, kind], signal[:, kind] = (
-                (own * own).sum((1, 2)),
-                sticks.samples.ravel() ** 2 * sticks.live.sum((1, 2)),
-            )
+            own = zeroed(errors, sticks.live)
+            noise[:, kind] = sum_of_squares(own, (1, 2)).ravel()
+            signal[:, kind] = np.ravel(sticks.samples**2 * count_live(sticks.live, (1, 2)))
             measured += [
                 (ratios(rms(own, sticks.live, axis), size), own)
                 for axis, size in ((2, sticks.rows), (1, sticks.columns))

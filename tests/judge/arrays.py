@@ -4,7 +4,8 @@ import numpy as np
 
 from bisect_prec.base.numerics.formats import FLOAT32
 from bisect_prec.judge.elementwise import Tolerance
-from bisect_prec.judge.judge import Expected, Judge
+from bisect_prec.judge.expected import Expected
+from bisect_prec.judge.judge import Judge
 from bisect_prec.judge.metrics import parse_metric
 from bisect_prec.judge.scales import Scales
 from bisect_prec.judge.soundness import LIMITS

@@ -54,9 +54,7 @@ def _broken(case: Case, run: Run, engine: Engine, fmt: Format) -> Outcome | None
     outcome = case.attempt(lambda: run.finish(lambda node: engine))
     if not outcome.fails or outcome.outputs is None:
         return None
-    return (
-        outcome if case.judge.plain(LIMITS[fmt.name], case.target).outcome(outcome.outputs, case.target).fails else None
-    )
+    return outcome if case.assess_plainly(outcome.outputs, LIMITS[fmt.name]).fails else None
 
 
 def _doubt(doubt: Doubt, outcome: Outcome) -> Doubt:

@@ -153,6 +153,8 @@ class _Search:
         case, whole, seen = prober.case, prober.whole, set()
         hints = [place - back for place in map(prober.place_of, suspects) for back in (0, 1)]
         levels = [0.0, thresholds.FAULT_BEGINS * whole.size, thresholds.FAULT_LEADS * whole.size]
+        if suspects and not self._exhaustive:
+            prober.begin_with(suspects[0])
         while levels:
             before, place = prober.boundary(levels[0], self._exhaustive, hints)
             node, here, earlier = case.model.nodes[place], prober.outcome(place), prober.outcome(before)

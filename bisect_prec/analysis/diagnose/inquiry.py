@@ -20,7 +20,7 @@ from ..locate.bisect import Prober
 from ..oracles.original.sides import Sides
 from ..wording.causes import NO_TF32
 from .finding import Evidence, Finding, Magnifier
-from .ripple import Pinned, Pins, follow
+from .ripple import Pinned, Pins
 from .sensitivity import Passage, Sensitivity, Target
 
 
@@ -30,8 +30,7 @@ class Inquiry:
         self.case.progress("Finding the cause", 0, None)
         self._start = prober.run_to(prober.place_of(node) - 1)
         self._before, self._plan = prober.plan.up_to(node.index - 1), prober.plan.up_to(node.index)
-        before, after = map(self.case.rule, (self._before, self._plan))
-        self.ripple = ripple = follow(self._start, before, after, node, self.case.reference)
+        self.ripple = ripple = prober.ripple(node)
         self.effect = (
             self.case.assess(ripple.outputs, ripple.baseline) if ripple.outputs else Outcome({}, None, ripple.raised)
         )
@@ -42,7 +41,7 @@ class Inquiry:
             weights = {trip: passage.after for trip, passage in self._sensitivity.at_origin.items()}
             trip = max(ripple.changes, key=lambda trip: ripple.changes[trip] * (weights.get(trip) or 1e-300))
             if trip != self.origin.iteration:
-                self.ripple = follow(self._start, before, after, node, self.case.reference, trip)
+                self.ripple = prober.ripple(node, trip)
 
     @property
     def origin(self) -> Step:
@@ -209,6 +208,4 @@ def judged_plainly(case: Case, outcome: Outcome, baseline: Values | None = None)
         min(thresholds.BROKEN_WHOLE * unit, thresholds.BROKEN_WHOLE_AT_MOST),
         min(thresholds.BROKEN_PART * unit, thresholds.BROKEN_PART_AT_MOST),
     )
-    return case.judge.plain(limits, case.target).outcome(
-        outcome.outputs, case.target._replace(values=baseline or case.expected)
-    )
+    return case.assess_plainly(outcome.outputs, limits, baseline)

@@ -42,6 +42,12 @@ class Ripple:
     first_swallow: Changed | None = None
     """Where an infinity turns into a wrong finite number."""
 
+    def outputs_or_error(self) -> Values:
+        if self.raised:
+            raise self.raised
+        assert self.outputs is not None
+        return self.outputs
+
 
 def follow(start: Run, before: Rule, after: Rule, origin: Node, reference: Engine, at: Iteration = ()) -> Ripple:
     ripple, baseline, changed, largest = Ripple(), start.copy(), start.copy(), -1.0

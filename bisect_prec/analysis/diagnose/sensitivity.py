@@ -61,7 +61,7 @@ class Sensitivity:
                 passage = _passage(step, inputs, cotangents)
                 self.at_origin[step.iteration] = passage._replace(inputs=inputs, outputs=list(cotangents))
             elif visit.pullback:
-                self._later.append(_passage(step, visit.pullback(cotangents), cotangents))
+                self._later.append(_passage(step, visit.pulled(0), cotangents))
 
     def magnifier(self, own: Passage, roundings: float, with_origin: bool) -> Magnifier | None:
         """The first node that has much of the whole path's gain. A later one may only undo a damping in between.

@@ -153,7 +153,7 @@ class Backward:
             if visit.pullback is None:
                 self.lacking[visit.step.node.op] = None
                 return
-            for value, cotangent in zip(visit.step.inputs, visit.pullback(cotangents), strict=True):
+            for value, cotangent in zip(visit.step.inputs, visit.pulled(direction), strict=True):
                 if cotangent is not None:
                     self.seed(direction, value, cotangent)
             cotangents.clear()
@@ -216,10 +216,18 @@ class Visit:
     def __init__(self, step: Step, cotangents: list[Cotangents], backward: Backward) -> None:
         self.step, self.cotangents, self._backward = step, cotangents, backward
         """For each direction, by output slot."""
+        self._pulled: tuple[int, Cotangents] | None = None
 
     @cached_property
     def pullback(self) -> Pullback | None:
         return self._backward.pullback(self.step)
+
+    def pulled(self, direction: int) -> Cotangents:
+        """The cotangents of its inputs."""
+        assert self.pullback
+        if self._pulled is None or self._pulled[0] != direction:
+            self._pulled = direction, self.pullback(self.cotangents[direction])
+        return self._pulled[1]
 
 
 def _place(run: Run) -> int:

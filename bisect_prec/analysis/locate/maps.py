@@ -8,7 +8,7 @@ import numpy as np
 from ...base.numerics.formats import Array, widen
 from ...graph.evaluate import Engine, Iteration
 from ...graph.model import Model, Node, Value, Values
-from ...judge.judge import Expected
+from ...judge.expected import Expected
 from ..case import Case
 
 

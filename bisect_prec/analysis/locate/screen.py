@@ -17,7 +17,7 @@ from ...base.progress import Progress
 from ...data.dataset import Batch, Dataset
 from ...errors import InputError, NodeError, having_to_load
 from ...graph.model import Values
-from ...judge.judge import Expected
+from ...judge.expected import Expected
 from ...judge.judgement import Outcome
 from ...judge.ledger import Ledger, scaled_by_head
 from ...judge.soundness import BASIS_ELEMENTS

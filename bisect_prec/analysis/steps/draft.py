@@ -18,7 +18,7 @@ from ...graph.export import bytes_of, export
 from ...graph.model import Model
 from ...graph.roles import PACKED_WEIGHTS, is_quantized, is_random
 from ...graph.types import FLOAT_TYPES
-from ...judge.judge import Expected
+from ...judge.expected import Expected
 from ...programs.cache import BRANCH
 from ...programs.decoding import Decoding, OnePass
 from ..case import Case, Study

@@ -16,7 +16,7 @@ from ...data.dataset import Batch
 from ...errors import InputError, NodeError, blaming_the_data, having_to_load
 from ...graph.evaluate import Engine
 from ...graph.model import Value, Values
-from ...judge.judge import Expected
+from ...judge.expected import Expected
 from ...judge.judgement import Outcome, pooled
 from ...judge.ledger import Ledger, scaled_by_head
 from ...judge.scales import Scales, scaling_the_outputs, tail_of

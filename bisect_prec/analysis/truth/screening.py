@@ -13,7 +13,7 @@ from ...base.progress import Progress
 from ...data.dataset import Batch, Dataset
 from ...errors import NodeError
 from ...graph.model import Values
-from ...judge.judge import Expected
+from ...judge.expected import Expected
 from ...judge.judgement import Outcome
 from ...judge.ledger import Ledger, scaled_by_head
 from ..case import Case, Study

@@ -11,7 +11,7 @@ from ...base.phrases import counted, shape_text
 from ...data.fit import Note
 from ...errors import InputError
 from ...graph.model import Values
-from ...judge.judge import Expected
+from ...judge.expected import Expected
 from .forms import classes_of, has_two_classes
 
 _SAME_ROWS = "Give the library's outputs for the same rows, in the same order."

@@ -6,8 +6,14 @@ Fails = Callable[[int], bool | None]
 """Whether the prefix that ends at this position fails, or None if it cannot be tried."""
 
 
-def find_boundary(fails: Fails, passing: int, failing: int, hints: Iterable[int] = ()) -> tuple[int, int]:
-    """Narrow a passing and a failing position until only untriable ones lie between them.
+def find_boundary(
+    fails: Fails,
+    passing: int,
+    failing: int,
+    hints: Iterable[int] = (),
+    is_settled: Callable[[int, int], bool] | None = None,
+) -> tuple[int, int]:
+    """Narrow a passing and a failing position until only untriable ones lie between them, or the two are settled.
 
     The probes need not be monotone. Without skips, this takes at most ceil(log2(failing - passing))
     probes, and one more for each hint that lies inside the range when its turn comes.
@@ -17,7 +23,7 @@ def find_boundary(fails: Fails, passing: int, failing: int, hints: Iterable[int]
     while True:
         guesses = [guess for guess in guesses if passing < guess < failing and guess not in skipped]
         position = guesses[0] if guesses else _nearest_to_middle(passing, failing, skipped)
-        if position is None:
+        if position is None or (is_settled and is_settled(passing, failing)):
             return passing, failing
         outcome = fails(position)
         if outcome is None:

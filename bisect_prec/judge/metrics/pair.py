@@ -9,11 +9,13 @@ from ...base.numerics.formats import Array
 class Pair:
     """An output and its reference in float64. Both are zero where they do not count."""
 
-    def __init__(self, got: Array, reference: Array, counted: Array | bool = True) -> None:
+    def __init__(
+        self, got: Array, reference: Array, counted: Array | bool = True, magnitude: Array | None = None
+    ) -> None:
         self.got, self.reference = got, reference
         self.counted = np.broadcast_to(counted, got.shape)
         self.distance = float64_distances(got, reference)
-        self.magnitude = finite_magnitudes(reference)
+        self.magnitude = finite_magnitudes(reference) if magnitude is None else magnitude
 
 
 def as_rows(values: Array) -> Array:

@@ -18,7 +18,7 @@ from ...base.numerics.formats import FLOAT32, Array
 from ...base.search.budget import Budget
 from ...data.dataset import Batch
 from ...graph.model import Graph, Model
-from ...judge.judge import Expected
+from ...judge.expected import Expected
 from .pipeline import Constants, Pipeline, Step
 
 _POINTS, _ZOOMS, _SWEEPS = 13, 20, 3

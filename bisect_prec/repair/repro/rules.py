@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...base.numerics.formats import Array, is_float
-from ...judge.judge import Expected, Judge
+from ...judge.expected import Expected
+from ...judge.judge import Judge
 from ...judge.metrics.metric import ByElement, Metric, Pooled
 from ...judge.metrics.pair import row_sums
 from ...judge.soundness import yardsticks_of
