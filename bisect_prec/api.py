@@ -122,7 +122,7 @@ def run_fix(
     request = request_of(model, settings, scheme, symmetric, max_size)
     if request is None:
         refuse_the_meaningless(settings, rewrite=rewrite)
-        analysis = open_analysis(model, data, settings, progress)
+        analysis = open_analysis(model, data, settings, progress, in_detail=False)
         target.check(analysis.input_files, report)
         return to_float(analysis, target, rewrite, narrow_io)
     refuse_the_meaningless(settings, quantize=True)

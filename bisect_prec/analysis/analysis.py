@@ -98,7 +98,9 @@ class Analysis:
     def changed(self, settings: Settings, model: Model | None = None, data: DataSource = None) -> "Analysis":
         """By default on the same model and data."""
         given = self._data if data is None else data
-        other = Analysis(model or self.model, given, settings, self.progress, lent=self._lent, origin=self._origin)
+        other = Analysis(
+            model or self.model, given, settings, self.progress, self.study.in_detail, self._lent, origin=self._origin
+        )
         other._source, other.folder = model or self._source, self.folder
         return other
 

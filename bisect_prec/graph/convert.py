@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
+from ..base.numerics.casts import as_stored
 from ..base.numerics.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, Array, Format, Rounder
 from ..base.numerics.grid import Grid
 from .build import UniqueNames
@@ -243,7 +244,7 @@ class _Converter:
             alone = name not in self._model.results and len(readers) == 1 and readers[0].inputs.count(name) == 1
             copy = name if alone else self._tensor_names.claim(f"{name}/{TensorProto.DataType.Name(elem_type).lower()}")
             dtype = helper.tensor_dtype_to_np_dtype(elem_type)
-            self._weights[copy] = Weight(elem_type, self._weights[name].shape, lambda: values().astype(dtype))
+            self._weights[copy] = Weight(elem_type, self._weights[name].shape, lambda: as_stored(values(), dtype))
             self._weight_copies[name, key], self._types[copy] = copy, elem_type
         return self._weight_copies[name, key]
 
@@ -300,7 +301,7 @@ def _narrowed(values: Array, elem_type: int, limit: float | None) -> Array:
 
 def _stored_as(weight: Weight, elem_type: int) -> Weight:
     dtype = helper.tensor_dtype_to_np_dtype(elem_type)
-    return Weight(elem_type, weight.shape, lambda: FLOAT_TYPES[elem_type].round(weight.read()).astype(dtype))
+    return Weight(elem_type, weight.shape, lambda: as_stored(FLOAT_TYPES[elem_type].round(weight.read()), dtype))
 
 
 _UNPACKING = ("SequenceAt", "ConcatFromSequence", "SequenceLength", "OptionalHasElement", "OptionalGetElement", "Loop")

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 import weakref
 from pathlib import Path
 from typing import Any, Literal
@@ -21,9 +22,9 @@ def array_in_file(
 ) -> Array:
     """Mapped, so that its pages leave memory with the last view of them. It is read if small, or if many are open."""
     length = math.prod(shape) * dtype.itemsize
-    if offset + length > file.stat().st_size:
-        raise ValueError(f"an array of {length:,} bytes runs past the end of the file")
-    with file.open("rb") as stream:
+    with open(file, "rb", buffering=0) as stream:
+        if offset + length > os.fstat(stream.fileno()).st_size:
+            raise ValueError(f"an array of {length:,} bytes runs past the end of the file")
         if length < (_SMALL_BYTES if len(_mappings) < _MOST_MAPPINGS else _HUGE_BYTES):
             array = np.empty(shape, dtype, order)
             stream.seek(offset)

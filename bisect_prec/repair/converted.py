@@ -1,6 +1,6 @@
 """Writing a model in its narrow format with some nodes wide, and trying the file."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,6 +14,7 @@ from ..backends.provider.host import Hosted, refusal_of_the_checker
 from ..base.child import Raised
 from ..base.files import size_of
 from ..base.numerics.formats import BFLOAT16, Format
+from ..base.numerics.parallel import in_background
 from ..base.phrases import listed
 from ..errors import CannotProbe, InputError, having_to_load
 from ..graph.cut import at_opset
@@ -21,7 +22,7 @@ from ..graph.declared import as_fed
 from ..graph.export import export
 from ..graph.forms import has_floats, lacks
 from ..graph.load import load_model
-from ..graph.model import Model
+from ..graph.model import Model, Values
 from ..graph.runtime.sessions import reason_of
 from ..graph.schemas import NEWEST
 from ..graph.types import FLOAT_TYPES
@@ -51,18 +52,23 @@ class Written:
         with having_to_load():
             return case.as_deployed(backend.model, backend.rule(lambda node: backend.emulation))
 
-    def failure(self, case: Case, checker: bool) -> str | None:
-        """Why it does not load, or run this case's first call."""
-        backend = self.backend
+    def failure(self, case: Case, checker: bool, meanwhile: Callable[[], object] = lambda: None) -> str | None:
+        """Why it does not load, or run this case's first call. Another process finds that out."""
         case.progress("Opening it in onnxruntime", 0, None)
+        # The CPU provider has hardly a kernel for bfloat16.
+        can_run = case.format is not BFLOAT16 or self.backend.shipped_to.provider != CPU
+        feeds = as_fed(next(case.calls()).batch.feeds, self.model) if can_run else None
+        reason = in_background(lambda: self._failure(feeds, checker))
+        meanwhile()
+        return reason.result()
+
+    def _failure(self, feeds: Values | None, checker: bool) -> str | None:
+        backend = self.backend
         if checker and (reason := refusal_of_the_checker(backend.child, self.path)):
             return reason
-        if case.format is BFLOAT16 and backend.shipped_to.provider == CPU:  # which has hardly a kernel for it
-            return None
         try:
-            Hosted(backend.child, backend.shipped_to, lambda: self.path).run(
-                as_fed(next(case.calls()).batch.feeds, self.model)
-            )
+            if feeds is not None:
+                Hosted(backend.child, backend.shipped_to, lambda: self.path).run(feeds)
         except (CannotProbe, Raised) as error:
             return reason_of(error)
         return None

@@ -29,6 +29,8 @@ PARTS = 4
 NUDGE = 1e-3
 # With no more batches than this, their references are kept between trials.
 _FEW = 8
+# Nudged copies: for a result far inside the tolerance, and for one near it.
+_FEW_COPIES, _COPIES = 2, 4
 
 
 class Draw:
@@ -58,6 +60,12 @@ class Unseen(NamedTuple):
     draws: list[Draw]
 
 
+class Proof(NamedTuple):
+    given: Outcome
+    unseen: Unseen
+    worst_unseen: Outcome
+
+
 class Division:
     """All the given data, what a search has seen, and what is still held out."""
 
@@ -65,6 +73,7 @@ class Division:
         self.given, self.seen = given, [given]
         self.held_out: Unseen | None = None
         self._seeds = itertools.count()
+        self._proved: tuple[Trial, Proof] | None = None
 
     def hold_out(self, dataset: Dataset, seed: int, case_of: Callable[[Batch], Case] | None = None) -> None:
         """One of every four batches or, of fewer batches, of every four rows or groups.
@@ -100,6 +109,16 @@ class Division:
         if self.given.head[0].batch.truth:
             return Unseen("nudged", [])
         return nudged(self.given, list(itertools.islice(self._seeds, copies)))
+
+    def proof_of(self, trial: Trial) -> Proof:
+        """How it fares on all the given data, and on some that was not seen. The latest is remembered."""
+        if self._proved is None or self._proved[0] != trial:
+            given = self.given.outcome(trial, in_full=True)
+            unseen = self.held_out or self.nudged(_FEW_COPIES if given.ratio < 0.5 else _COPIES)
+            outcomes = (draw.outcome(trial, in_full=True) for draw in unseen.draws)
+            worst = max(outcomes, key=lambda outcome: outcome.ratio, default=Outcome({}))
+            self._proved = trial, Proof(given, unseen, worst)
+        return self._proved[1]
 
     def see(self, draws: list[Draw]) -> None:
         """The latest come first, since they are the likeliest to fail."""

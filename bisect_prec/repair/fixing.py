@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from ..analysis.readings import worst_reading
-from ..judge.judgement import Outcome
 from ..report.fix import Fix, Verified
 from . import wording
 from .converted import Written
@@ -17,8 +16,6 @@ Choice = TypeVar("Choice")
 
 # Each round searches on all the data that the ones before it failed on.
 _ROUNDS = 3
-# Nudged copies: for a result far inside the tolerance, and for one near it.
-_FEW_COPIES, _COPIES = 2, 4
 
 
 class Repair(Protocol[Choice]):
@@ -49,11 +46,8 @@ def fix(repair: Repair[Choice], data: Division, output: Output) -> Fix:
             return repair.nothing()
         try:
             with output.filled(partial(repair.write, choice)) as written:
-                given = data.given.outcome(written.trial, in_full=True)
+                given, unseen, other = data.proof_of(written.trial)
                 ratio = given.ratio
-                unseen = data.held_out or data.nudged(_FEW_COPIES if ratio < 0.5 else _COPIES)
-                outcomes = (draw.outcome(written.trial, in_full=True) for draw in unseen.draws)
-                other = max(outcomes, key=lambda outcome: outcome.ratio, default=Outcome({}))
                 if ratio > 1 or other.ratio > repair.margin(choice, ratio):
                     raise _Rejected
                 result = repair.result(choice, written)

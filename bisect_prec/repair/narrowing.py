@@ -3,8 +3,9 @@
 import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from ..analysis.case import IN_FLOAT64
@@ -14,6 +15,7 @@ from ..base.numerics.formats import FLOAT64
 from ..base.search.budget import Budget
 from ..base.search.keep import MARGIN, Kept, Level, Unit, search_keep
 from ..base.search.subset import minimize
+from ..errors import InputError
 from ..graph.declared import as_declared
 from ..report import MetricResult, Report
 from ..report.fix import Fix, Tradeoff
@@ -33,6 +35,7 @@ class Narrowing:
         self._costs = units.costs_of(self._case.model, widening.candidates)
         self._budget, self._notes = Budget("Trying sets of nodes", seconds, self._case.progress), list[str]()
         self._kept: Kept | None = None
+        self._data: Division | None = None
         self._why_nothing = ""
         self._readings: dict[float, MetricResult | None] = {}
         """For each ratio that the search was given."""
@@ -40,7 +43,7 @@ class Narrowing:
         self._is_plain = report.verdict == "pass" and not widening.narrow_io
 
     def choose(self, data: Division) -> Unit | None:
-        self._is_plain = self._is_plain and self._kept is None
+        self._data, self._is_plain = data, self._is_plain and self._kept is None
         self._kept = kept = Kept(Unit()) if self._is_plain else self._search(data)
         if kept.nodes is None or self._narrows_nothing(kept):
             self._why_nothing = self._why_nothing_passes(kept, data.given)
@@ -91,7 +94,7 @@ class Narrowing:
             shares = shares_of(
                 case.by_nodes, plan, nodes, Budget("Measuring effects", 0, case.progress), thorough=False
             )
-            return units.levels(case.model, self._report, shares.by_node(), self._costs)
+            return units.levels(case.model, self._report, shares, self._costs)
 
         return search_keep(units.cures(self._report, widening.candidates, case.format), levels, ratio)
 
@@ -105,7 +108,7 @@ class Narrowing:
         """The file, with those kinds of node wide too that keep onnxruntime from running it."""
         widening = self._widening
         written = write(widening, [*nodes, *widening.required], path)
-        if not (reason := written.failure(self._case, checker)):
+        if not (reason := written.failure(self._case, checker, partial(self._prove_ahead, written))):
             return written
 
         @cache
@@ -126,6 +129,12 @@ class Narrowing:
         widening.unloadable += sorted(lacking)
         self._notes.append(wording.on_unloadable([self._case.model.by_name[name] for name in sorted(lacking)], reason))
         return write(widening, [*nodes, *widening.required], path)
+
+    def _prove_ahead(self, written: Written) -> None:
+        """Most files load, so the proof need not wait for that."""
+        if self._data:
+            with suppress(InputError):  # it does not load
+                self._data.proof_of(written.trial)
 
     def _kinds(self, names: Unit, reason: str) -> Iterator[Unit]:
         """By operator and mode, with those first that the reason names."""

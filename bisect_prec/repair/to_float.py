@@ -9,6 +9,7 @@ import numpy as np
 
 from ..analysis.analysis import Analysis
 from ..analysis.case import Case
+from ..analysis.locate.rows import independent_rows
 from ..analysis.readings import worst_reading
 from ..analysis.refusals import refuse_the_meaningless
 from ..base.files import size_of
@@ -112,7 +113,7 @@ def _divided(analysis: Analysis, report: Report) -> Division:
     case = analysis.case_of(report)
     data = Division(Draw(partial(analysis.cases_to_pass, case)))
     is_pooled = any(metric.is_pooled for metrics in case.judge.outputs.values() for metric in metrics)
-    if not is_pooled and (len(data.given.head) >= PARTS or (report.rows or 0) >= 2 * PARTS):
+    if not is_pooled and (len(data.given.head) >= PARTS or (report.rows or independent_rows(case) or 0) >= 2 * PARTS):
         data.hold_out(analysis.dataset, analysis.settings.seed)
     return data
 

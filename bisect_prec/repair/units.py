@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Mapping
 from itertools import groupby
 
 from ..analysis.diagnose.cure import extreme_of, site_of
+from ..analysis.locate.shares import Shares
 from ..base.numerics.formats import Format
 from ..base.search.keep import Level, Unit
 from ..graph.model import Model, Node
@@ -45,13 +46,15 @@ def costs_of(model: Model, candidates: Collection[str]) -> dict[str, float]:
     return {name: (size / total + 1 / len(sizes)) / 2 if total else 1 / len(sizes) for name, size in sizes.items()}
 
 
-def levels(model: Model, report: Report, shares: Mapping[Node, float], costs: Mapping[str, float]) -> list[Level]:
+def levels(model: Model, report: Report, found_shares: Shares, costs: Mapping[str, float]) -> list[Level]:
     """Ever more nodes, in order of share per cost, up to all. Without shares, large local errors go first."""
+    shares = found_shares.by_node()
     units = {name: _unit_of(model.by_name[name], model) & costs.keys() for name in costs}
 
     def worth(name: str) -> tuple[float, float, int]:
         node = model.by_name[name]
-        return -shares.get(node, 0) / sum(costs[each] for each in units[name]), -_suspicion(name, report), node.index
+        suspicion = math.inf if report.by_name[name].overflows else found_shares.local.get(node, 0.0)
+        return -shares.get(node, 0) / sum(costs[each] for each in units[name]), -suspicion, node.index
 
     found: list[Level] = []
     kept, added, cost, left = set[str](), list[Unit](), 0.0, 1.0
@@ -64,10 +67,6 @@ def levels(model: Model, report: Report, shares: Mapping[Node, float], costs: Ma
             found.append(Level(tuple(added), math.sqrt(max(left, 0)) if shares else 0.0))
             added = []
     return found
-
-
-def _suspicion(name: str, report: Report) -> float:
-    return math.inf if report.by_name[name].overflows else report.by_name[name].local or 0.0
 
 
 def _unit_of(node: Node, model: Model) -> set[str]:

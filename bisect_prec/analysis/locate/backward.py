@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from ...base.numerics.formats import Array
 from ...graph.evaluate import Rule, Run, Step
+from ...graph.export import bytes_of
 from ...graph.model import Graph, Node, Value, Values
 from ...programs.stepped import SteppedRun
 from ...reference.derivatives import Pullback, pullback_of
@@ -38,7 +39,8 @@ class Backward:
         self._results: dict[int, Values] = {}
         """In a run of several calls, the outputs of each that is held."""
         self._held: list[dict[int, Array]] = []
-        self.dtype: DTypeLike = np.float64
+        is_large = sum(map(bytes_of, case.model.weights.values())) > _STRETCH_BYTES
+        self.dtype: DTypeLike = np.float32 if is_large else np.float64
         self.lacking: dict[str, None] = {}
         """The operators without a derivative that stopped a cotangent."""
         self._stack: tuple[int, ...] = ()

@@ -40,6 +40,8 @@ class Shares:
     modules: dict[str, float] = field(default_factory=dict)
     """Those that were measured as a whole."""
     measured: set[Node] = field(default_factory=set)
+    local: dict[Node, float] = field(default_factory=dict)
+    """The nodes' own errors, which are measured only where the derivatives fail."""
     rounding: int = 0
     """How many nodes have an error of their own."""
     explained: float | None = None
@@ -70,11 +72,10 @@ def shares_of(case: Case, plan: Plan, nodes: Sequence[NodeResult], budget: Budge
     estimates = shares.effects
     if shares.is_linear:
         sources = {node for node in sources if node in estimates}
-        local = dict.fromkeys(sources, 0.0)
     else:
         detailed = nodes if case.study.in_detail else trace(case.on(replace(case.study, in_detail=True))).nodes
         sources = {node for node in sources if detailed[node.index].local != 0 or node in estimates}
-        local = {node: detailed[node.index].local or 0.0 for node in sources}
+        shares.local = {node: detailed[node.index].local or 0.0 for node in sources}
     shares.rounding = len(sources)
     shares.effects = dict.fromkeys(set(model.nodes) - sources, 0.0) | (estimates if shares.is_linear else {})
 
@@ -84,7 +85,7 @@ def shares_of(case: Case, plan: Plan, nodes: Sequence[NodeResult], budget: Budge
         start = case.reference_at(min(model.position[node] for node in chosen))
         return _norm(case.attempt(lambda: start.finish(lambda node: own if node in chosen else case.reference)))
 
-    order = sorted(sources, key=lambda node: (-estimates.get(node, 0), -local[node], node.index))
+    order = sorted(sources, key=lambda node: (-estimates.get(node, 0), -shares.local.get(node, 0), node.index))
     count = _SMALL if len(order) <= _SMALL else _LEADERS if thorough or not shares.is_linear else 1
     found: dict[Group | int, float] = {}
     try:

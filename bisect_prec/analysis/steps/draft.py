@@ -30,7 +30,8 @@ _LEAST_BYTES, _MOST_BYTES = 32 << 20, 2 << 30
 class Drafter:
     def __init__(self, study: Study, progress: Progress) -> None:
         self._study, self._progress, self._model, self._child = study, progress, study.oracle.model, Child()
-        model, deployment = self._model, Deployment(libraries=study.backend.deployment.libraries)
+        libraries = study.backend.deployment.libraries
+        model, deployment = self._model, Deployment(level="none", libraries=libraries, packs_weights=False)
         session = Hosted(self._child, deployment, lambda: file_of(model) or export(model))
         self._session = AsFile(lambda part: session)
 

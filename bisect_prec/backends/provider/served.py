@@ -45,6 +45,8 @@ def _options(job: dict[str, Any]) -> Any:
     # Open sessions that wait must leave the cores to the parent.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if not job["packs_weights"]:
+        options.add_session_config_entry("session.disable_prepacking", "1")
     return options
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 Array = np.ndarray[Any, Any]
 
@@ -14,16 +15,16 @@ _HALF, _BRAIN, _SINGLE = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float
 
 
 def half_as_single(values: Array) -> Array:
-    """Four times as fast as numpy's cast. The bits move into place, and a product corrects the exponent's bias."""
     if values.size <= FEW:
-        return values.astype(np.float32)
-    bits = values.view(np.int16).astype(np.int32)
-    bits <<= 13
-    bits &= ~0x70000000
-    result = bits.view(np.float32)
-    result *= np.float32(2.0**112)
-    is_finite = result.min() > -65536 and result.max() < 65536
-    return result if is_finite else values.astype(np.float32)
+        return values.astype(_SINGLE)
+    return _cast(values, "float16", "float")
+
+
+def as_stored(values: Array, dtype: DTypeLike) -> Array:
+    """As `astype`, for values that are rounded to that type already."""
+    if values.size > FEW and values.dtype == _SINGLE and dtype == _HALF:
+        return _cast(values, "float", "float16")
+    return values.astype(dtype)
 
 
 @np.errstate(all="ignore")
@@ -33,10 +34,10 @@ def few_through_float16(values: Array) -> Array:
 
 
 def through_float16(values: Array) -> Array:
-    """The same for a vector of float32."""
+    """The same for float32 of any size."""
     if values.size <= FEW:
         return few_through_float16(values)
-    return np.asarray(_float16_session().run(None, {"x": np.require(values, requirements=["C", "A"])})[0])
+    return _cast(values, "float", "float16", "float")
 
 
 @np.errstate(all="ignore")
@@ -45,16 +46,24 @@ def through_bfloat16(values: Array) -> Array:
     return values.astype(_BRAIN).astype(_SINGLE)
 
 
+def _cast(values: Array, *types: str) -> Array:
+    """Through these types, in their names in ONNX."""
+    if values.flags.f_contiguous and not values.flags.c_contiguous:
+        return _cast(values.T, *types).T
+    flat = np.require(values, requirements=["C", "A"]).reshape(-1)
+    return np.asarray(_session(types).run(None, {"x0": flat})[0]).reshape(values.shape)
+
+
 @cache
-def _float16_session() -> Any:
+def _session(types: tuple[str, ...]) -> Any:
     """onnxruntime's Cast uses the processor's vector instructions. Saved reports open without importing it."""
     import onnx.parser
     import onnxruntime as ort
 
-    model = onnx.parser.parse_model(
-        """<ir_version: 8, opset_import: ["" : 13]>
-        rounding (float[N] x) => (float[N] y) { half = Cast<to = 10>(x)  y = Cast<to = 1>(half) }"""
-    )
+    numbers = [onnx.TensorProto.DataType.Value(name.upper()) for name in types[1:]]
+    casts = " ".join(f"x{i + 1} = Cast<to = {to}>(x{i})" for i, to in enumerate(numbers))
+    signature = f"({types[0]}[N] x0) => ({types[-1]}[N] x{len(numbers)})"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 13]> casting {signature} {{ {casts} }}')
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1

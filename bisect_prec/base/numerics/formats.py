@@ -122,6 +122,8 @@ class Format:
             return cast(np.asarray(values))
         cast = self._cast_for(values)
         with np.errstate(all="ignore"):
+            if cast and values.size <= PART:
+                return cast(np.asarray(values))
             if 0 < values.size <= casts.FEW and values.flags.c_contiguous:
                 return self._round_block(values.reshape(-1)).astype(self._carrier, copy=False).reshape(values.shape)
             order = memory_order(values)

@@ -8,9 +8,10 @@ import contextvars
 import itertools
 import math
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import numpy as np
@@ -62,6 +63,23 @@ def _run_if_wanted(task: "weakref.ref[Callable[[], None]]") -> None:
     """A cancelled task waits in the pool's queue, and must not keep its arrays alive there."""
     if work := task():
         work()
+
+
+def in_background(work: Callable[[], _Result]) -> Future[_Result]:
+    """For work that only waits, as for another process. An exit does not wait for it."""
+    future: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError:  # the system may allow no more threads
+        run()
+    return future
 
 
 def leading_parts(shape: Sequence[int], whole: int = 0, size: int = PART) -> list[tuple[slice, ...]]:

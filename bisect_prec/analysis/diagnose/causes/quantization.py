@@ -12,6 +12,8 @@ from ....backends.emulated.engine import Gridded, Variant
 from ....base import thresholds
 from ....base.numerics.formats import Array
 from ....base.numerics.grid import rounded_to_range
+from ....base.numerics.parallel import in_parts
+from ....base.numerics.sizes import sample_positions
 from ....base.phrases import number, percent, relative
 from ....graph.model import Model, Node
 from ....graph.roles import writes_codes
@@ -45,6 +47,10 @@ class _Nan(NamedTuple):
         worked_out = formula(self.node, self.operands)
         text = f"{named(self.node)} then gives NaN{f', from {worked_out}' if worked_out else ''}."
         return f"That rounds {percent(self.zeroed)} of it to 0, and {text}" if self.zeroed else text
+
+
+# Two ways to round a weight are compared on this many of its elements.
+_COMPARED = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -196,11 +202,17 @@ def _other_grids(gridded: Gridded, first_row: int) -> Iterator[_OtherGrid]:
 def by_channel(weight: Array) -> Array:
     """In 8 bits, with a symmetric scale for each channel of the first axis or the last."""
 
-    def along(axis: int, x: Array) -> Array:
-        top = np.abs(x).max(tuple(each for each in range(x.ndim) if each != axis % x.ndim), keepdims=True)
-        return rounded_to_range(x, 254, ends=(-top, top))
+    def along(axis: int) -> Array:
+        others = tuple(each for each in range(weight.ndim) if each != axis % weight.ndim)
+        top = np.maximum(weight.max(others, keepdims=True), -weight.min(others, keepdims=True))
+        return np.broadcast_to(top, weight.shape)
 
-    return min((partial(along, axis) for axis in (0, -1)), key=partial(_loss, weight))(weight)
+    def rounded(values: Array, top: Array) -> Array:
+        return rounded_to_range(values, 254, ends=(-top, top))
+
+    at = sample_positions(weight.size, _COMPARED)
+    best = min(along(0), along(-1), key=lambda top: _loss(weight.flat[at], partial(rounded, top=top.flat[at])))
+    return in_parts(rounded, weight, best)
 
 
 def _loss(values: Array, change: Change) -> float:

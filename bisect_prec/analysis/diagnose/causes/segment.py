@@ -10,9 +10,10 @@ import numpy as np
 
 from ....backends.emulated.engine import Variant
 from ....base import thresholds
-from ....base.numerics.error import as_tensor, deviation, unravel
+from ....base.numerics.error import as_tensor, deviation, finite_range, unravel
 from ....base.numerics.formats import Array, is_float
 from ....base.numerics.parallel import in_parts
+from ....base.numerics.sizes import sample_positions
 from ....base.phrases import instead_of, listed, number, relative
 from ....graph.evaluate import Iteration
 from ....graph.model import Model, Node, Value
@@ -30,6 +31,8 @@ from .quantization import IN_FLOAT, PER_CHANNEL, by_channel, tried
 from .representation import CONVERT_AGAIN
 
 _NO_FLOAT_LIMITS = Variant.NO_OVERFLOW | Variant.NO_UNDERFLOW | Variant.ALL_DIGITS
+# A sample of this size gives a median to three digits.
+_MEDIAN_OF = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -149,7 +152,8 @@ def _weight(at: Inquiry, sides: Sides, l2: float) -> Finding | None:
     elif any(each.to_real and each.codes.ndim > 1 and _has_one_scale(each) for each in sides.stored):
         # Another node was folded into the weight, so there are no unrounded values to try it with.
         remedies.insert(0, f"{PER_CHANNEL} (not tried)")
-    evidence = CoarseWeight(name, float(np.abs(weight).max()), float(np.median(np.abs(weight))), l2, end)
+    typical = float(np.median(np.abs(weight.flat[sample_positions(weight.size, _MEDIAN_OF)])))
+    evidence = CoarseWeight(name, max(map(abs, finite_range(weight))), typical, l2, end)
     return at.found("quantization", evidence, *remedies)
 
 

@@ -36,6 +36,19 @@ class Side:
         return [outputs[name] for name in graph.graph.outputs]
 
 
+@dataclass(frozen=True)
+class _Known:
+    """An engine that takes a segment's float results as given, and does not compute them again."""
+
+    engine: Engine
+    results: Mapping[str, Value]
+
+    def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
+        if not is_quantized(node) and all(name in self.results for name in node.outputs):
+            return [self.results[name] for name in node.outputs]
+        return self.engine.run(node, inputs, iteration)
+
+
 class Paired(Emulated):
     def __init__(self, converted: Emulated, original: Reference, pairing: Pairing) -> None:
         super().__init__(converted.reference, converted.precision, converted.wide, converted.target)
@@ -95,6 +108,7 @@ class Paired(Emulated):
                     node.op == "DequantizeLinear" and node.outputs[0] in inside.graph.outputs for node in readers
                 )
 
-            for step in start_of(inside, exact.inputs).steps(lambda node: self.reference):
+            known = _Known(self.reference, dict(zip(inside.graph.outputs, exact.outputs, strict=True)))
+            for step in start_of(inside, exact.inputs).steps(lambda node: known):
                 for gridded in super().grids(step):
                     yield gridded._replace(role="result") if is_last(gridded) else gridded

@@ -120,4 +120,4 @@ class Sides:
 def _distance(weight: Array, layout: Layout) -> float:
     """On a sample of the elements."""
     at = sample_positions(weight.size, 1 << 16)
-    return float(np.fmin(np.abs(layout.values.flat[at] - weight.flat[at]), 1e30).sum())
+    return float(np.fmin(np.abs(layout.sample(layout.stored.values, at) - weight.flat[at]), 1e30).sum())

@@ -121,6 +121,15 @@ class Layout(NamedTuple):
     def values(self) -> Array:
         return self.as_original(self.stored.values)
 
+    def sample(self, values: Array, positions: Array | slice) -> Array:
+        """As `as_original(values).flat[positions]`, which may copy them all."""
+        if self.is_transposed:
+            rows, columns = np.divmod(
+                np.arange(values.size) if isinstance(positions, slice) else positions, self.shape[1]
+            )
+            positions = columns * self.shape[0] + rows
+        return np.asarray(values.flat[positions])
+
     def rounds(self, original: Array) -> Array:
         as_stored = (original.T if self.is_transposed else original).reshape(self.stored.values.shape)
         return self.as_original(self.stored.rounds(as_stored))
