@@ -152,8 +152,8 @@ class Analysis:
         return self._as_unloadable(report, reason) if (reason := refusal()) else report
 
     def _with_stored_weights(self, report: Report) -> Report:
-        """It costs a few passes over the weights, and the first screen of a pass does not show them."""
-        if not (report.verdict == "fail" or self.study.in_detail or self.settings.rank):
+        """It costs a few passes over the weights, so it waits for a view that has room for them."""
+        if not (self.study.in_detail or self.settings.rank):
             return report
         from .oracles.original.fits import with_stored_weights
 
