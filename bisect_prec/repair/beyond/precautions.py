@@ -41,11 +41,12 @@ class Precautions:
 
     def _names(self, nodes: Collection[Node]) -> list[str]:
         """Of those that would otherwise round something."""
-        names = []
-        for node in self._flow.model.nodes:
-            if node in nodes and not node.is_size and node.op not in ("Shape", "Size"):
-                names += [node.name] if any(map(self._flow.is_float, (*node.inputs, *node.outputs))) else []
-        return names
+        return [node.name for node in self._flow.model.nodes if node in nodes and self._rounds(node)]
+
+    def _rounds(self, node: Node) -> bool:
+        if node.is_size or node.op in ("Shape", "Size"):
+            return False
+        return any(map(self._flow.is_float, (*node.inputs, *node.outputs)))
 
     @cached_property
     def saturated(self) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -76,9 +76,10 @@ class Doubling:
         return 1
 
     def nothing(self, why: str | None = None) -> Fix:
-        notes = tuple(self._why_nothing()) if why is None else (why,)
-        evaluations = self._budget.evaluations
-        return Fix(precision="float32", wide="float64", evaluations=evaluations, finished=self._finished, notes=notes)
+        return replace(self._bare_result(), notes=(why or self._why_nothing(),))
+
+    def _bare_result(self) -> Fix:
+        return Fix(precision="float32", wide="float64", evaluations=self._budget.evaluations, finished=self._finished)
 
     def result(self, choice: Choice, written: Written) -> Fix:
         assert self._given
@@ -94,7 +95,7 @@ class Doubling:
             held_out=self._held_out,
         )
         keep = tuple(node.name for node in self._pipeline.model.nodes if node.name in choice.nodes)
-        return replace(self.nothing(), keep=keep, notes=(), doubled=doubled)
+        return replace(self._bare_result(), keep=keep, doubled=doubled)
 
     def _trial(self, choice: Choice) -> Trial:
         return _trial_of(self._case.backend.node_by_node.for_file(self._pipeline.doubled(*choice)))
@@ -132,21 +133,20 @@ class Doubling:
         rows = sum(len(_wrong_rows(_as_it_is(case))) for case in held.cases())
         self._held_out = rows, _wrong(_as_it_is, held.cases()), _wrong(self._trial(choice), held.cases())
 
-    def _why_nothing(self) -> Iterator[str]:
+    def _why_nothing(self) -> str:
         if not self._finished:
-            yield "Time ran out while the constants' lost digits were sought. Raise --budget."
-        elif self._given and self._fewest_wrong < math.inf:
+            return "Time ran out while the constants' lost digits were sought. Raise --budget."
+        if self._given and self._fewest_wrong < math.inf:
             before = counted(_wrong(_as_it_is, self._given.cases()), "row" if self._rows else "batch")
-            yield (
+            return (
                 f"It fails on {before} as it is, and on {self._fewest_wrong:,} at best with float64 inputs and "
                 "preprocessing. The export may have lost more, such as the digits of a tree's thresholds, or compute "
                 "something else. Subtract an offset from any column of large values and train again, or loosen the "
                 "tolerance."
             )
-        elif self._refusal:
-            yield f"onnxruntime cannot run its preprocessing in float64: {self._refusal}"
-        else:
-            yield "None of its nodes has a float64 form."
+        if self._refusal:
+            return f"onnxruntime cannot run its preprocessing in float64: {self._refusal}"
+        return "None of its nodes has a float64 form."
 
 
 def _trial_of(backend: Backend) -> Trial:
