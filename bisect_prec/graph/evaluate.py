@@ -17,6 +17,7 @@ from .sizes import elements_in, expected_elements, is_surely_small
 
 # Smaller tensors are not worth adding up the others for.
 _LARGE = 1 << 20
+_BURST, _SMALL_STEP = 64, 1 << 14
 
 Iteration = tuple[int, ...]
 """The iteration of each loop around a node, outermost first."""
@@ -266,6 +267,25 @@ def _carried(node: Node) -> int:
     if node.op == "Scan":
         return len(node.inputs) - node.attributes["num_scan_inputs"] - (node.opset < 9)
     return max(len(node.inputs) - 1, 1) if node.op == "Loop" else 0
+
+
+def read_ahead(steps: Iterator[Step]) -> Iterator[Step]:
+    """The same steps, with small ones run in bursts. Amid other work, their code would leave the processor's cache."""
+    burst: list[Step] = []
+    try:
+        for step in steps:
+            burst.append(step)
+            if len(burst) == _BURST or sum(map(elements_in, step.inputs + step.outputs)) > _SMALL_STEP:
+                yield from _emptied(burst)
+    except Exception:
+        yield from _emptied(burst)
+        raise
+    yield from _emptied(burst)
+
+
+def _emptied(steps: list[Step]) -> Iterator[Step]:
+    while steps:
+        yield steps.pop(0)
 
 
 def in_step(first: Iterator[Step], second: Iterator[Step]) -> Iterator[tuple[Step | None, Step | None]]:

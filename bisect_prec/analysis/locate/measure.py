@@ -155,10 +155,12 @@ class Meter:
         got, reference, ideal = self._comparable(node, name, rounded.outputs[slot], exact.outputs[slot], alone[slot])
         shape, order = reference.shape, memory_order(reference)
         same_shapes = got.shape == ideal.shape == shape
-        if same_shapes:
-            got, reference, ideal = _laid_out(order, got, reference, ideal)
-        else:
+        if not same_shapes:
             order = sorted(order)
+        elif ideal is got and got.flags.c_contiguous and reference.flags.c_contiguous:
+            got = ideal = reference if same_memory(got, reference) else got
+        else:
+            got, reference, ideal = _laid_out(order, got, reference, ideal)
         is_split = ideal is not got and ideal is not reference
         is_fused = is_split and same_shapes and are_real(got, reference)
         figures = self._figures(name, got, reference, ideal if is_fused else None)

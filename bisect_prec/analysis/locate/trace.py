@@ -8,7 +8,7 @@ import numpy as np
 from ...base import thresholds
 from ...base.phrases import counted
 from ...errors import NodeError
-from ...graph.evaluate import Run, Step, in_step
+from ...graph.evaluate import Run, Step, in_step, read_ahead
 from ...graph.model import Node
 from ...judge.judgement import Outcome
 from ...report import Crossing, NodeResult
@@ -75,7 +75,7 @@ def _by_nodes(case: Case) -> Trace:
 
 def _until_it_raises(case: Case, run: Run, raised: list[NodeError]) -> Iterator[Step]:
     try:
-        yield from run.steps(lambda node: case.emulation)
+        yield from read_ahead(run.steps(lambda node: case.emulation))
     except NodeError as error:
         raised.append(error)
 

@@ -14,7 +14,7 @@ from ...graph.convert import Precision
 from ...graph.evaluate import Engine, Iteration, Step
 from ...graph.model import Node, Value
 from ...graph.roles import is_quantized, is_random, quantizes_inside
-from ...graph.runtime.precision import Uniform
+from ...graph.runtime.precision import AsStored, Uniform
 from ...graph.runtime.rounded import RoundedKernels, to_codes
 from ...graph.types import FORMAT_OF_TYPE
 from ...reference.engine import Reference
@@ -252,6 +252,8 @@ class Emulated(Ideal):
                 yield Gridded(result, values, stored, node, 0, True, "result")
         if quantizes_inside(node) and exact.inputs[0].size:
             yield Gridded(node.inputs[0], widen(exact.inputs[0]), inner_grid(exact), node, 0, False, "input")
+        if isinstance(self.precision, (Uniform, AsStored)):  # they have only float formats
+            return
         for slot, (name, value) in enumerate(zip(node.inputs, exact.inputs, strict=True)):
             is_source = name not in self.model.producer and is_float(value) and np.size(value) > 1
             if is_source and isinstance(grid := self._rounded.reads(node, slot), Grid):
