@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .report.fix import Fix
 
 _HOMES = {
+    "Fix": "report.fix",
     "InputError": "errors",
     "Report": "report",
     "register_metric": "judge.metrics.joint",

@@ -16,7 +16,6 @@ from .folders.layout import folder_of
 from .graph.load import ModelSource
 from .graph.model import Model
 from .report import Report
-from .report.fix import Fix
 from .settings import Options, Settings
 
 if TYPE_CHECKING:
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 
     from .analysis.diagnose.finding import Finding
     from .repair.repro.folder import Saved
+    from .report.fix import Fix
 
 
 def analyze(
@@ -89,7 +89,7 @@ def fix(
     symmetric: bool = False,
     max_size: float | None = None,
     **options: Unpack[Options],
-) -> Fix:
+) -> "Fix":
     """Write the model in `precision`, with few nodes kept wide, if it passes on this data and on other data."""
     globs = [narrow_io] if isinstance(narrow_io, str) else narrow_io
     if not (isinstance(globs, Sequence) and all(isinstance(glob, str) for glob in globs)):
@@ -110,7 +110,7 @@ def run_fix(
     max_size: float | None,
     progress: Progress = silent,
     report: Path | None = None,
-) -> Fix:
+) -> "Fix":
     """Quantise, or convert to a float format. `report` is a file that the caller will write afterwards."""
     from .repair.output import Output
     from .repair.quantize.quantizer import quantize

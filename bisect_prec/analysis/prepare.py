@@ -6,19 +6,17 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from onnx import TensorProto
 
 from ..backends.backend import Backend, Facts
 from ..backends.conversion import Conversion
-from ..backends.emulated.calibrated import Calibrated
 from ..backends.emulated.codes import grids_of
 from ..backends.emulated.engine import Emulated
 from ..backends.foreign.implementation import Implementation, Shape
-from ..backends.provider.deployed import Deployed
 from ..backends.provider.deployment import Deployment
-from ..backends.targets.target import Target, all_in, load_target, path_of
 from ..base.numerics.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS, Format
 from ..base.phrases import listed
 from ..base.progress import Progress
@@ -42,8 +40,9 @@ from ..settings import Settings
 from .case import Case, Study
 from .locate.screen import batches_of
 from .oracles.oracle import Oracle
-from .oracles.original import beside
-from .oracles.original.exposed import with_real_values
+
+if TYPE_CHECKING:
+    from ..backends.targets.target import Target
 
 PRECISIONS = (*(name for name in FORMATS if name != "float64"), "int8")
 _ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16", "float8": "float8e4m3fn"}
@@ -62,7 +61,10 @@ def precision_named(text: str) -> str:
 
 def reference_of(model: Model, settings: Settings) -> Reference:
     _check(model, settings)
-    model = with_real_values(model) if settings.reference else model
+    if settings.reference:
+        from .oracles.original.exposed import with_real_values
+
+        model = with_real_values(model)
     for plugin in settings.plugins:
         import_user_code(str(plugin))
     libraries = [Path(library) for library in settings.custom_ops]
@@ -79,8 +81,12 @@ def prepare(
     judge = _judge(reference.model, dataset, settings, backend.facts)
     files = [*reference.kernels.libraries, *(path for path in map(Path, settings.plugins) if path.suffix == ".py")]
     if settings.target:
+        from ..backends.targets.target import path_of
+
         files.append(path_of(settings.target))
     if settings.reference:
+        from .oracles.original import beside
+
         original = open_model(settings.reference, model.limits, bool(settings.decode))
         check_opsets(original)
         with blaming_the_data():
@@ -94,8 +100,8 @@ def prepare(
 
 def against(study: Study, data: Dataset, settings: Settings, open_other: OpenOther | None, progress: Progress) -> Study:
     """With another implementation as its backend."""
-    from ..backends.foreign import open_source
     from ..backends.foreign.backend import Foreign
+    from ..backends.foreign.sources import open_source
 
     source, model, judge = str(settings.against), study.backend.model, study.judge
     first = Case(study, next(batches_of(data, study, settings.batch_size)), progress)
@@ -124,6 +130,8 @@ def _backend(reference: Reference, dataset: Dataset, settings: Settings, known: 
         return backend
     if settings.precision and facts.format not in FLOAT_TYPES.values():
         raise InputError(f"No file holds a model in {facts.name}, so no session can run it. Leave out --precision.")
+    from ..backends.provider.deployed import Deployed
+
     level = settings.opt_level or "all"
     return Deployed.of(backend, Deployment.choose(settings.provider, settings.provider_options, level, libraries))
 
@@ -162,7 +170,11 @@ def _check(model: Model, settings: Settings) -> None:
         raise InputError("--seed cannot be negative.")
 
 
-def _target(settings: Settings, facts: Facts) -> Target | None:
+def _target(settings: Settings, facts: Facts) -> "Target | None":
+    if not (settings.target or settings.accumulate):
+        return None
+    from ..backends.targets.target import all_in, load_target
+
     if settings.target and settings.accumulate:
         raise InputError("--target and --accumulate both say what the kernels work in. Leave one out.")
     if settings.target:
@@ -173,9 +185,7 @@ def _target(settings: Settings, facts: Facts) -> Target | None:
                 f"Use --precision {target.precision}."
             )
         return target
-    if not settings.accumulate:
-        return None
-    if (name := precision_named(settings.accumulate)) not in ("float16", "bfloat16") or name != facts.format.name:
+    if (name := precision_named(settings.accumulate or "")) not in ("float16", "bfloat16") or name != facts.format.name:
         raise InputError(
             f"--accumulate takes the model's own 16-bit format, and this model runs in {facts.name}. "
             "Write --precision float16 --accumulate float16, or bfloat16 for both."
@@ -226,6 +236,8 @@ def _emulated(reference: Reference, dataset: Dataset, settings: Settings) -> tup
         return Uniform(fmt), Facts(name, fmt, fmt, on_grids, name, (*caveats, *stored.caveats))
     if any(map(is_quantized, model.nodes)):
         raise InputError("The model is quantised already. Leave out --precision int8 to test it as stored.")
+    from ..backends.emulated.calibrated import Calibrated
+
     batches = dataset.calls(settings.batch_size)
     with blaming_the_data():
         grids = Calibrated(reference, settings.calibration, itertools.islice(batches, _CALIBRATION_BATCHES))

@@ -7,7 +7,8 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NoReturn
 
@@ -34,6 +35,18 @@ def limit_blas_threads() -> None:
     """Products come in tiles for our own threads, and BLAS's threads would spin beside them."""
     if "OMP_NUM_THREADS" not in os.environ:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Modules are never garbage, and collections among them would take a tenth of the time that they take to load."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():
+            gc.freeze()
+        gc.enable()
 
 
 class _Lossy(io.FileIO):

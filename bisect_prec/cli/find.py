@@ -8,6 +8,7 @@ import typer
 from .. import __version__
 from ..base.phrases import counted
 from ..settings import Settings
+from . import importing
 from .options import ALL, Data, Json, Model, with_settings
 
 if TYPE_CHECKING:
@@ -60,15 +61,16 @@ def find(
       bisect-prec gradcheck  check a gradient output by central differences
       bisect-prec measure    describe a provider's kernels, for --target
     """
-    from ..analysis.refusals import refuse_the_meaningless
-    from ..api import open_analysis
-    from ..base.files import check_new_folder, check_writable
-    from ..repair.saving.arrays import matching_tensors
-    from ..repair.saving.results import save_reference, save_tensors
-    from ..views.findings import Paragraph
-    from ..views.terminal import report_lines
-    from .console import Terminal
-    from .view import explore, require_terminal, save_html
+    with importing():
+        from ..analysis.refusals import refuse_the_meaningless
+        from ..api import open_analysis
+        from ..base.files import check_new_folder, check_writable
+        from ..repair.saving.arrays import matching_tensors
+        from ..repair.saving.results import save_reference, save_tensors
+        from ..views.findings import Paragraph
+        from ..views.terminal import report_lines
+        from .console import Terminal
+        from .view import explore, require_terminal, save_html
 
     refuse_the_meaningless(settings, only=only, save_tensors=tensors, save_symptoms=symptoms)
     if tui:

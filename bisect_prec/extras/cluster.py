@@ -15,7 +15,7 @@ from ..graph.model import Weight
 from ..graph.runtime.kernels import Kernels
 from ..graph.runtime.rounded import RoundedKernels
 from ..reference.engine import Reference
-from ..reference.loading import import_user_code, load_operators
+from ..reference.loading import import_user_code
 
 try:
     import distributed
@@ -42,7 +42,6 @@ class _HoldsBench(distributed.WorkerPlugin):
         self.study, self._plugins = study, plugins
 
     def setup(self, worker: Any) -> None:
-        load_operators(["ai.onnx.ml", "com.microsoft"])
         for plugin in self._plugins:
             import_user_code(plugin)
 

@@ -128,7 +128,8 @@ def _column_scales(columns: Lines, size: float, false_scale: float) -> Array:
 def _with_slack_for_dead_channels(scales: Array, sizes: Array, slack: float) -> Array:
     if len(sizes) < thresholds.WIDE_VECTOR:
         return scales
-    is_dead = scales < thresholds.DEAD_CHANNEL * np.median(sizes)
+    median = np.sort(sizes)[[(len(sizes) - 1) // 2, len(sizes) // 2]].mean()  # np.median would import numpy.ma
+    is_dead = scales < thresholds.DEAD_CHANNEL * median
     return np.where(is_dead, slack * scales, scales)
 
 

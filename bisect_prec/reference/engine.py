@@ -17,8 +17,7 @@ from ..graph.runtime.kernels import Kernels
 from ..graph.runtime.precision import AsStored
 from ..graph.runtime.rounded import RoundedKernels
 from ..graph.types import FORMAT_OF_TYPE
-from .loading import load_operators
-from .registry import Operator, find_operator
+from .registry import Operator, find_operator, load_operators
 
 
 class _Bound(NamedTuple):
@@ -42,7 +41,7 @@ class Reference:
         self._in_float32 = RoundedKernels(kernels, AsStored(self.model, double_as=FLOAT32))
         self._bound: dict[Node, _Bound] = {}
         self._has_floats: dict[Node, bool] = {}
-        load_operators(self.model.opsets)
+        load_operators(self.model.opsets)  # before two threads can ask for one
 
     def operator(self, node: Node) -> Operator | None:
         return find_operator(node.domain, node.op, node.opset)

@@ -1,23 +1,16 @@
-"""Filling the registry: the built-in operators of the domains in use, and the user's own."""
+"""The user's own operators and code."""
 
 import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
 from typing import Any, get_args
 
 from ..errors import InputError
-from .registry import MICROSOFT, ML, Function, Terms, Trait, operator
-
-_PACKAGES = {"": "ops", ML: "ml", MICROSOFT: "microsoft"}
-
-
-def load_operators(domains: Iterable[str]) -> None:
-    for domain in {"", *domains} & _PACKAGES.keys():
-        importlib.import_module(f".{_PACKAGES[domain]}", __package__)
+from .registry import Function, Terms, Trait, load_operators, operator
 
 
 def register_operator(

@@ -32,10 +32,11 @@ The analyses know an operator by its traits, not by its name:
     probabilities  each element of its result is a probability
 """
 
+import importlib
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -47,6 +48,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
+_PACKAGES = {"": "ops", ML: "ml", MICROSOFT: "microsoft"}
 
 Trait = Literal["picks", "sums", "adds", "squares", "steps", "jumps", "probabilities"]
 Terms = Callable[..., int]
@@ -111,7 +113,21 @@ def operator(
     return register
 
 
+def load_operators(domains: Iterable[str]) -> None:
+    for domain in ("", *domains):
+        _load(domain)
+
+
+@cache
+def _load(domain: str) -> None:
+    """Importing a domain's package registers its built-in operators."""
+    if domain in _PACKAGES:
+        importlib.import_module(f".{_PACKAGES[domain]}", __package__)
+
+
 def find_operator(domain: str, name: str, opset: int) -> Operator | None:
+    if (domain, name) not in OPERATORS:
+        _load(domain)
     for version in OPERATORS.get((domain, name), ()):
         if version.since <= opset:
             return version

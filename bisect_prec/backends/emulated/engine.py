@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Flag, auto
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,10 +18,12 @@ from ...graph.runtime.precision import AsStored, Uniform
 from ...graph.runtime.rounded import RoundedKernels, to_codes
 from ...graph.types import FORMAT_OF_TYPE
 from ...reference.engine import Reference
-from ..targets.kernels import TargetKernels
-from ..targets.risks import Risks
-from ..targets.target import Target
 from .codes import inner_grid, written_grid
+
+if TYPE_CHECKING:
+    from ..targets.kernels import TargetKernels
+    from ..targets.risks import Risks
+    from ..targets.target import Target
 
 
 class Variant(Flag):
@@ -147,14 +149,18 @@ class Ideal:
 
 class Emulated(Ideal):
     def __init__(
-        self, reference: Reference, precision: Precision, wide: Format = FLOAT32, target: Target | None = None
+        self, reference: Reference, precision: Precision, wide: Format = FLOAT32, target: "Target | None" = None
     ) -> None:
         super().__init__(reference, precision)
         self.model, self.wide = reference.model, wide
         self.target = target
         """Without one, every kernel works in float32 inside."""
-        self.kernels = TargetKernels(target) if target else None
-        self.risks = Risks(target)
+        self.kernels: TargetKernels | None = None
+        if target:
+            from ..targets import kernels
+
+            self.kernels = kernels.TargetKernels(target)
+        self._risks: Risks | None = None
         self.without_kernel: dict[str, str] = {}
         """The nodes that onnxruntime cannot load, and why. They count as correctly rounded."""
         self._variants: dict[Variant, Engine] = {}
@@ -205,6 +211,15 @@ class Emulated(Ideal):
         return [self.as_read(node, slot, x) for slot, x in enumerate(inputs)]
 
     @property
+    def risks(self) -> "Risks":
+        """Only a model in float16 has any, and their code brings every kernel's formula with it."""
+        if self._risks is None:
+            from ..targets.risks import Risks
+
+            self._risks = Risks(self.target)
+        return self._risks
+
+    @property
     def watches_risks(self) -> bool:
         return self.target is None or (self.target.is_device and self.target.format is FLOAT16)
 
@@ -215,7 +230,8 @@ class Emulated(Ideal):
             self.risks.see(exact, self.all_read, lambda: self._on_the_cpu(node, exact.inputs, exact.iteration))
 
     def caveats(self) -> Iterator[str]:
-        return self.kernels.caveats() if self.kernels else self.risks.caveats()
+        if source := self.kernels or self._risks:
+            yield from source.caveats()
 
     def as_written(self, node: Node, slot: int, value: Array) -> Array:
         """A float64 result as this backend would hold it, unless that would make it infinite."""

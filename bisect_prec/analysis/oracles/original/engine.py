@@ -54,7 +54,7 @@ class Paired(Emulated):
         super().__init__(converted.reference, converted.precision, converted.wide, converted.target)
         self._converted, self._original, self._pairing = converted, original, pairing
         self.without_kernel = converted.without_kernel
-        self.kernels, self.risks = converted.kernels, converted.risks
+        self.kernels, self._risks = converted.kernels, converted.risks
         self.graphs = {name: segment.converted for name, segment in pairing.segments.items()}
         originals = {name: segment.original for name, segment in pairing.segments.items()}
         self.truth = Side(self.reference, pairing.weights, originals, original)
