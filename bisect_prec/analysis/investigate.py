@@ -28,7 +28,7 @@ def investigate(
     screening: Screening, settings: Settings, with_shares: bool = True, with_blame: bool = True
 ) -> Investigation:
     case, shown = screening.case, screening.worst[0]
-    traced = outlined(case) if case.backend.implementation else trace(case)
+    traced = outlined(case) if case.backend.implementation else screening.traced or trace(case)
     check_judge(case, bool(settings.mask))
     outcome = screening.outcome or traced.outcome
     needs_rows = case.study.in_detail or outcome.fails or screening.batches > 1 or screening.padded

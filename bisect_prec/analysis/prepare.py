@@ -26,7 +26,7 @@ from ..folders.load import open_model
 from ..graph.convert import Precision
 from ..graph.model import Model
 from ..graph.roles import is_quantized
-from ..graph.runtime.kernels import ROOM, ROOM_FOR_STEPS, Kernels
+from ..graph.runtime.kernels import Kernels
 from ..graph.runtime.precision import AsStored, Uniform
 from ..graph.runtime.sessions import check_opsets, session_options
 from ..graph.types import FLOAT_TYPES, FORMAT_OF_TYPE
@@ -69,7 +69,7 @@ def reference_of(model: Model, settings: Settings) -> Reference:
         import_user_code(str(plugin))
     libraries = [Path(library) for library in settings.custom_ops]
     session_options(libraries=libraries)  # a library that does not load is refused now, not at its first node
-    return Reference(Kernels(model, libraries, ROOM_FOR_STEPS if settings.is_stepped else ROOM), settings.seed)
+    return Reference(Kernels(model, libraries, settings.is_stepped), settings.seed)
 
 
 def prepare(

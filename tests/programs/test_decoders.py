@@ -7,10 +7,10 @@ from onnx import helper
 
 import bisect_prec
 from bisect_prec import InputError, analyze
+from bisect_prec.analysis.steps import walk
 from bisect_prec.api import open_analysis
 from bisect_prec.base.phrases import command
 from bisect_prec.graph.load import load_model
-from bisect_prec.programs.engines import Widened
 from bisect_prec.programs.feedback import as_flags, parse_states
 from bisect_prec.settings import Settings
 from tests.commands import refused
@@ -276,10 +276,7 @@ def test_drafted_tokens_count_only_if_one_pass_agrees(is_causal, monkeypatch):
     stages, options = set(), Settings(decode=6, precision="float16")
     stepped = open_analysis(model, {"input_ids": np.array([PROMPT])}, options).report
     monkeypatch.setattr("bisect_prec.analysis.steps.draft._LEAST_BYTES", 0)
-    monkeypatch.setattr(
-        "bisect_prec.analysis.steps.walk.Widened.run",
-        lambda *given, run=Widened.run: stages.add("steps") or run(*given),
-    )
+    monkeypatch.setattr(walk, "_in_float64", lambda *given, run=walk._in_float64: stages.add("steps") or run(*given))
     drafted = open_analysis(model, {"input_ids": np.array([PROMPT])}, options).report
     assert ("steps" in stages) != is_causal
     assert [step.token for step in drafted.steps] == [step.token for step in stepped.steps]

@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto
 
 from bisect_prec import InputError, register_operator
+from bisect_prec.base.numerics import products
 from bisect_prec.base.numerics.formats import is_float, widen
 from bisect_prec.graph.load import load_model
 from bisect_prec.graph.roles import is_quantized, is_size_input
@@ -267,7 +268,8 @@ def test_a_large_weight_is_never_copied_whole(stored, transposed, monkeypatch):
 
 
 def test_large_packed_weights_go_a_block_at_a_time(monkeypatch):
-    monkeypatch.setattr("bisect_prec.base.numerics.products.PART", 64)
+    monkeypatch.setattr(products, "PART", 64)
+    monkeypatch.setattr(products, "_shares", products._shares.__wrapped__)
     assert check(ms("MatMulNBits", normal(3, 32), unsigned(7, 2, 8), scales(7, 2), K=32, N=7, block_size=16))
 
 

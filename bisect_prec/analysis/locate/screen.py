@@ -24,7 +24,7 @@ from ...judge.soundness import BASIS_ELEMENTS
 from ..case import Case, Study
 from .maps import is_maps, target_without_maps, without_maps
 from .rows import independent_rows
-from .trace import trace
+from .trace import Trace, trace
 from .undefined import has_unexplained_nan
 
 KEPT_BATCHES = 12
@@ -71,6 +71,8 @@ class Screening:
     """Whether each file or sample fails."""
     undefined: Batch | None = None
     padded: Batch | None = None
+    traced: Trace | None = None
+    """Of `case`, if the survey needed that already."""
 
     @cached_property
     def case(self) -> Case:

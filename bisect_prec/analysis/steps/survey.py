@@ -26,6 +26,7 @@ from ...settings import Settings
 from ..case import Case, Study
 from ..investigation import Investigation
 from ..locate.screen import Placed, Runner, Screening
+from ..locate.trace import Trace, trace
 from ..locate.undefined import has_unexplained_nan
 from ..readings import noise_of
 from ..survey import Survey
@@ -82,9 +83,12 @@ class StepSurvey(Survey):
         found, worst = self._walk, self._worst
         if calls := self.study.backend.calls_made():
             return self._of_the_first_wrong_call(calls)
-        case = self._in_one_pass or Case(self.study, self._course(worst, self._shortened(worst)), self.progress)
+        case, traced = self._in_one_pass or (
+            Case(self.study, self._course(worst, self._shortened(worst)), self.progress),
+            None,
+        )
         screening = Screening(self.study, self.batches, self.progress, [Placed(case.batch)], found.outcome)
-        screening.case = case
+        screening.case, screening.traced = case, traced
         # Only a reference with values that are not finite leaves some uncompared.
         if any(j.compared < j.counted for j in found.outcome.judgements.values()):
             batches = enumerate(self.batches())
@@ -151,7 +155,7 @@ class StepSurvey(Survey):
         return super().investigation(with_shares)
 
     @cached_property
-    def _in_one_pass(self) -> Case | None:
+    def _in_one_pass(self) -> tuple[Case, Trace] | None:
         """A search costs one call of the model for each probe, and not one for each token, if that errs alike."""
         sample, program = self._worst, self._programs[self._worst]
         # With a branch for the cache, one pass would run other nodes than the steps.
@@ -161,6 +165,8 @@ class StepSurvey(Survey):
             Case(self.study, self._course(sample, OnePass(steps=program)), self.progress),
             program.decoder.logits,
         )
+        if known := self._walk.in_one_pass.pop(sample, None):
+            case.knowing(known)
         try:
             logits = case.expected[name]
         except InputError:
@@ -174,11 +180,12 @@ class StepSurvey(Survey):
                 "tokens in one pass. Check how the export handles positions and the mask."
             )
             return None
-        once, stepped = case.whole(), self._walk.outcomes[sample]
+        traced = trace(case)
+        once, stepped = traced.outcome, self._walk.outcomes[sample]
         is_alike = once.l2 <= 2 * stepped.l2 and stepped.l2 <= 2 * once.l2
         if is_alike and once.fails == stepped.fails:
             self._notes.append(notes.IN_ONE_CALL)
-            return case
+            return case, traced
         if not is_alike and (once.fails or stepped.fails):
             self._notes.append(notes.on_one_pass(once, stepped, case.model))
         return None

@@ -13,20 +13,19 @@ from ...base.numerics.error import are_real, distances, finite_magnitudes, relat
 from ...base.numerics.formats import Array, is_float, widen
 from ...base.progress import Progress
 from ...data.dataset import Batch
-from ...errors import InputError, NodeError, blaming_the_data, having_to_load
-from ...graph.evaluate import Engine
+from ...errors import InputError, NodeError, blaming_the_data
 from ...graph.model import Value, Values
 from ...judge.expected import Expected
 from ...judge.judgement import Outcome, pooled
 from ...judge.ledger import Ledger, scaled_by_head
 from ...judge.scales import Scales, scaling_the_outputs, tail_of
 from ...programs.decoding import Generating
-from ...programs.engines import Widened
 from ...programs.stepped import Stepped
 from ...programs.stream import Stream
 from ...report import StepResult
 from ..case import Study
 from .draft import Drafter
+from .side import backend_steps
 from .tokens import with_tokens
 
 # Steps are judged together up to the first size, and the judge takes its scale from those up to the second.
@@ -80,6 +79,8 @@ class Walk:
     """Of a short stream, all its steps in chunks."""
     cancelled: set[str] = field(default_factory=set)
     """As in Scales, at any step."""
+    in_one_pass: dict[int, Expected] = field(default_factory=dict)
+    """The reference on all the tokens of the last course that was drafted."""
 
     def expected(self, course: Batch) -> Expected | None:
         """What a run of the reference would give for this stream, if the walk still has it."""
@@ -99,21 +100,14 @@ class Walk:
 
 def walk(study: Study, courses: Iterable[Batch], progress: Progress) -> Walk:
     found = Walk(study, courses=list(courses))
-    emulation = study.backend.emulation
-    # An original's weights take the place of the model's own, so those are not worth widening.
-    reference = study.oracle.engine
-    if reference is emulation.reference:
-        reference = Widened(reference, emulation.model)
     with closing(Drafter(study, progress)) as drafter:
-        drafts = list(map(drafter.drafted, found.courses))
+        samples = range(len(found.courses))
+        _judge(found, (chunk for sample in samples for chunk in _chunks(_pairs(found, sample, drafter, progress))))
+    return found
 
-    def pairs_of(sample: int) -> Iterator[_Pair]:
-        if draft := drafts[sample]:
-            found.courses[sample], expected = draft
-            return _pairs(found, sample, _from_rows(expected), progress)
-        return _pairs(found, sample, _in_float64(found, sample, reference), progress)
 
-    chunks: Iterator[list[_Pair]] = (chunk for sample in range(len(drafts)) for chunk in _chunks(pairs_of(sample)))
+def _judge(found: Walk, chunks: Iterator[list[_Pair]]) -> None:
+    study = found.study
     judge, chunks = scaled_by_head(study.judge, chunks, _expected, _room_of)
     ledgers = [Ledger(judge) for _ in found.courses]
     room = _KEPT_ELEMENTS if isinstance(found.courses[0].program, Stream) and len(found.courses) == 1 else 0
@@ -129,13 +123,12 @@ def walk(study: Study, courses: Iterable[Batch], progress: Progress) -> Walk:
     found.outcome = pooled([part for ledger in ledgers for part in ledger.parts])
     ratios = iter(replace(found.outcome, raised=None).row_ratios(0).tolist() if found.outcome.judgements else ())
     found.steps = [step if step.ratio else with_fields(step, ratio=next(ratios)) for step in found.steps]
-    return found
 
 
-def _in_float64(found: Walk, sample: int, reference: Engine) -> Iterator[_Right]:
+def _in_float64(found: Walk, sample: int) -> Iterator[_Right]:
     """The reference in steps. It chooses the tokens, and may end the course early."""
     course, names, model = found.courses[sample], list(found.study.judge.outputs), found.study.backend.model
-    program, tail = course.program, tail_of(model)
+    program, tail, reference = course.program, tail_of(model), found.study.oracle.engine
     assert isinstance(program, Stepped)
     run, watched = program.start(model, course.feeds), scaling_the_outputs(model, tail)
     while run.step < found.courses[sample].program.count:
@@ -162,30 +155,29 @@ def _from_rows(expected: Expected) -> Iterator[_Right]:
         yield _Right(rows, floors, scales)
 
 
-def _pairs(found: Walk, sample: int, rights: Iterator[_Right], progress: Progress) -> Iterator[_Pair]:
+def _pairs(found: Walk, sample: int, drafter: Drafter, progress: Progress) -> Iterator[_Pair]:
+    if draft := drafter.drafted(found.courses[sample]):
+        found.courses[sample], found.in_one_pass = draft.course, {sample: draft.in_one_pass}
+        rights, gots = _from_rows(draft.by_step), iter(draft.got)
+    else:
+        rights, gots = _in_float64(found, sample), backend_steps(found.study, found.courses[sample])
     course, backend, mask = found.courses[sample], found.study.backend, found.study.mask
-    program, is_running = course.program, True
+    program = course.program
     assert isinstance(program, Stepped)
-    run, rule = program.start(backend.model, course.feeds), backend.rule(lambda node: backend.emulation)
     for step, right in enumerate(rights):
-        progress("Running the steps", sample * program.count + step, len(found.courses) * program.count)
-        if not is_running:
+        if not draft:
+            progress("Running the steps", sample * program.count + step, len(found.courses) * program.count)
+        if (taken := next(gots, None)) is None:
             continue
-        result, before = StepResult(step, sample), run.values
-        try:
-            with having_to_load():
-                run.call_unwatched(rule)
-            got: Values | NodeError = {name: run.row_of(run.last[name]) for name in right.values}
-        except NodeError as error:
-            got, is_running = error, False
+        result, got = StepResult(step, sample), taken.values
         if isinstance(program, Generating):
             allowed = program.generation.allowed
             logits = None if isinstance(got, NodeError) else allowed(got[program.logits], step)
             result = with_tokens(
                 result, logits, allowed(right.values[program.logits], step), backend.facts.usual_format
             )
-        elif step and step + 1 == program.count and is_running:
-            sides = *right.states, before, run.values
+        elif step and step + 1 == program.count and taken.states:
+            sides = *right.states, *taken.states
             found.stalled = {name: _stalled(*(side[name] for side in sides)) for name in program.states}
         counted = program.mask_at(course.feeds, mask, [step]) if mask else None
         yield _Pair(result, right.values, right.floors, right.scales, got, counted)

@@ -51,8 +51,8 @@ class Deployment:
     libraries: Sequence[Path] = ()
     plugin: str | None = None
     """The module of a provider that is not built in."""
-    packs_weights: bool = True
-    """Packing them takes longer than it saves on a few dozen calls with one token."""
+    is_light: bool = False
+    """For a few dozen calls beside other work: on one thread, and without first packing the weights."""
 
     @classmethod
     def choose(

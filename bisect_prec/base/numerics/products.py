@@ -6,6 +6,8 @@ the whole matrix is ever held. The tiles depend on shapes alone.
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,17 +25,22 @@ _MANY_ROWS = 128
 _WIDEST, _BROAD = 2048, 512
 # A thread takes about this many elements at a time.
 _SHARE = 1 << 19
+# In multiplications: waking a thread takes about as long.
+_WORTH_A_THREAD = 1 << 22
 
 
-def multiplied(left: Array, matrix: Array, convert: Callable[[Array], Array] = np.asarray) -> Array:
+def multiplied(left: Array, matrix: Array, convert: Callable[[Array], Array] | None = None) -> Array:
     """left @ convert(matrix), in the type of `left`. `convert` must work element by element."""
     if matrix.ndim != 2 or matrix.size < LEAST_TILED:
-        return np.asarray(left @ convert(matrix))
+        return np.asarray(left @ (convert(matrix) if convert else matrix))
     is_by_rows = abs(matrix.strides[1]) <= abs(matrix.strides[0])
-    return by_tiles(left, matrix.shape, lambda rows, columns: convert(matrix[rows, columns]), is_by_rows)
+    if convert:
+        return by_tiles(left, matrix.shape, lambda rows, columns: convert(matrix[rows, columns]), is_by_rows)
+    is_brief = left.size * matrix.shape[1] < _WORTH_A_THREAD
+    return by_tiles(left, matrix.shape, lambda rows, columns: matrix[rows, columns], is_by_rows, is_brief)
 
 
-def by_tiles(left: Array, shape: tuple[int, ...], tile: Tile, is_by_rows: bool) -> Array:
+def by_tiles(left: Array, shape: tuple[int, ...], tile: Tile, is_by_rows: bool, is_brief: bool = False) -> Array:
     """`is_by_rows` says how the matrix lies in memory, which is read fast only in long runs."""
     depth, width = shape
     if left.shape[-1] != depth:
@@ -41,34 +48,47 @@ def by_tiles(left: Array, shape: tuple[int, ...], tile: Tile, is_by_rows: bool) 
     # One product for all the samples reads the matrix once.
     rows = np.ascontiguousarray(left.reshape(math.prod(left.shape[:-1]), depth))
     product = np.empty((len(rows), width), left.dtype)
-    if is_by_rows and len(rows) < _MANY_ROWS:
-        columns = _cuts(width, math.ceil(width / _WIDEST))
-        shares = 2 * math.ceil(depth * width / _SHARE / 2)
-        layers, height = _cuts(depth, math.ceil(shares / len(columns))), PART // math.ceil(width / len(columns))
-    else:
-        # Each tile packs the left side again, which must cost little beside the product.
-        least = max(PART // depth, 64, min(4 * len(rows), _BROAD))
-        columns, layers, height = _cuts(width, 2 * math.ceil(width / least / 2)), [slice(0, depth)], depth
 
-    def partial_sum(part: tuple[slice, slice]) -> Array:
-        layer, cut = part
-        first, *others = _cuts(layer.stop, math.ceil((layer.stop - layer.start) / height), layer.start)
-        total = rows[:, first] @ tile(first, cut)
-        for each in others:
-            total += rows[:, each] @ tile(each, cut)
-        if layer.start == 0:
-            product[:, cut] = total
-            return product
-        return np.asarray(total)
+    def partial_sum(share: _Share) -> Array | None:
+        """The first for its columns goes straight into the product."""
+        first, *others = share.layers
+        total: Array = rows[:, first] @ tile(first, share.columns)
+        for layer in others:
+            total += rows[:, layer] @ tile(layer, share.columns)
+        if first.start:
+            return total
+        product[:, share.columns] = total
+        return None
 
-    parts = [(layer, cut) for layer in layers for cut in columns]
-    for (layer, cut), total in zip(parts, on_all_cores(partial_sum, parts), strict=True):
-        if layer.start:
-            product[:, cut] += total
+    shares = _shares(len(rows), depth, width, is_by_rows)
+    totals = list(map(partial_sum, shares)) if is_brief else on_all_cores(partial_sum, shares)
+    for share, total in zip(shares, totals, strict=True):
+        if total is not None:
+            product[:, share.columns] += total
     return product.reshape(*left.shape[:-1], width)
 
 
-def _cuts(stop: int, count: int, start: int = 0) -> list[slice]:
+class _Share(NamedTuple):
+    """The tiles that one thread sums."""
+
+    layers: list[slice]
+    columns: slice
+
+
+@lru_cache(256)
+def _shares(rows: int, depth: int, width: int, is_by_rows: bool) -> list[_Share]:
+    if rows >= _MANY_ROWS or not is_by_rows:
+        # Each tile packs the left side again, which must cost little beside the product.
+        least = max(PART // depth, 64, min(4 * rows, _BROAD))
+        return [_Share([slice(0, depth)], cut) for cut in _cuts(0, width, 2 * math.ceil(width / least / 2))]
+    columns = _cuts(0, width, math.ceil(width / _WIDEST))
+    count, height = 2 * math.ceil(depth * width / _SHARE / 2), PART // math.ceil(width / len(columns))
+    bands = _cuts(0, depth, math.ceil(count / len(columns)))
+    layers = [_cuts(band.start, band.stop, math.ceil((band.stop - band.start) / height)) for band in bands]
+    return [_Share(each, cut) for each in layers for cut in columns]
+
+
+def _cuts(start: int, stop: int, count: int) -> list[slice]:
     """Even ones, and none that is empty."""
     length = stop - start
     count = min(count, length)

@@ -43,10 +43,10 @@ class _Kind:
 
 
 class Kernels:
-    def __init__(self, model: Model, libraries: Sequence[Path] = (), room: int = ROOM) -> None:
+    def __init__(self, model: Model, libraries: Sequence[Path] = (), in_steps: bool = False) -> None:
         self.model = model
         self.libraries = libraries
-        self.room = room
+        self._in_steps, self._room = in_steps, ROOM_FOR_STEPS if in_steps else ROOM
         self._sessions: dict[Hashable, Any] = {}
         self._weights: dict[Hashable, Array] = {}
         self._kind_of: dict[Node, _Kind] = {}
@@ -56,14 +56,14 @@ class Kernels:
         self._cached_bytes = 0
 
     def for_model(self, model: Model) -> "Kernels":
-        return Kernels(model, self.libraries, self.room)
+        return Kernels(model, self.libraries, self._in_steps)
 
     def keeps(self, node: Node, reader: object, size: int) -> bool:
         """Whether a session that holds so many bytes of this node's weights will serve again."""
         return (node, reader) in self._kept or self._has_room((node, reader), size + _SESSION_BYTES)
 
     def rounded_weight(self, name: str, value: Value, rounder: Rounder) -> Array | None:
-        """A kept copy, from the second use on and while there is room."""
+        """A kept copy, if it will serve again and there is room."""
         weight, key = self.model.weights.get(name), (name, rounder)
         if weight is None or value is not weight.read():
             return None
@@ -74,7 +74,7 @@ class Kernels:
         return self._weights.get(key)
 
     def _has_room(self, use: Hashable, size: int) -> bool:
-        return use in self._seen and self._cached_bytes + size <= self.room
+        return (self._in_steps or use in self._seen) and self._cached_bytes + size <= self._room
 
     def run(
         self, node: Node, inputs: list[Value], read: Callable[[Node, int, Value], Value], reader: object, double: bool

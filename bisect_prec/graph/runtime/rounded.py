@@ -40,7 +40,7 @@ class RoundedKernels:
         self.reads, self.writes = reads, writes
         self._marking = marking = cache(Marking)
         # These must not refer back to the engine, or its sessions would outlive it until a collection.
-        self._reader = cache(partial(_reader_of, kernels.model, reads, marking))
+        self._reader = cache(partial(_reader_of, kernels, reads, marking))
         self._writer = cache(lambda node, slot: marking(writes(node, slot)))
         self._ways: dict[Node, _Way] = {}
 
@@ -157,19 +157,32 @@ class RoundedKernels:
 
 
 def _reader_of(
-    model: Model, reads: Callable[[Node, int], Rounder], marking: Callable[[Rounder], Marking], node: Node, slot: int
+    kernels: Kernels,
+    reads: Callable[[Node, int], Rounder],
+    marking: Callable[[Rounder], Marking],
+    node: Node,
+    slot: int,
 ) -> _Change:
     """What becomes of a float tensor at this input."""
-    name = node.inputs[slot]
+    model, name = kernels.model, node.inputs[slot]
     elem_type = model.types[name]
     if elem_type and elem_type not in FORMAT_OF_TYPE:
         return lambda x: to_codes(x, elem_type) if x.dtype == np.float64 else marking(reads(node, slot)).round(x)
     rounded = marking(reads(node, slot)).round
     if not _is_small_weight(model, name):
-        return rounded
+        is_shared = name in model.weights and len(model.consumers.get(name, ())) > 1
+        return partial(_shared_weight, kernels, name, marking(reads(node, slot))) if is_shared else rounded
     weight = model.weights[name].read()
     known = rounded(weight)
     return lambda x: known if x is weight else rounded(x)
+
+
+def _shared_weight(kernels: Kernels, name: str, marking: Marking, value: Array) -> Array:
+    """One that several nodes read, as every layer does a table of rotations."""
+    if marking.has_marked(value):
+        return value
+    kept = kernels.rounded_weight(name, value, marking.rounder)
+    return marking.round(value) if kept is None else marking.mark(kept)
 
 
 def _is_small_weight(model: Model, name: str) -> bool:
