@@ -65,10 +65,11 @@ def test_quantised_minilm_loses_most_in_the_first_layer_s_output_product(minilm,
     assert report.culprit.cause == "quantization"
 
 
-def test_minilm_comes_to_a_third_of_its_size(short_minilm, tmp_path):
+def test_minilm_comes_to_about_a_third_of_its_size(short_minilm, tmp_path):
+    """A processor whose int8 products saturate keeps one more layer in float32."""
     options = {"precision": "int8", "scheme": "dynamic", "metric": "cosine:0.995", "mask": "attention_mask"}
     result = fix(*short_minilm, tmp_path / "out.onnx", **options)
-    assert result.ratio_after <= 1 and result.bytes_after < result.bytes_before / 3
+    assert result.ratio_after <= 1 and result.bytes_after < 0.38 * result.bytes_before
     assert "per channel" in result.quantized.options
 
 

@@ -12,6 +12,8 @@ from ..settings import Settings
 
 # Measured: a tensor that waits is held in float64 and as the backend's. One that is compared has several copies.
 _WAITING_BYTES, _WORKING_BYTES = 12, 32
+# Python, the libraries and their threads.
+_OWN_BYTES = 200 << 20
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -37,7 +39,7 @@ def check_elements(count: float, limits: Limits, what: str) -> None:
 def check_tensor(count: float, limits: Limits, what: str, waiting: int = 0) -> None:
     """It must also fit in memory, beside the `waiting` elements of others, unless the user has set the limit."""
     check_elements(count, limits, what)
-    needed = _WORKING_BYTES * count + _WAITING_BYTES * waiting
+    needed = _OWN_BYTES + _WORKING_BYTES * count + _WAITING_BYTES * waiting
     if needed > usable_memory() and limits.max_elements == Limits.max_elements:
         raise LimitError(
             f"{what} would hold {count:,.0f} elements, for which the analysis needs about {needed / 2**30:,.1f} GB of "
