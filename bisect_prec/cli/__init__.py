@@ -9,8 +9,9 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NoReturn
+
+import click
 
 from ..base.phrases import printable
 from ..errors import InputError
@@ -103,21 +104,16 @@ def _dispatch(arguments: list[str]) -> int:
     name = arguments.pop(0) if arguments[:1] and arguments[0] in _COMMANDS else "find"
     if name == "find" and arguments and arguments[0].isalpha() and not os.path.exists(arguments[0]):
         raise InputError(f"{arguments[0]} is neither a file nor a command. The commands are {', '.join(_COMMANDS)}.")
+    command = getattr(importlib.import_module(f".{name}", __name__), name)
+    # Not by click's own main, which ends with 1, a verdict, on Ctrl-C.
     try:
-        _command(name)(arguments, prog_name="bisect-prec" if name == "find" else f"bisect-prec {name}")
+        with command.make_context("bisect-prec" if name == "find" else f"bisect-prec {name}", arguments) as context:
+            command.invoke(context)
+    except click.ClickException as error:
+        error.show()
+        return _BAD_INPUT
+    except click.exceptions.Exit as done:
+        return done.exit_code
     except SystemExit as done:
         return int(done.code or 0)
     return 0
-
-
-@cache
-def _command(name: str) -> Any:
-    import typer
-
-    from .help import GroupedHelp
-
-    app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-    command = getattr(importlib.import_module(f".{name}", __name__), name)
-    context = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
-    app.command(cls=GroupedHelp, no_args_is_help=True, context_settings=context)(command)
-    return typer.main.get_command(app)

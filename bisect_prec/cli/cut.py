@@ -1,23 +1,23 @@
 """bisect-prec cut MODEL DATA --from NODE --to NODE -o DIR"""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from ..settings import Settings
-from .options import GENERATING, LOADING, Data, Model, with_settings
+from .help import command
+from .options import GENERATING, LOADING, path_option, with_data, with_model, with_settings
 
 
+@command
+@with_model
+@with_data
 @with_settings("precision", "rtol", "atol", "calibration", "batch_size", *GENERATING, *LOADING)
+@path_option("-o", "--output", metavar="DIR", help="A new or empty folder.", required=True)
+@click.option("--from", "first", metavar="NODE", help="Default: the first node.")
+@click.option("--to", "last", metavar="NODE", help="Default: the last node.")
 def cut(
-    model: Model,
-    data: Data = None,
-    *,
-    settings: Settings,
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="A new or empty folder.")],
-    first: Annotated[str | None, typer.Option("--from", metavar="NODE", help="Default: the first node.")] = None,
-    last: Annotated[str | None, typer.Option("--to", metavar="NODE", help="Default: the last node.")] = None,
+    model: Path, data: list[str] | None, settings: Settings, output: Path, first: str | None, last: str | None
 ) -> None:
     """Save the nodes from one to another as a model, with its inputs and its float64 outputs."""
     from ..api import open_analysis

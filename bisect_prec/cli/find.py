@@ -1,15 +1,17 @@
 """bisect-prec MODEL [DATA]"""
 
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from .. import __version__
 from ..base.phrases import counted
 from ..settings import Settings
 from . import importing
-from .options import ALL, Data, Json, Model, with_settings
+from .help import command
+from .options import ALL, path_option, switch, with_data, with_json, with_model, with_settings
 
 if TYPE_CHECKING:
     from ..analysis.analysis import Analysis
@@ -17,36 +19,33 @@ if TYPE_CHECKING:
 _LINES_PER_FILE = 4
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"bisect-prec {__version__}")
-        raise typer.Exit
-
-
-def _file(flag: str, help: str, metavar: str = "FILE.npz") -> object:
-    return typer.Option(flag, metavar=metavar, help=help)
-
-
+@command
+@with_model
+@with_data
 @with_settings(*ALL)
+@switch("--all", "every_node", help="Show every fault, and every node in the tree.")
+@switch("--tui", help="Explore the result interactively.")
+@with_json
+@path_option("--html", metavar="FILE", help="Save the report as one offline page.")
+@path_option("--repro", metavar="DIR", help="Save a minimal subgraph that shows the fault.")
+@path_option("--save-reference", "reference_file", metavar="FILE.npz", help="Save the float64 outputs.")
+@path_option("--save-symptoms", "symptoms", metavar="FILE", help="Save the failing rows, as .npz or a table.")
+@path_option("--save-tensors", "tensors", metavar="FILE.npz", help="Save intermediates of both runs.")
+@click.option("--only", multiple=True, metavar="PATTERN", help="Save only the nodes or tensors that match.")
+@click.version_option(__version__, message="bisect-prec %(version)s", help="Show the version.")
 def find(
-    model: Model,
-    data: Data = None,
-    *,
+    model: Path,
+    data: list[str] | None,
     settings: Settings,
-    every_node: Annotated[bool, typer.Option("--all", help="Show every fault, and every node in the tree.")] = False,
-    tui: Annotated[bool, typer.Option("--tui", help="Explore the result interactively.")] = False,
-    json: Json = None,
-    html: Annotated[Path | None, _file("--html", "Save the report as one offline page.", "FILE")] = None,
-    repro: Annotated[Path | None, _file("--repro", "Save a minimal subgraph that shows the fault.", "DIR")] = None,
-    reference_file: Annotated[Path | None, _file("--save-reference", "Save the float64 outputs.")] = None,
-    symptoms: Annotated[
-        Path | None, _file("--save-symptoms", "Save the failing rows, as .npz or a table.", "FILE")
-    ] = None,
-    tensors: Annotated[Path | None, _file("--save-tensors", "Save intermediates of both runs.")] = None,
-    only: Annotated[list[str] | None, _file("--only", "Save only the nodes or tensors that match.", "PATTERN")] = None,
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
-    ] = False,
+    every_node: bool,
+    tui: bool,
+    json: Path | None,
+    html: Path | None,
+    repro: Path | None,
+    reference_file: Path | None,
+    symptoms: Path | None,
+    tensors: Path | None,
+    only: tuple[str, ...],
 ) -> None:
     """Find the node of an ONNX model that makes its outputs wrong, and say why.
 
@@ -95,9 +94,7 @@ def find(
         taken = _LINES_PER_FILE * len(list(filter(None, (tensors, symptoms, repro))))
         terminal.show(report_lines(report, terminal.console, every_node, taken))
         if tensors:
-            terminal.say(
-                Paragraph("Tensors", f"Wrote {save_tensors(analysis, tensors, only or ()):,} arrays to {tensors}.")
-            )
+            terminal.say(Paragraph("Tensors", f"Wrote {save_tensors(analysis, tensors, only):,} arrays to {tensors}."))
         if symptoms:
             terminal.say(Paragraph("Symptoms", _save_symptoms(analysis, symptoms)))
         if repro:
@@ -107,7 +104,7 @@ def find(
             terminal.say(Paragraph("Repro", saved))
     if tui:
         explore(report, analysis, json)
-    raise typer.Exit(report.exit_code)
+    sys.exit(report.exit_code)
 
 
 def _save_symptoms(analysis: "Analysis", path: Path) -> str:

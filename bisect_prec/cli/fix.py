@@ -1,45 +1,53 @@
 """bisect-prec fix MODEL DATA --precision P -o OUT.onnx"""
 
+import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from ..settings import Settings
-from .options import DEPLOYING, GENERATING, JUDGING, LOADING, STEPPING, Data, Json, Model, with_settings
+from .help import command
+from .options import (
+    DEPLOYING,
+    GENERATING,
+    JUDGING,
+    LOADING,
+    STEPPING,
+    path_option,
+    switch,
+    with_data,
+    with_json,
+    with_model,
+    with_settings,
+)
 
 
+@command
+@with_model
+@with_data
 @with_settings(
     *JUDGING, *DEPLOYING, *STEPPING, "truth", "reference", "budget", "batch_size", "scheduler", *GENERATING, *LOADING
 )
+@path_option("-o", "--output", metavar="OUT.onnx", help="The model to write, or a folder for a folder.", required=True)
+@switch("--rewrite", help="Also change the graph, so that fewer nodes stay wide.")
+@click.option("--narrow-io", multiple=True, metavar="GLOB", help="These inputs and outputs take the narrow type.")
+@click.option("--scheme", metavar="NAME", help="For int8: static or dynamic. Default: as measured.")
+@switch("--symmetric", help="For int8 and int4: grids without a zero point, as TensorRT needs.")
+@click.option(
+    "--max-size", type=float, metavar="MB", help="For int8 and int4: the most accurate file of at most this size."
+)
+@with_json
 def fix(
-    model: Model,
-    data: Data = None,
-    *,
+    model: Path,
+    data: list[str] | None,
     settings: Settings,
-    output: Annotated[
-        Path, typer.Option("-o", "--output", metavar="OUT.onnx", help="The model to write, or a folder for a folder.")
-    ],
-    rewrite: Annotated[
-        bool, typer.Option("--rewrite", help="Also change the graph, so that fewer nodes stay wide.")
-    ] = False,
-    narrow_io: Annotated[
-        list[str] | None,
-        typer.Option("--narrow-io", metavar="GLOB", help="These inputs and outputs take the narrow type."),
-    ] = None,
-    scheme: Annotated[
-        str | None, typer.Option("--scheme", metavar="NAME", help="For int8: static or dynamic. Default: as measured.")
-    ] = None,
-    symmetric: Annotated[
-        bool, typer.Option("--symmetric", help="For int8 and int4: grids without a zero point, as TensorRT needs.")
-    ] = False,
-    max_size: Annotated[
-        float | None,
-        typer.Option(
-            "--max-size", metavar="MB", help="For int8 and int4: the most accurate file of at most this size."
-        ),
-    ] = None,
-    json: Json = None,
+    output: Path,
+    rewrite: bool,
+    narrow_io: tuple[str, ...],
+    scheme: str | None,
+    symmetric: bool,
+    max_size: float | None,
+    json: Path | None,
 ) -> None:
     """Convert a model to --precision, with few nodes kept wide, and verify the file on unseen data.
 
@@ -54,10 +62,8 @@ def fix(
     from .console import Terminal
 
     with Terminal() as terminal:
-        result = run_fix(
-            model, data, settings, output, rewrite, narrow_io or (), scheme, symmetric, max_size, terminal, json
-        )
+        result = run_fix(model, data, settings, output, rewrite, narrow_io, scheme, symmetric, max_size, terminal, json)
         if json:
             write_atomically(json, result.to_json().encode())
         terminal.say(*fix_paragraphs(result))
-    raise typer.Exit(1 if not result.path else 2 if result.doubt else 0)
+    sys.exit(1 if not result.path else 2 if result.doubt else 0)

@@ -1,42 +1,57 @@
 """bisect-prec gradcheck MODEL DATA"""
 
+import sys
 from dataclasses import replace
 from json import dumps
-from typing import Annotated
+from pathlib import Path
 
-import typer
+import click
 
 from ..base.jsonform import to_json
 from ..settings import Settings
-from .options import DEPLOYING, GENERATING, JUDGING, LOADING, Data, Json, Model, with_settings
+from .help import command
+from .options import (
+    DEPLOYING,
+    GENERATING,
+    JUDGING,
+    LOADING,
+    Decorator,
+    switch,
+    with_data,
+    with_json,
+    with_model,
+    with_settings,
+)
 
 
-def _repeated(flag: str, metavar: str, help: str) -> object:
-    return typer.Option(flag, metavar=metavar, help=f"{help} Can be repeated.")
+def _repeated(flag: str, metavar: str, help: str) -> Decorator:
+    return click.option(flag, multiple=True, metavar=metavar, help=f"{help} Can be repeated.")
 
 
+@command
+@with_model
+@with_data
 @with_settings(*JUDGING, "exhaustive", "batch_size", *DEPLOYING, *GENERATING, *LOADING)
+@_repeated("--gradient", "OUTPUT[=INPUT]", "A gradient, and the input or weight it is for.")
+@_repeated("--forward", "OUTPUT", "An output that is differentiated.")
+@_repeated("--cotangent", "OUTPUT=INPUT", "The input that weights a forward output.")
+@switch("--sum", "is_sum", help="The gradient is of the plain sum of the outputs.")
+@click.option("--step", type=float, metavar="H", help="The first step, relative to the input.")
+@click.option("--formula-rtol", type=float, metavar="R", help="For the formula. Default: by the model's type.")
+@click.option("--directions", type=int, metavar="N", help="Use this many random directions, even for a small input.")
+@with_json
 def gradcheck(
-    model: Model,
-    data: Data = None,
-    *,
+    model: Path,
+    data: list[str] | None,
     settings: Settings,
-    gradient: Annotated[
-        list[str] | None, _repeated("--gradient", "OUTPUT[=INPUT]", "A gradient, and the input or weight it is for.")
-    ] = None,
-    forward: Annotated[list[str] | None, _repeated("--forward", "OUTPUT", "An output that is differentiated.")] = None,
-    cotangent: Annotated[
-        list[str] | None, _repeated("--cotangent", "OUTPUT=INPUT", "The input that weights a forward output.")
-    ] = None,
-    is_sum: Annotated[bool, typer.Option("--sum", help="The gradient is of the plain sum of the outputs.")] = False,
-    step: Annotated[float | None, typer.Option(metavar="H", help="The first step, relative to the input.")] = None,
-    formula_rtol: Annotated[
-        float | None, typer.Option(metavar="R", help="For the formula. Default: by the model's type.")
-    ] = None,
-    directions: Annotated[
-        int | None, typer.Option(metavar="N", help="Use this many random directions, even for a small input.")
-    ] = None,
-    json: Json = None,
+    gradient: tuple[str, ...],
+    forward: tuple[str, ...],
+    cotangent: tuple[str, ...],
+    is_sum: bool,
+    step: float | None,
+    formula_rtol: float | None,
+    directions: int | None,
+    json: Path | None,
 ) -> None:
     """Check a graph's gradient output against central differences of its forward output.
 
@@ -61,7 +76,7 @@ def gradcheck(
         check_writable([json], analysis.input_files)
         batches = analysis.survey.batches()
         case = Case(analysis.study, next(batches), terminal)
-        flags = RoleFlags(forward or (), gradient or (), cotangent or (), is_sum)
+        flags = RoleFlags(forward, gradient, cotangent, is_sum)
         roles = find_roles(case.model, case.batch.feeds, case.expected, flags)
 
         graph = analysis.model.graph
@@ -84,4 +99,4 @@ def gradcheck(
             terminal.show_bisected("The gradient's rounding", rounding)
         elif rounding.notes:
             terminal.say(*(Paragraph("Note", note) for note in rounding.notes))
-    raise typer.Exit(("pass", "fail", "inconclusive").index(verdict))
+    sys.exit(("pass", "fail", "inconclusive").index(verdict))

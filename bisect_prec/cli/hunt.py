@@ -1,17 +1,29 @@
 """bisect-prec hunt MODEL"""
 
+import sys
 from dataclasses import replace
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
+from ..base import phrases
 from ..base.jsonform import to_json
-from ..base.phrases import command
 from ..errors import InputError
 from ..settings import Settings, flags_of
-from .options import DEPLOYING, GENERATING, JUDGING, LOADING, Json, Model, with_settings
+from .help import command
+from .options import (
+    DEPLOYING,
+    GENERATING,
+    JUDGING,
+    LOADING,
+    Decorator,
+    path_option,
+    with_json,
+    with_model,
+    with_settings,
+)
 
 if TYPE_CHECKING:
     from ..analysis.analysis import Analysis
@@ -19,16 +31,18 @@ if TYPE_CHECKING:
     from ..report import Report
 
 
+def _count(flag: str, help: str) -> Decorator:
+    return click.option(flag, default=1000, show_default=True, metavar="N", help=help)
+
+
+@command
+@with_model
+@_count("--seeds", "How many seeds to try, from --seed upwards.")
 @with_settings(*GENERATING, *JUDGING, "reference", "exhaustive", "budget", *DEPLOYING, *LOADING)
-def hunt(
-    model: Model,
-    seeds: Annotated[int, typer.Option(metavar="N", help="How many seeds to try, from --seed upwards.")] = 1000,
-    *,
-    settings: Settings,
-    push: Annotated[int, typer.Option(metavar="N", help="How many moves to try on the worst inputs, or 0.")] = 1000,
-    save_pushed: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Save the pushed input.")] = None,
-    json: Json = None,
-) -> None:
+@_count("--push", "How many moves to try on the worst inputs, or 0.")
+@path_option("--save-pushed", metavar="FILE.npz", help="Save the pushed input.")
+@with_json
+def hunt(model: Path, seeds: int, settings: Settings, push: int, save_pushed: Path | None, json: Path | None) -> None:
     """Try random inputs seed by seed, push the worst further within their ranges, and bisect what fails.
 
     The seeds and the pushing each stop after --budget seconds.
@@ -78,7 +92,7 @@ def hunt(
         if worst and report.verdict == "fail":
             title = "The pushed input" if found.only_pushed_fails else f"Seed {worst.seed}"
             terminal.show_bisected(title, report)
-    raise typer.Exit(report.exit_code)
+    sys.exit(report.exit_code)
 
 
 def _seed_report(analysis: "Analysis", seeds: "SeedSearch") -> "Report":
@@ -95,4 +109,4 @@ def _seed_report(analysis: "Analysis", seeds: "SeedSearch") -> "Report":
 
 def _command(files: list[Path], settings: Settings) -> str:
     options = {name: value for name, value in settings.changed().items() if name not in ("budget", "seed")}
-    return command(["bisect-prec", *map(str, files), *flags_of(to_json(options) | {"seed": settings.seed})])
+    return phrases.command(["bisect-prec", *map(str, files), *flags_of(to_json(options) | {"seed": settings.seed})])

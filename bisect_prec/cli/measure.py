@@ -2,24 +2,21 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from ..errors import InputError
 from ..settings import Settings
-from .options import with_settings
+from .help import command
+from .options import path_option, with_settings
 
 if TYPE_CHECKING:
     from ..backends.targets.target import Target
 
 
+@command
 @with_settings("provider", "provider_options")
-def measure(
-    *,
-    settings: Settings,
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE.json", help="The target to write.")],
-) -> None:
+@path_option("-o", "--output", metavar="FILE.json", help="The target to write.", required=True)
+def measure(settings: Settings, output: Path) -> None:
     """Find out what a provider's float16 kernels do inside, and write that as a file for --target."""
     from ..backends.provider.deployment import Deployment
     from ..backends.targets import measuring, probes

@@ -1,32 +1,42 @@
 """The settings as flags, and the arguments that several commands share."""
 
 import functools
-import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from ..errors import InputError
 from ..judge.metrics import METRICS
 from ..settings import FLAGS, Form, Settings, flag_of
+from .help import Described
 
-Model = Annotated[
-    Path,
-    typer.Argument(metavar="MODEL", help="An ONNX file, or an exported folder.", show_default=False, readable=False),
-]
-Data = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="DATA",
-        help="A .npy, .npz, .csv, .tsv or .parquet file, NAME=file.npy for each input, texts, images or audio, a "
-        "folder or glob of samples, ONNX test data, or Polygraphy's inputs. Without it, the inputs are random.",
-        show_default=False,
-    ),
-]
-Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Save the result as JSON.")]
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+# What is wrong with a path is said where it is opened.
+PATH = click.Path(readable=False, path_type=Path)
+
+
+def path_option(*names: str, metavar: str, help: str, required: bool = False) -> Decorator:
+    return click.option(*names, type=PATH, metavar=metavar, help=help, required=required)
+
+
+def switch(*names: str, help: str) -> Decorator:
+    return click.option(*names, is_flag=True, help=help)
+
+
+with_model = click.argument("model", cls=Described, type=PATH, described="An ONNX file, or an exported folder.")
+with_data = click.argument(
+    "data",
+    cls=Described,
+    nargs=-1,
+    callback=lambda context, parameter, words: list(words) or None,
+    described="A .npy, .npz, .csv, .tsv or .parquet file, NAME=file.npy for each input, texts, images or audio, a "
+    "folder or glob of samples, ONNX test data, or Polygraphy's inputs. Without it, the inputs are random.",
+)
+with_json = path_option("--json", metavar="FILE", help="Save the result as JSON.")
 
 
 def _limits(texts: list[str], flag: str) -> float | dict[str, float]:
@@ -60,7 +70,7 @@ def _pairs(texts: list[str], flag: str) -> dict[str, str]:
     return {key: value for key, _, value in (text.partition("=") for text in texts)}
 
 
-_SINGLE: dict[Form, type] = {"switch": bool, "text": str, "count": int, "number": float}
+_SINGLE: dict[Form, type] = {"text": str, "count": int, "number": float}
 _REPEATED: dict[Form, Callable[[list[str], str], Any]] = {
     "texts": lambda texts, flag: texts,
     "pairs": _pairs,
@@ -89,7 +99,7 @@ DEPLOYING = ("deployed", "provider", "provider_options", "opt_level")
 ALL = tuple(FLAGS)
 
 
-def with_settings(*chosen: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_settings(*chosen: str) -> Decorator:
     """Add these flags to a command, and hand them to it as its `settings` parameter."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -97,30 +107,27 @@ def with_settings(*chosen: str) -> Callable[[Callable[..., None]], Callable[...,
 
         @functools.wraps(command)
         def with_flags(**arguments: Any) -> None:
-            given = {name: value for name in names if (value := arguments.pop(name)) not in (None, [], ())}
+            given = {name: value for name in names if (value := arguments.pop(name)) not in (None, ())}
             parsed = {
-                name: parse(value, flag_of(name))
+                name: parse(list(value), flag_of(name))
                 for name, value in given.items()
                 if (parse := _REPEATED.get(FLAGS[name].form))
             }
             command(settings=Settings(**given | parsed), **arguments)
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-        own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
-        parameters = [*own[:2], *map(_parameter, names), *own[2:]]
-        with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        for name in reversed(names):
+            _option(name)(with_flags)
         return with_flags
 
     return decorate
 
 
-def _parameter(name: str) -> inspect.Parameter:
-    flag, default = FLAGS[name], None
-    kind: Any = list[str] | None
-    if flag.form in _SINGLE:
-        default = getattr(Settings, name)
-        kind = _SINGLE[flag.form] | None if default is None else _SINGLE[flag.form]
+def _option(name: str) -> Decorator:
+    flag = FLAGS[name]
     text = flag.help.format(metrics=", ".join(METRICS))
-    option = typer.Option(flag_of(name), metavar=flag.metavar or None, help=text)
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+    if flag.form == "switch":
+        return switch(flag_of(name), name, help=text)
+    option = functools.partial(click.option, flag_of(name), name, metavar=flag.metavar or None, help=text)
+    if flag.form in _REPEATED:
+        return option(multiple=True)
+    return option(type=_SINGLE[flag.form], default=getattr(Settings, name), show_default=True)

@@ -3,23 +3,25 @@
 import gc
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from ..errors import InputError
+from .help import Described, command
+from .options import PATH, path_option, switch
 
 if TYPE_CHECKING:
     from ..analysis.analysis import Analysis
     from ..report import Report
 
 
-def view(
-    file: Annotated[Path, typer.Argument(metavar="REPORT.json", help="Saved with --json.", readable=False)],
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Save it as one offline page instead.")] = None,
-    text: Annotated[bool, typer.Option("--text", help="Print it instead.")] = False,
-    every_node: Annotated[bool, typer.Option("--all", help="Print it with every node.")] = False,
-) -> None:
+@command
+@click.argument("file", cls=Described, type=PATH, metavar="REPORT.json", described="Saved with --json.")
+@path_option("--html", metavar="FILE", help="Save it as one offline page instead.")
+@switch("--text", help="Print it instead.")
+@switch("--all", "every_node", help="Print it with every node.")
+def view(file: Path, html: Path | None, text: bool, every_node: bool) -> None:
     """Open a saved report in the TUI. The model is needed only for what-ifs, heat maps and repros."""
     from ..base.files import check_writable
     from ..report import Report
@@ -62,6 +64,6 @@ def explore(report: "Report", analysis: "Analysis | None", path: Path | None) ->
     gc.freeze()  # or each full collection walks the report and the model, and the cursor stalls
     explorer.run()
     if explorer.return_code:  # Textual has printed the error, and 1 would be read as a verdict
-        raise typer.Exit(2)
+        sys.exit(2)
     for text in explorer.main.written:
         print(printable(text))
