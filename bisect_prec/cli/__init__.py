@@ -23,6 +23,7 @@ _BAD_INPUT, _INTERRUPTED = 2, 130
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     limit_blas_threads()
+    _reuse_freed_memory()
     _mend_streams()
     _unwind_when_terminated()
     # The system takes the memory back at once, where a last collection would walk every object.
@@ -36,6 +37,11 @@ def limit_blas_threads() -> None:
     """Products come in tiles for our own threads, and BLAS's threads would spin beside them."""
     if "OMP_NUM_THREADS" not in os.environ:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def _reuse_freed_memory() -> None:
+    """glibc gives each large block back to the system, until it has seen a larger one freed, of up to 32 MB."""
+    bytes(31 << 20)
 
 
 @contextmanager
