@@ -65,7 +65,7 @@ def investigate(
     report = found.report
     # These need not hold up the first fault.
     if is_questioned and not unstable:
-        report = replace(report, doubt=doubt_of_the_weights(case), lossy_inputs=lossy_inputs(case))
+        report = replace(report, doubt=doubt_of_the_weights(case, found), lossy_inputs=lossy_inputs(case))
     unchecked, providers = case.emulation.reference.unchecked, case.backend.providers()
     fails = outcome.fails or bool(settings.strict and report.first_crossing)
     is_partial = settings.strict and screening.batches > 1 and bool(case.backend.implementation) and not fails

@@ -7,12 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...backends.emulated.engine import Variant
 from ...base import thresholds
 from ...base.numerics.formats import FLOAT32, FLOAT64, Array, Format, as_wider, is_float, memory_order
 from ...base.numerics.parallel import leading_parts, on_all_cores
 from ...graph.evaluate import Engine, Iteration, Run
 from ...graph.model import Node, Value
 from ...graph.roles import is_quantized, is_size_input
+from ...graph.runtime.precision import Uniform
 from ...graph.tiles import by_columns, has_huge_matrix
 from ...graph.types import FLOAT_TYPES
 from ...judge.judgement import Outcome
@@ -20,13 +22,14 @@ from ...judge.soundness import LIMITS
 from ...reference.registry import operator_of
 from ...report import Doubt
 from ..case import Case
+from ..investigation import Investigation
 from ..locate.measure import element
 
 
 def instability(case: Case) -> Doubt | None:
     case.progress("Testing the reference", 0, None)
     feeds = case.batch.feeds
-    if any(map(is_float, feeds.values())):
+    if any(is_float(x) and np.any(x != np.rint(x)) for x in feeds.values()):
         # A value that lies just on a threshold flips one way only. Real instability shows both ways.
         moved = ({name: _next(x, way) for name, x in feeds.items()} for way in (np.inf, -np.inf))
         runs = map(case.start, moved)
@@ -36,7 +39,7 @@ def instability(case: Case) -> Doubt | None:
     return None
 
 
-def doubt_of_the_weights(case: Case) -> Doubt | None:
+def doubt_of_the_weights(case: Case, found: Investigation) -> Doubt | None:
     case.progress("Testing the weights", 0, None)
     model = case.model
     # Beside an original model, the reference reads that one's weights.
@@ -44,9 +47,19 @@ def doubt_of_the_weights(case: Case) -> Doubt | None:
     stored = {name: fmt for name, w in weights.items() if (fmt := FLOAT_TYPES.get(w.elem_type, FLOAT64)) is not FLOAT64}
     if stored:
         narrowest = max(stored.values(), key=lambda fmt: fmt.unit_roundoff)
+        if _passes_on_coarser_weights(case, found, narrowest):
+            return None
         if outcome := _broken(case, case.start(), _Shaken(case.reference, stored), narrowest):
             return _doubt(Doubt("weights", format=narrowest.name), outcome)
     return None
+
+
+def _passes_on_coarser_weights(case: Case, found: Investigation, stored: Format) -> bool:
+    """A cure that only lifts the format's range still moves every weight, and by far more than the test would."""
+    facts, noise = case.backend.facts, found.report.noise
+    is_coarser = isinstance(case.emulation.precision, Uniform) and facts.format.unit_roundoff > stored.unit_roundoff
+    only_range = all(variant in Variant.NO_OVERFLOW | Variant.NO_UNDERFLOW for _, variant in found.cure.variants)
+    return is_coarser and only_range and noise is not None and noise.ratio <= 1
 
 
 def _broken(case: Case, run: Run, engine: Engine, fmt: Format) -> Outcome | None:

@@ -64,7 +64,7 @@ class Shares:
 def shares_of(case: Case, plan: Plan, nodes: Sequence[NodeResult], budget: Budget, thorough: bool) -> Shares:
     """Under a plan that has cured the faults, which are not linear."""
     model = case.model
-    fixed = _moved_weights(model)
+    fixed, has_faults = _moved_weights(model), bool(plan.variants)
     plan = plan.but([node for node in fixed if (operator := operator_of(node)) and operator.moves], Variant.EXACT)
     # Without the faults, a node may round that the trace saw do nothing.
     sources = {n for n in model.nodes if not (n.bodies or n.is_size or n in fixed) and _may_round(case, n)}
@@ -86,7 +86,7 @@ def shares_of(case: Case, plan: Plan, nodes: Sequence[NodeResult], budget: Budge
         return _norm(case.attempt(lambda: start.finish(lambda node: own if node in chosen else case.reference)))
 
     order = sorted(sources, key=lambda node: (-estimates.get(node, 0), -shares.local.get(node, 0), node.index))
-    count = _SMALL if len(order) <= _SMALL else _LEADERS if thorough or not shares.is_linear else 1
+    count = _runs_for(len(order), thorough or not shares.is_linear, has_faults)
     found: dict[Group | int, float] = {}
     try:
         # A run can show a leader to be smaller than its estimate, so that another takes its place.
@@ -112,6 +112,15 @@ def shares_of(case: Case, plan: Plan, nodes: Sequence[NodeResult], budget: Budge
     if len(shares.effects) < len(model.nodes):
         shares.unknown = max(whole**2 - sum(effect**2 for effect in shares.effects.values()), 0)
     return shares
+
+
+def _runs_for(rounding: int, thorough: bool, has_faults: bool) -> int:
+    """How many leaders get a run of their own. Without a fault, the first of them will be named."""
+    if rounding <= _SMALL:
+        return _SMALL
+    if thorough:
+        return _LEADERS
+    return 0 if has_faults else 1
 
 
 @np.errstate(all="ignore")

@@ -7,15 +7,18 @@ the whole matrix is ever held. The tiles depend on shapes alone.
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from .formats import Array
-from .parallel import PART, on_all_cores
+from .parallel import on_all_cores
 
 Tile = Callable[[slice, slice], Array]
 """These rows and columns of a matrix, as they are to be multiplied."""
+
+Lying = Literal["by columns", "by rows", "in whole rows"]
+"""A matrix is read fast only in long runs, and one that is packed only a whole row at a time."""
 
 LEAST_TILED = 1 << 16
 """A smaller matrix is one tile."""
@@ -23,8 +26,8 @@ LEAST_TILED = 1 << 16
 # From this many rows on, the arithmetic costs more than reading the matrix.
 _MANY_ROWS = 128
 _WIDEST, _BROAD = 2048, 512
-# A thread takes about this many elements at a time.
-_SHARE = 1 << 19
+# In elements. Threads wait for Python's lock between tiles, and take a share of several at a time.
+_TILE, _SHARE = 1 << 18, 1 << 19
 # In multiplications: waking a thread takes about as long.
 _WORTH_A_THREAD = 1 << 22
 
@@ -33,15 +36,14 @@ def multiplied(left: Array, matrix: Array, convert: Callable[[Array], Array] | N
     """left @ convert(matrix), in the type of `left`. `convert` must work element by element."""
     if matrix.ndim != 2 or matrix.size < LEAST_TILED:
         return np.asarray(left @ (convert(matrix) if convert else matrix))
-    is_by_rows = abs(matrix.strides[1]) <= abs(matrix.strides[0])
+    lying: Lying = "by rows" if abs(matrix.strides[1]) <= abs(matrix.strides[0]) else "by columns"
     if convert:
-        return by_tiles(left, matrix.shape, lambda rows, columns: convert(matrix[rows, columns]), is_by_rows)
+        return by_tiles(left, matrix.shape, lambda rows, columns: convert(matrix[rows, columns]), lying)
     is_brief = left.size * matrix.shape[1] < _WORTH_A_THREAD
-    return by_tiles(left, matrix.shape, lambda rows, columns: matrix[rows, columns], is_by_rows, is_brief)
+    return by_tiles(left, matrix.shape, lambda rows, columns: matrix[rows, columns], lying, is_brief)
 
 
-def by_tiles(left: Array, shape: tuple[int, ...], tile: Tile, is_by_rows: bool, is_brief: bool = False) -> Array:
-    """`is_by_rows` says how the matrix lies in memory, which is read fast only in long runs."""
+def by_tiles(left: Array, shape: tuple[int, ...], tile: Tile, lying: Lying, is_brief: bool = False) -> Array:
     depth, width = shape
     if left.shape[-1] != depth:
         raise ValueError(f"shapes {left.shape} and {shape} cannot be multiplied")
@@ -60,7 +62,7 @@ def by_tiles(left: Array, shape: tuple[int, ...], tile: Tile, is_by_rows: bool, 
         product[:, share.columns] = total
         return None
 
-    shares = _shares(len(rows), depth, width, is_by_rows)
+    shares = _shares(len(rows), depth, width, lying)
     totals = list(map(partial_sum, shares)) if is_brief else on_all_cores(partial_sum, shares)
     for share, total in zip(shares, totals, strict=True):
         if total is not None:
@@ -76,13 +78,15 @@ class _Share(NamedTuple):
 
 
 @lru_cache(256)
-def _shares(rows: int, depth: int, width: int, is_by_rows: bool) -> list[_Share]:
-    if rows >= _MANY_ROWS or not is_by_rows:
+def _shares(rows: int, depth: int, width: int, lying: Lying) -> list[_Share]:
+    if lying == "by columns" or (lying == "by rows" and rows >= _MANY_ROWS):
         # Each tile packs the left side again, which must cost little beside the product.
-        least = max(PART // depth, 64, min(4 * rows, _BROAD))
+        least = max(_TILE // depth, 64, min(4 * rows, _BROAD))
         return [_Share([slice(0, depth)], cut) for cut in _cuts(0, width, 2 * math.ceil(width / least / 2))]
-    columns = _cuts(0, width, math.ceil(width / _WIDEST))
-    count, height = 2 * math.ceil(depth * width / _SHARE / 2), PART // math.ceil(width / len(columns))
+    columns = _cuts(0, width, math.ceil(width / _WIDEST) if lying == "by rows" else 1)
+    # Each share holds a partial sum until the end, which must be small beside the share itself.
+    count = 2 * math.ceil(depth * width / max(_SHARE, 16 * rows * width // len(columns)) / 2)
+    height = max(_TILE // math.ceil(width / len(columns)), 64)
     bands = _cuts(0, depth, math.ceil(count / len(columns)))
     layers = [_cuts(band.start, band.stop, math.ceil((band.stop - band.start) / height)) for band in bands]
     return [_Share(each, cut) for each in layers for cut in columns]

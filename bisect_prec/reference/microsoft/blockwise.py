@@ -94,13 +94,18 @@ class PackedMatrix:
         on_all_cores(lambda at: np.copyto(real[at], self.rows(at[0])), leading_parts(self.shape, whole=1))
         return real
 
+    def steps(self) -> Array:
+        """For each weight, the distance to its neighbours on the grid."""
+        blocks = np.arange(self.shape[1]) // self._block_size if self._groups is None else self._groups
+        return np.asarray(np.abs(as_wider(self._scales, np.float32)).take(blocks, 1))
+
     def times_transposed(self, left: Array) -> Array:
         """left @ w.T"""
-        return by_tiles(left, self.shape[::-1], lambda depth, part: self.rows(part, left.dtype)[:, depth].T, False)
+        return by_tiles(left, self.shape[::-1], lambda _, part: self.rows(part, left.dtype).T, "by columns")
 
     def times(self, left: Array) -> Array:
         """left @ w"""
-        return by_tiles(left, self.shape, lambda part, depth: self.rows(part, left.dtype)[:, depth], True)
+        return by_tiles(left, self.shape, lambda part, _: self.rows(part, left.dtype), "in whole rows")
 
 
 @operator("GatherBlockQuantized", domain=MICROSOFT, widen=False)

@@ -7,7 +7,7 @@ from bisect_prec.base.numerics.formats import FLOAT16, as_wider
 
 @pytest.mark.parametrize("seed", range(40))
 def test_any_cut_into_tiles_gives_the_product(seed, monkeypatch):
-    for name, small in {"LEAST_TILED": 1, "PART": 64, "_SHARE": 200, "_WIDEST": 16, "_MANY_ROWS": 6}.items():
+    for name, small in {"LEAST_TILED": 1, "_TILE": 64, "_SHARE": 200, "_WIDEST": 16, "_MANY_ROWS": 6}.items():
         monkeypatch.setattr(products, name, small)
     monkeypatch.setattr(products, "_shares", products._shares.__wrapped__)
     rng = np.random.default_rng(seed)

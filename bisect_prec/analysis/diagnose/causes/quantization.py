@@ -212,7 +212,7 @@ def by_channel(weight: Array) -> Array:
 
     at = sample_positions(weight.size, _COMPARED)
     best = min(along(0), along(-1), key=lambda top: _loss(weight.flat[at], partial(rounded, top=top.flat[at])))
-    return in_parts(rounded, weight, best)
+    return in_parts(lambda values, top: rounded(values, top).astype(weight.dtype), weight, best)
 
 
 def _loss(values: Array, change: Change) -> float:

@@ -20,7 +20,7 @@ from ....graph.model import Model, Node, Value
 from ....graph.roles import PACKED_WEIGHTS, is_quantized
 from ....graph.types import FLOAT_TYPES
 from ...oracles.original.sides import Sides
-from ...oracles.original.weights import Stored
+from ...oracles.original.weights import Layout, Stored
 from ..cure import Cure, Results
 from ..finding import Evidence, Finding
 from ..inquiry import Inquiry
@@ -138,13 +138,9 @@ def _weight(at: Inquiry, sides: Sides, l2: float) -> Finding | None:
     names = _weights(at)
     if not names:
         return None
-    name, remedies, end = names[-1], [IN_FLOAT], None
+    name, remedies = names[-1], [IN_FLOAT]
     weight, layout = sides.original.weights[name], sides.rounded.get(name)
-    if layout:
-        errors = in_parts(lambda values, wanted: ((values - wanted) ** 2).astype(np.float32), layout.values, weight)
-        is_clipped = in_parts(lambda error, step: error > step**2, errors, layout.as_original(layout.stored.steps))
-        if errors[is_clipped].sum() > thresholds.MOSTLY_CLIPPED * errors.sum():
-            end = float(np.abs(layout.values[is_clipped]).max())
+    end = _harmful_end(layout, weight) if layout else None
     if layout and weight.ndim > 1:
         after = at.run_on(_WithOtherWeight(at, sides, name, by_channel(weight)))
         if at.is_cure(after):
@@ -155,6 +151,15 @@ def _weight(at: Inquiry, sides: Sides, l2: float) -> Finding | None:
     typical = float(np.median(np.abs(weight.flat[sample_positions(weight.size, _MEDIAN_OF)])))
     evidence = CoarseWeight(name, max(map(abs, finite_range(weight))), typical, l2, end)
     return at.found("quantization", evidence, *remedies)
+
+
+def _harmful_end(layout: Layout, weight: Array) -> float | None:
+    """Of the grid, if most of the weight's error is from clipping."""
+    errors = in_parts(lambda values, wanted: ((values - wanted) ** 2).astype(np.float32), layout.values, weight)
+    is_clipped = in_parts(lambda error, step: error > step**2, errors, layout.as_original(layout.stored.steps))
+    if errors[is_clipped].sum() > thresholds.MOSTLY_CLIPPED * errors.sum():
+        return float(np.abs(layout.values[is_clipped]).max())
+    return None
 
 
 def _has_one_scale(stored: Stored) -> bool:

@@ -51,6 +51,8 @@ class Stored:
     """None where only the operator knows how."""
     bits: int = 8
     """Of each code that is packed into a byte."""
+    own_steps: Callable[[], Array] | None = None
+    """Where they can be had without a second copy of the values."""
 
     @cached_property
     def values(self) -> Array:
@@ -60,6 +62,8 @@ class Stored:
     @cached_property
     def steps(self) -> Array:
         assert self.to_real
+        if self.own_steps:
+            return self.own_steps()
         step_type = np.float32 if self.codes.itemsize == 1 else np.float64
         neighbours = self.to_real(self.flipped(np.True_))
         return in_parts(lambda a, b: distances(a, b).astype(step_type), neighbours, self.values)
@@ -167,19 +171,23 @@ def _stored(piece: Model, node: Node, slot: int, name: str) -> Stored | None:
         return Stored(name, codes, widen)
     if node.op in PACKED_WEIGHTS and slot == (1 if node.op == "MatMulNBits" else 0):
         bits = node.attributes.get("bits", 4) if codes.dtype == np.uint8 else 8
-        return Stored(name, codes, _unpacker(node, given, bits) if node.op == "MatMulNBits" else None, bits)
+        return _packed(name, codes, node, given, bits)
     if slots := _GRIDS.get((node.op, slot)):
         return Stored(name, codes, _dequantizer(piece, node, slots, given, codes.shape))
     is_matrix_of_codes = codes.itemsize == 1 and codes.ndim > 1 and codes.dtype != bool
     return Stored(name, codes, None) if is_matrix_of_codes else None
 
 
-def _unpacker(node: Node, given: list[Array | None], bits: int) -> Callable[[Array], Array] | None:
+def _packed(name: str, codes: Array, node: Node, given: list[Array | None], bits: int) -> Stored:
     scales, zero_points, groups = given[2:5]
+    if node.op != "MatMulNBits" or scales is None:
+        return Stored(name, codes, None, bits)
     depth, width, block_size = (node.attributes[key] for key in ("K", "N", "block_size"))
-    if scales is None:
-        return None
-    return lambda codes: PackedMatrix(codes, scales, zero_points, groups, depth, width, block_size, bits).whole().T
+
+    def matrix(packed: Array) -> PackedMatrix:
+        return PackedMatrix(packed, scales, zero_points, groups, depth, width, block_size, bits)
+
+    return Stored(name, codes, lambda packed: matrix(packed).whole().T, bits, lambda: matrix(codes).steps().T)
 
 
 def _dequantizer(
