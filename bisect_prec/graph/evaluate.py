@@ -8,7 +8,6 @@ from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
-from ..base.numerics.parallel import PART, on_all_cores
 from ..errors import Cancelled, InputError, NodeError
 from .control import CONTROL_FLOW, BodyCall, too_many_trips
 from .limits import LimitError, check_tensor
@@ -17,7 +16,6 @@ from .sizes import elements_in, expected_elements, is_surely_small
 
 # Smaller tensors are not worth adding up the others for.
 _LARGE = 1 << 20
-_BURST, _SMALL_STEP = 64, 1 << 14
 
 Iteration = tuple[int, ...]
 """The iteration of each loop around a node, outermost first."""
@@ -267,39 +265,3 @@ def _carried(node: Node) -> int:
     if node.op == "Scan":
         return len(node.inputs) - node.attributes["num_scan_inputs"] - (node.opset < 9)
     return max(len(node.inputs) - 1, 1) if node.op == "Loop" else 0
-
-
-def read_ahead(steps: Iterator[Step]) -> Iterator[Step]:
-    """The same steps, with small ones run in bursts. Amid other work, their code would leave the processor's cache."""
-    burst: list[Step] = []
-    try:
-        for step in steps:
-            burst.append(step)
-            if len(burst) == _BURST or sum(map(elements_in, step.inputs + step.outputs)) > _SMALL_STEP:
-                yield from _emptied(burst)
-    except Exception:
-        yield from _emptied(burst)
-        raise
-    yield from _emptied(burst)
-
-
-def _emptied(steps: list[Step]) -> Iterator[Step]:
-    while steps:
-        yield steps.pop(0)
-
-
-def in_step(first: Iterator[Step], second: Iterator[Step]) -> Iterator[tuple[Step | None, Step | None]]:
-    """Pair the steps of two runs. Where they take different branches or trip counts, one side is None."""
-    a, b = next(first, None), next(second, None)
-    while a or b:
-        take_a = a is not None and (b is None or a.key <= b.key)
-        take_b = b is not None and (a is None or b.key <= a.key)
-        yield (a if take_a else None), (b if take_b else None)
-        # Large tensors follow large ones. Between small steps, two threads would only trade Python's lock.
-        if take_a and take_b and a and sum(map(elements_in, a.outputs)) > PART:
-            a, b = on_all_cores(lambda steps: next(steps, None), (first, second))
-            continue
-        if take_a:
-            a = next(first, None)
-        if take_b:
-            b = next(second, None)

@@ -14,7 +14,8 @@ from ...base.numerics.error import are_real, as_tensor, deviation, distances, sa
 from ...base.numerics.formats import Array, is_float
 from ...base.numerics.sizes import typical_size
 from ...errors import NodeError
-from ...graph.evaluate import Engine, Iteration, Rule, Run, Step, in_step
+from ...graph.evaluate import Engine, Iteration, Rule, Run, Step
+from ...graph.lockstep import in_step, read_ahead
 from ...graph.model import Node, Value, Values
 from ...graph.roles import is_quantized
 from ...reference.registry import has_trait, operator_of
@@ -54,7 +55,7 @@ def follow(start: Run, before: Rule, after: Rule, origin: Node, reference: Engin
 
     def changed_steps() -> Iterator[Step]:
         try:
-            yield from changed.steps(after)
+            yield from read_ahead(changed.steps(after))
             ripple.outputs = changed.outputs
         except NodeError as error:
             ripple.raised = error

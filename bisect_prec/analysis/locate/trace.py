@@ -8,7 +8,8 @@ import numpy as np
 from ...base import thresholds
 from ...base.phrases import counted
 from ...errors import NodeError
-from ...graph.evaluate import Run, Step, in_step, read_ahead
+from ...graph.evaluate import Run, Step
+from ...graph.lockstep import in_step, read_ahead
 from ...graph.model import Node
 from ...judge.judgement import Outcome
 from ...report import Crossing, NodeResult

@@ -134,6 +134,7 @@ class _Trial:
                 self._risks[order] = None
         return self._risks[order]
 
+    @np.errstate(all="ignore")
     def _tried(self, order: Order) -> Risk | None:
         self._plain = self._plain or self._in_float32()
         plain, arithmetic = self._plain[0], Rounded(FLOAT16, order)

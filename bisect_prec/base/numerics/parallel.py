@@ -10,7 +10,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -63,6 +63,27 @@ def _run_if_wanted(task: "weakref.ref[Callable[[], None]]") -> None:
     """A cancelled task waits in the pool's queue, and must not keep its arrays alive there."""
     if work := task():
         work()
+
+
+@contextlib.contextmanager
+def beside(work: Callable[[], _Result], is_worth_a_thread: bool = True) -> Iterator[Callable[[], _Result]]:
+    """Begin the work on a free core, and give the function that gets its result. It is over when the block ends.
+
+    A core that has such work takes no parts from `on_all_cores`, so there are never more threads than cores.
+    """
+    begun: Future[_Result] | None = None
+    if is_worth_a_thread and _HELPERS:
+        with contextlib.suppress(RuntimeError):  # the system may allow no more threads
+            begun = _pool.submit(contextvars.copy_context().run, work)
+
+    def result() -> _Result:
+        return work() if begun is None or begun.cancel() else begun.result()
+
+    try:
+        yield result
+    finally:
+        if begun and not begun.cancel():
+            wait([begun])
 
 
 def in_background(work: Callable[[], _Result]) -> Future[_Result]:

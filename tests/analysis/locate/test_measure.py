@@ -8,7 +8,7 @@ import pytest
 from bisect_prec.analysis.locate.measure import Meter, worse
 from bisect_prec.analysis.locate.trace import trace
 from bisect_prec.api import open_analysis
-from bisect_prec.graph.evaluate import in_step
+from bisect_prec.graph.lockstep import in_step
 from bisect_prec.settings import Settings
 from tests.models import loop, normal, parse
 

@@ -1,0 +1,48 @@
+"""Reading ahead changes neither the steps, nor their order, nor where an error comes."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from bisect_prec.base.numerics.parallel import beside, in_background
+from bisect_prec.graph import lockstep
+from bisect_prec.graph.evaluate import Step
+
+
+def steps(sizes, made, error=None):
+    for place, size in enumerate(sizes):
+        made.append(place)
+        yield Step((place,), None, (), [], [np.broadcast_to(0.0, size)])
+    if error:
+        raise error
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_same_steps_come_before_the_error(seed):
+    rng = np.random.default_rng(seed)
+    sizes, read = 2 ** rng.integers(rng.integers(1, 24), size=rng.integers(600)), []
+    with pytest.raises(ValueError, match="last"):
+        for step in lockstep.read_ahead(steps(sizes, [], ValueError("last"))):
+            read.append(step.key[0])
+    assert read == list(range(len(sizes)))
+
+
+def test_huge_steps_are_only_one_ahead_and_stop_with_their_reader():
+    made = []
+    ahead = lockstep.read_ahead(steps([1 << 30] * 50, made))
+    for place in range(5):
+        assert next(ahead).key == (place,) and len(made) <= place + 2
+    ahead.close()
+    assert len(made) <= 6
+
+
+def test_work_beside_is_done_once_and_its_error_reaches_the_caller():
+    threads = []
+    with beside(lambda: threads.append(threading.current_thread()) or 7, is_worth_a_thread=False) as result:
+        assert not threads and result() == 7
+    assert threads == [threading.current_thread()]
+    with pytest.raises(ZeroDivisionError), beside(lambda: 1 / 0) as result:
+        result()
+    with pytest.raises(ZeroDivisionError):
+        in_background(lambda: 1 / 0).result()
