@@ -2,27 +2,30 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...backends.emulated.engine import Variant
 from ...base import thresholds
 from ...base.search.budget import Budget, OutOfBudget
-from ...graph.model import Node
+from ...graph.model import Node, Values
 from ...judge.judgement import Outcome
 from ...report import NodeResult, Probe
 from ..case import AS_SUBJECT, Case, Plan
 from ..locate.bisect import Prober
+from ..locate.shares import estimated_effects
 from ..locate.trace import Trace
 from .causes.discontinuity import Flipped
 from .causes.segment import Unopened
 from .cure import Cure, site_of
 from .finding import Finding
 from .fusions import diagnose_on_backend
-from .inquiry import judged_plainly
+from .inquiry import judged_plainly, plain_limits
 
-# The search may run about this many nodes for each probe of all its rounds, and at least a few rounds.
+# Rounds that find nothing new may run about this many nodes for each probe, and there may be at least a few.
 _WORK, _LEAST_ROUNDS, _MOST_ROUNDS = 6000, 6, 60
 _SUSPECTS = 4
+# After this many faults in the graph's order there may be too many for the budget, so the harmful ones come first.
+_IN_ORDER = 3
 
 GoOn = Callable[[Finding], bool]
 """Hears of each new fault, and says whether to cure it and look for more."""
@@ -85,12 +88,20 @@ def find_faults(
         left = search.until_only_noise(other, other.run(found.plan()), None)
         if left is None or left.fails:
             break
+    baselines = [None if found.is_complete else _with_unfound_faults(each, found) for each in cases]
     for kind in found.kinds:
-        kind.harm = [each.run(found.plan(kind.faults)) for each in cases] if len(found.kinds) > 1 else [traced.outcome]
+        runs = (each.run(found.plan(kind.faults), None, base) for each, base in zip(cases, baselines, strict=True))
+        kind.harm = [replace(harm, outputs=None) for harm in runs] if len(found.kinds) > 1 else [traced.outcome]
     # One that does no harm once the others are cured was only their consequence.
     found.kinds = [kind for kind in found.kinds if any(harm.fails for harm in kind.harm)] or found.kinds
     found.kinds = list(_by_harm(found.kinds))
     return found
+
+
+def _with_unfound_faults(case: Case, found: Faults) -> Values | None:
+    """The outputs that a fault's harm is measured from, so that the faults that were not reached do not count."""
+    left = case.run(found.plan()) if len(found.kinds) > 1 else None
+    return left.outputs if left and left.l2 < 1 else None
 
 
 def _by_harm(kinds: list[Kind]) -> Iterator[Kind]:
@@ -108,16 +119,13 @@ class _Search:
         self._go_on = go_on
         self.found, self._results, self._exhaustive, self._budget = Faults(), results, exhaustive, budget
         self._kinds: dict[Hashable, Kind] = {}
-        self._rounds = min(max(_WORK // len(results), _LEAST_ROUNDS), _MOST_ROUNDS)
+        self._idle_rounds = min(max(_WORK // len(results), _LEAST_ROUNDS), _MOST_ROUNDS)
 
     def until_only_noise(self, case: Case, outcome: Outcome, suspect: Node | None) -> Outcome | None:
-        suspects = [suspect] if suspect else []
+        suspects, in_order = [suspect] if suspect else [], 0
         while outcome.fails:
-            try:
-                self._budget.spend(enforce=bool(self._kinds))
-            except OutOfBudget:
-                self.found.ran_out_of_time = True
-            if self.found.ran_out_of_time or self._budget.evaluations > self._rounds:
+            self._idle_rounds -= 1
+            if not self._has_time() or self._idle_rounds < 0:
                 self.found.is_complete = False
                 return None
             prober = Prober(case, outcome, self.found.plan())
@@ -133,11 +141,46 @@ class _Search:
             outcome = case.run(self.found.plan())
             if is_new and outcome.fails and self._add_repeats(case, finding):
                 outcome = case.run(self.found.plan())
-            # A good guess saves the bisection, which is most of a round. Only the budget limits those.
-            if finding.node in suspects:
-                self._rounds += 1
+            # Only the budget limits the rounds that find a fault, or that a good guess made cheap.
+            self._idle_rounds += is_new or finding.node in suspects
+            in_order += is_new
+            if is_new and in_order == _IN_ORDER and outcome.fails and not self._exhaustive:
+                self._add_the_most_harmful(case, outcome)
+                outcome = case.run(self.found.plan())
             suspects = self._suspects_after(finding, case)
         return self._without_harmless_repeats(case, outcome)
+
+    def _has_time(self) -> bool:
+        """There is always time for the first fault."""
+        try:
+            self._budget.spend(enforce=bool(self._kinds))
+        except OutOfBudget:
+            self.found.ran_out_of_time = True
+        return not self.found.ran_out_of_time
+
+    def _add_the_most_harmful(self, case: Case, whole: Outcome) -> None:
+        """Without bisecting: the nodes whose error alone should break the outputs, from the largest down."""
+        effects, misses = estimated_effects(case.by_nodes, self.found.plan()), 0
+        harmful = [node for node, effect in effects.items() if effect > plain_limits(case).whole]
+        for node in sorted(harmful, key=lambda node: -effects[node]):
+            if node.index in dict(self.found.plan().variants):
+                continue
+            if misses == _SUSPECTS or not self._has_time():
+                return
+            finding = self._fault_at(Prober(case, whole, self.found.plan()), node)
+            misses = 0 if finding else misses + 1
+            if finding and self._add(case, finding):
+                self._go_on(finding)
+
+    def _fault_at(self, prober: Prober, node: Node) -> Finding | None:
+        """A node that undoes the error before it, as the second reader of one rounded constant does, is none."""
+        place = prober.place_of(node)
+        prober.begin_with(node)
+        before, here = prober.outcome(place - 1), prober.outcome(place)
+        if not (before and here and here.l2 > before.l2):
+            return None
+        finding = diagnose_on_backend(prober, node)
+        return finding if finding.is_fault and not isinstance(finding.evidence, Unopened | Flipped) else None
 
     def _suspects_after(self, finding: Finding, case: Case) -> list[Node]:
         """A fault that has come twice at one line is likely at that line's next node too."""

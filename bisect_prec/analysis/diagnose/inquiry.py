@@ -201,11 +201,12 @@ def roundoff_of(case: Case) -> float:
 
 def judged_plainly(case: Case, outcome: Outcome, baseline: Values | None = None) -> Outcome:
     """By the default verdict, at more than the noise of a sound network. A user's tolerance can be far tighter."""
-    if outcome.outputs is None:
-        return outcome
+    return outcome if outcome.outputs is None else case.assess_plainly(outcome.outputs, plain_limits(case), baseline)
+
+
+def plain_limits(case: Case) -> Limits:
     unit = roundoff_of(case)
-    limits = Limits(
+    return Limits(
         min(thresholds.BROKEN_WHOLE * unit, thresholds.BROKEN_WHOLE_AT_MOST),
         min(thresholds.BROKEN_PART * unit, thresholds.BROKEN_PART_AT_MOST),
     )
-    return case.assess_plainly(outcome.outputs, limits, baseline)

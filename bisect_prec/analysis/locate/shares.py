@@ -65,9 +65,7 @@ def shares_of(case: Case, plan: Plan, nodes: Sequence[NodeResult], budget: Budge
     """Under a plan that has cured the faults, which are not linear."""
     model = case.model
     fixed, has_faults = _moved_weights(model), bool(plan.variants)
-    plan = plan.but([node for node in fixed if (operator := operator_of(node)) and operator.moves], Variant.EXACT)
-    # Without the faults, a node may round that the trace saw do nothing.
-    sources = {n for n in model.nodes if not (n.bodies or n.is_size or n in fixed) and _may_round(case, n)}
+    plan, sources = _plan_and_sources(case, plan, fixed)
     shares, whole = _by_derivatives(case, plan, sources)
     estimates = shares.effects
     if shares.is_linear:
@@ -112,6 +110,18 @@ def shares_of(case: Case, plan: Plan, nodes: Sequence[NodeResult], budget: Budge
     if len(shares.effects) < len(model.nodes):
         shares.unknown = max(whole**2 - sum(effect**2 for effect in shares.effects.values()), 0)
     return shares
+
+
+def estimated_effects(case: Case, plan: Plan) -> dict[Node, float]:
+    """By derivatives alone, so they are only a guide while a fault is left."""
+    return _by_derivatives(case, *_plan_and_sources(case, plan, _moved_weights(case.model)))[0].effects
+
+
+def _plan_and_sources(case: Case, plan: Plan, fixed: set[Node]) -> tuple[Plan, set[Node]]:
+    """Without the faults, a node may round that the trace saw do nothing."""
+    moving = [node for node in fixed if (operator := operator_of(node)) and operator.moves]
+    sources = {n for n in case.model.nodes if not (n.bodies or n.is_size or n in fixed) and _may_round(case, n)}
+    return plan.but(moving, Variant.EXACT), sources
 
 
 def _runs_for(rounding: int, thorough: bool, has_faults: bool) -> int:

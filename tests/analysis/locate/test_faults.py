@@ -1,5 +1,8 @@
 """Several faults in one model, and the first screen that shows them."""
 
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -110,3 +113,34 @@ def test_a_session_gives_the_same_answers_whatever_is_read_first(first):
     getattr(session, first)
     assert what_if(session.case, ["square"]) == what_if(plain.case, ["square"]) and session.report == plain.report
     assert session.case.batch.feeds["x"].max() == 300
+
+
+def unlike_branches(gains):
+    """Each loses all of x, at a line of its own. Its harm is its gain."""
+    names = ["".join(letters) for letters in itertools.product("abcdefgh", repeat=2)][: len(gains)]
+    branch = "up{0} = Add(x, far) down{0} = Sub(up{0}, far) out{0} = Mul(down{0}, gain{0})"
+    joined = f"y = Concat<axis = 0>({', '.join(f'out{name}' for name in names)})"
+    text = f"g (float[32] x) => (float[N] y) {{ {' '.join(map(branch.format, names))} {joined} }}"
+    weights = {f"gain{name}": gain for name, gain in zip(names, gains, strict=True)}
+    return parse(text, far=2.0**15, **weights), {"x": normal(32)}, [f"up{name}" for name in names]
+
+
+def test_only_the_budget_limits_how_many_faults_are_listed(monkeypatch):
+    monkeypatch.setattr("bisect_prec.analysis.diagnose.faults._MOST_ROUNDS", 3)
+    model, feeds, faulty = unlike_branches([1.0] * 12)
+    report = analyze(model, feeds, **HALF)
+    assert {fault.node for fault in report.faults} == set(faulty) and report.noise.ratio < 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_search_that_is_cut_short_has_found_the_most_harmful(seed, monkeypatch):
+    gains = np.ones(24)
+    largest = 3 + np.random.default_rng(seed).permutation(21)[:3]
+    gains[largest] = 16, 8, 4
+    model, feeds, faulty = unlike_branches(gains.tolist())
+    # A clock that each trial moves on by a second.
+    monkeypatch.setattr("bisect_prec.base.search.budget.time", SimpleNamespace(monotonic=itertools.count().__next__))
+    report = analyze(model, feeds, **HALF, budget=7)
+    assert len(report.faults) < 12 and [fault.node for fault in report.faults[:3]] == [faulty[i] for i in largest]
+    harms = [fault.harm for fault in report.faults[:3]]
+    assert harms == pytest.approx(gains[largest] / np.linalg.norm(gains), rel=0.25)
