@@ -3,6 +3,7 @@
 FOLDER holds the models that docs/performance.md lists, and a job whose model it lacks is left out. Words choose jobs.
 """
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -35,7 +36,13 @@ JOBS = (
     ),
     ("A failing graph of 20,000 nodes", "deep_20000_8", f"MODEL DATA {HALF} --rtol 1e-5", 5),
     ("MiniLM in float32", "minilm", "MODEL DATA", None),
+    ("Flan-T5's encoder in float16", "flan_t5", f"MODEL DATA {HALF}", None),
+    ("DistilGPT2 in float16", "distilgpt2", f"MODEL DATA {HALF}", None),
+    ("DINOv2 in float16", "dinov2", f"MODEL DATA {HALF}", None),
+    ("Piper in float32", "piper", "MODEL DATA", None),
+    ("ResNet-50 in int8", "resnet50", "MODEL DATA --precision int8", None),
 )
+ROUNDS = 3
 
 
 def release_at(checkout):
@@ -68,16 +75,25 @@ def one_pass(model, data):
 def polygraphy(model, data, scratch):
     peer = sys.executable, "-m", "tests.benchmarks.peer"
     subprocess.run([*peer, "copy", model, scratch / "double.onnx"], check=True, cwd=HERE)
-    return cost_of(*peer, "compare", model, scratch / "double.onnx", data)
+    return (*peer, "compare", model, scratch / "double.onnx", data)
+
+
+def in_turns(*commands):
+    """Each one's median. A machine's speed drifts, so they take turns."""
+    rounds = [[cost_of(*command) for command in commands] for _ in range(ROUNDS)]
+    return [sorted(costs)[ROUNDS // 2] for costs in zip(*rounds, strict=True)]
 
 
 def row(name, before, now, seconds_of_a_pass, wanted):
-    costs = " | ".join(f"{cost.seconds:.1f} s, {cost.megabytes:,.0f} MB" for cost in (before, now))
+    costs = " | ".join(f"{cost.seconds:#.3g} s, {cost.megabytes:,.0f} MB" for cost in (before, now))
     figures = f"{before.seconds / now.seconds:.1f}x | {f'{wanted}x' if wanted else ''}"
     print(f"| {name} | {costs} | {figures} | {now.seconds / seconds_of_a_pass:,.0f} |", flush=True)
 
 
 def main(old, folder, *chosen):
+    # As pip does when it installs them, and has done for Polygraphy.
+    for checkout in old, HERE:
+        compileall.compile_dir(Path(checkout, "bisect_prec"), quiet=1)
     print("| Job | Before | Now | Faster | Goal | Float64 passes |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
@@ -93,12 +109,13 @@ def main(old, folder, *chosen):
                 str(places.get(head, head)) + slash + rest
                 for head, slash, rest in (w.partition("/") for w in line.split())
             ]
-            before, now = (cost_of(*release_at(each), *words, repeats=1 if wanted else 5) for each in (old, HERE))
+            peers = [polygraphy(model, data, scratch)] if stem == "minilm" else []
+            before, now, *others = in_turns(*((*release_at(each), *words) for each in (old, HERE)), *peers)
             assert before.code == now.code, f"{name}: exit {now.code}, and {before.code} before"
             seconds = one_pass(model, data)
             row(name, before, now, seconds, wanted)
-            if stem == "minilm":
-                row("The same, beside Polygraphy", polygraphy(model, data, scratch), now, seconds, 15)
+            for peer in others:
+                row("The same, beside Polygraphy", peer, now, seconds, 15)
 
 
 if __name__ == "__main__":

@@ -3,12 +3,14 @@
 Each test is one more float64 run, with the inputs or the weights moved by no more than their own rounding.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from ...backends.emulated.engine import Variant
 from ...base import thresholds
+from ...base.numerics.casts import FEW
 from ...base.numerics.formats import FLOAT32, FLOAT64, Array, Format, as_wider, is_float, memory_order
 from ...base.numerics.parallel import leading_parts, on_all_cores
 from ...graph.evaluate import Engine, Iteration, Run
@@ -49,7 +51,7 @@ def doubt_of_the_weights(case: Case, found: Investigation) -> Doubt | None:
         narrowest = max(stored.values(), key=lambda fmt: fmt.unit_roundoff)
         if _passes_on_coarser_weights(case, found, narrowest):
             return None
-        if outcome := _broken(case, case.start(), _Shaken(case.reference, stored), narrowest):
+        if outcome := _broken(case, case.start(), _Shaken(case, stored), narrowest):
             return _doubt(Doubt("weights", format=narrowest.name), outcome)
     return None
 
@@ -89,8 +91,10 @@ def _next(value: Value, way: float) -> Value:
 class _Shaken:
     """Float64, on weights that are each moved to another number with the same stored rounding."""
 
-    def __init__(self, reference: Engine, stored: dict[str, Format]) -> None:
-        self._reference, self._stored = reference, stored
+    def __init__(self, case: Case, stored: dict[str, Format]) -> None:
+        self._reference, self._stored, self._weights = case.reference, stored, case.model.weights
+        self._small: dict[str, Value] = {}
+        """Every step of a stream reads them again."""
 
     def run(self, node: Node, inputs: list[Value], iteration: Iteration) -> list[Value]:
         formats = [None if is_size_input(node, i) else self._stored.get(name) for i, name in enumerate(node.inputs)]
@@ -101,22 +105,30 @@ class _Shaken:
             return [_shaken(x, formats[0]) for x in self._reference.run(node, inputs, iteration)]
 
         def run(values: list[Value]) -> list[Value]:
-            return self._reference.run(node, list(map(_shaken, values, formats)), iteration)
+            return self._reference.run(node, list(map(self._weight, node.inputs, values, formats)), iteration)
 
         return by_columns(run, inputs) if has_huge_matrix(node, inputs) and not formats[0] else run(inputs)
+
+    def _weight(self, name: str, values: Value, fmt: Format | None) -> Value:
+        if fmt is None or math.prod(self._weights[name].shape) > FEW:
+            return _shaken(values, fmt)
+        if name not in self._small:
+            self._small[name] = _shaken(values, fmt)
+        return self._small[name]
 
 
 def _shaken(values: Value, fmt: Format | None) -> Value:
     """The move depends on the magnitude alone, so constants that are meant to cancel still do."""
     if fmt is None or not is_float(values):
         return values
-    is_small = values.size <= thresholds.TYPED_BY_HAND
-    if not is_small and _is_round(values.flat[:: values.size // 997], fmt).mean() > 1 - thresholds.ROUND_BUT_FOR:
+    if values.size <= thresholds.TYPED_BY_HAND:
+        return np.where(_is_round(values, fmt), values, _moved(np.atleast_1d(values), fmt).reshape(values.shape))
+    if _is_round(values.flat[:: values.size // 997], fmt).mean() > 1 - thresholds.ROUND_BUT_FOR:
         return values
     moved = np.empty_like(values, np.float64)
     source, target = (np.atleast_1d(x.transpose(memory_order(values))) for x in (values, moved))
     on_all_cores(lambda at: np.copyto(target[at], _moved(source[at], fmt)), leading_parts(source.shape))
-    return np.where(_is_round(values, fmt), values, moved) if is_small else moved
+    return moved
 
 
 def _moved(values: Array, fmt: Format) -> Array:

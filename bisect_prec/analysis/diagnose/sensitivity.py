@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...base import thresholds
-from ...base.numerics.error import unravel
+from ...base.numerics.error import finite_magnitudes, unravel
 from ...base.numerics.formats import Array, is_float
 from ...graph.evaluate import Iteration, Rule, Run, Step
 from ...graph.model import Node, Value
@@ -95,7 +95,7 @@ def _seed(backward: Backward, values: Sequence[Value], index: tuple[int, ...]) -
 def _passage(step: Step, inputs: Cotangents, outputs: Cotangents) -> Passage:
     def moves(values: list[Value], cotangents: Cotangents) -> list[Array]:
         pairs = ((x, g) for x, g in zip(values, cotangents, strict=True) if g is not None)
-        return [np.nan_to_num(np.abs(np.multiply(x, g, dtype=np.float64)), posinf=0) for x, g in pairs]
+        return [finite_magnitudes(np.multiply(x, g, dtype=np.float64)) for x, g in pairs]
 
     before, after = moves(step.inputs, inputs), moves(step.outputs, outputs)
     # Roundings are independent, so they add in squares.
