@@ -6,6 +6,7 @@ import re
 import shlex
 import unicodedata
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 
 
 def number(value: float | str, digits: int = 3) -> str:
@@ -17,9 +18,13 @@ def number(value: float | str, digits: int = 3) -> str:
     if 1000 <= abs(value) < 1e10 and (abs(value) >= 10 ** (digits - 1) or value == round(value)):
         return f"{value:,.0f}"
     if value and not 1e-3 <= abs(value) < 1e10:
-        mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
-        return f"{mantissa.rstrip('0').rstrip('.') if '.' in mantissa else mantissa}e{int(exponent)}"
+        return _scientific(value, digits)
     return f"{value or 0:,.{max(digits, len(f'{abs(value):.0f}'))}g}"
+
+
+def _scientific(value: float, digits: int) -> str:
+    mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+    return f"{mantissa.rstrip('0').rstrip('.') if '.' in mantissa else mantissa}e{int(exponent)}"
 
 
 def told_apart(a: float | str, b: float | str) -> tuple[str, str]:
@@ -40,9 +45,13 @@ def percent(share: float) -> str:
     return f"{number(100 * share, 2)}%"
 
 
-def relative(error: float) -> str:
-    """A relative error, such as 108%, 0.34% or 1.7e-6."""
-    return f"{number(100 * error, 2)}%" if 1e-4 <= error < 100 else number(error, 2)
+def relative(error: float, room: int = 11) -> str:
+    """A relative error, always in percent: 108%, 0.00017% or, where that needs more room than there is, 1.7e-4%."""
+    if not 0 < (share := 100 * error) < math.inf:
+        return number(share)
+    in_full = number(share, 2) if share >= 1e-3 else f"{Decimal(f'{share:.2g}'):f}"
+    forms = in_full, _scientific(share, 2), _scientific(share, 1)
+    return f"{next((form for form in forms if len(form) < room), forms[-1])}%"
 
 
 def megabytes(size: int) -> str:

@@ -124,7 +124,10 @@ def on_trial(recipe: Recipe, layers: Sequence[Layer]) -> str:
         "inputs in float": recipe.scheme == "blocks" and not recipe.int8_activations,
         recipe.calibration: recipe.calibration != "minmax",
     }
-    widths = [grid.bits for grid in grids if grid.bits > recipe.bits]
+    # Two nodes that share a weight are two layers to the user, who sees both names.
+    widths = [
+        grid.bits for grid, layer in zip(grids, layers, strict=True) for _ in layer.nodes if grid.bits > recipe.bits
+    ]
     steps = [(widths.count(8), "in 8 bits"), (widths.count(FLOAT.bits), "in float32")]
     chosen = [option for option, is_on in options.items() if is_on]
     return ", ".join([*chosen, *(f"{counted(count, 'layer')} {what}" for count, what in steps if count)])

@@ -37,13 +37,18 @@ def in_words(reading: MetricResult | None) -> str:
     if name in ("top1", "equal"):
         return _agreement(reading)
     if name in _RELATIVE:
-        got, most = relative(value), relative(limit)
-        if got == most and value != limit:
-            got, most = (f"{text}%" for text in _beside(100 * value, 100 * limit))
+        got, most = relative_pair(value, limit)
         return f"{_RELATIVE[name].format(got)}, limit {most}"
     got, most = _beside(value, limit, _digits_of_a_score(value, limit) if name in _SCORES else 2)
     figure = _PLAIN[name].format(got) if name in _PLAIN else f"{name} {got}"
     return f"{figure}, at least {most} needed" if name in _SCORES else f"{figure}, limit {most}"
+
+
+def relative_pair(error: float, limit: float) -> tuple[str, str]:
+    if relative(error) != relative(limit) or error == limit:
+        return relative(error), relative(limit)
+    got, most = _beside(100 * error, 100 * limit)
+    return f"{got}%", f"{most}%"
 
 
 def _agreement(reading: MetricResult) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..base.numerics.error import ULP_EDGES
 from ..base.numerics.formats import FORMATS
-from ..base.phrases import counted, instead_of, listed, number, percent, shape_text
+from ..base.phrases import counted, instead_of, listed, number, percent, relative, shape_text
 from ..report import Effect, Element, NodeResult, OutputResult, Probe, Quantization, Report
 from ..report.readings import in_words
 from .findings import Paragraph, iteration_text
@@ -32,7 +32,7 @@ class Gauge(NamedTuple):
 def output_result(output: OutputResult) -> str:
     """Earlier releases saved no reading."""
     is_old = output.reading is None and output.subject_shape is None
-    return f"{error_text(output.l2)} off" if is_old else in_words(output.reading)
+    return f"{relative(output.l2)} off" if is_old else in_words(output.reading)
 
 
 class Details:
@@ -75,7 +75,7 @@ class Details:
             yield Paragraph("error", "not measured")
         else:
             local = error_text(worst(node.local for node in nodes))
-            yield Paragraph("error", f"{error_text(error)} at its end; the worst local error is {local}")
+            yield Paragraph("error", f"{relative(error)} at its end; the worst local error is {local}")
 
     def hidden_mark(self, nodes: Sequence[NodeResult]) -> str:
         """What to write beside a folded module."""
@@ -121,16 +121,16 @@ class Details:
         if effect:
             whose = f", from the {effect.nodes:,} nodes of its kind" if is_fault and effect.nodes > 1 else ""
             basis = "measured" if effect.measured else "estimated" + (", once it is cured" if is_fault else "")
-            size = error_text(effect.effect) if math.isfinite(effect.effect) else "infinite or NaN"
+            size = relative(effect.effect) if math.isfinite(effect.effect) else "infinite or NaN"
             yield Paragraph("effect", f"{size} at the outputs{whose} ({basis})")
 
 
 def _errors(node: NodeResult, l2_limit: float | None) -> Iterator[Paragraph]:
     if node.drift is not None:
-        text = f"{error_text(node.drift)} off as a whole" if math.isfinite(node.drift) else "infinite or NaN"
+        text = f"{relative(node.drift)} off as a whole" if math.isfinite(node.drift) else "infinite or NaN"
         if math.isfinite(node.drift) and (node.total == math.inf or node.drift < (node.l2 or 0)):
             text += f", without the elements that {node.format} cannot hold, such as a mask"
-        yield Paragraph("error", text if l2_limit is None else f"{text}, limit {error_text(l2_limit)}")
+        yield Paragraph("error", text if l2_limit is None else f"{text}, limit {relative(l2_limit)}")
     elif node.total is None:
         yield Paragraph("error", "not measured")
     if node.total is None:
@@ -138,7 +138,7 @@ def _errors(node: NodeResult, l2_limit: float | None) -> Iterator[Paragraph]:
     label = "error" if node.drift is None else "at worst"
     yield Paragraph(label, f"{_worst_element(node.total, node.ratio if l2_limit is None else None)}{_origin(node)}")
     parts = [
-        f"{name} {error_text(x)}" for name, x in (("local", node.local), ("inherited", node.inherited)) if x is not None
+        f"{name} {relative(x)}" for name, x in (("local", node.local), ("inherited", node.inherited)) if x is not None
     ]
     if node.gain is not None:
         parts.append(f"gain {number(node.gain, 2)}")
@@ -152,8 +152,8 @@ def _worst_element(total: float, ratio: float | None) -> str:
         return "an element is infinitely far off"
     if not total:
         return "no error at all"
-    text = f"an element {error_text(total)} off"
-    return f"{text}, limit {error_text(total / ratio)}" if ratio else text
+    text = f"an element {relative(total)} off"
+    return f"{text}, limit {relative(total / ratio)}" if ratio else text
 
 
 def _description(node: NodeResult) -> Iterator[Paragraph]:

@@ -216,8 +216,8 @@ def _curve(fix: Fix) -> Iterator[Paragraph]:
     if len(fix.curve) < 2:
         return
     errors = [in_words(point.reading) for point in fix.curve]
-    data = "This table is of the data that was used to choose"
-    data += ", so it can differ from the errors above." if fix.path else "."
+    data = "These errors are on the data that the search used"
+    data += ", so they can differ from those above." if fix.path else "."
     if fix.quantized:
         width = max(map(len, errors))
         yield Paragraph("Tradeoff", f"{'MB':>7}   {'error':{width}}   options", is_command=True)

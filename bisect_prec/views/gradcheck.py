@@ -9,6 +9,7 @@ from ..report import MetricResult, Report, Verdict
 from ..report.readings import in_words
 from .findings import Paragraph
 from .headline import headline
+from .marks import subject_of
 
 
 def gradcheck_paragraphs(
@@ -28,7 +29,7 @@ def gradcheck_paragraphs(
 
 
 def _answer(checks: Sequence[GradientCheck], rounding: Report) -> str:
-    subject = rounding.setup.subject
+    subject = subject_of(rounding)
     if wrong := [check.output for check in checks if check.finding == "wrong"]:
         return f"Wrong formula: even in float64, central differences disagree with {listed(wrong)}."
     unsure = [check.output for check in checks if check.finding != "right"]

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from ..base.phrases import counted, instead_of, listed, number, percent, relative, shape_text
+from ..base.phrases import counted, instead_of, listed, number, percent, shape_text
 from ..report import Excused, MetricResult, OutputResult, Report, Soundness
-from ..report.readings import in_words
-from .marks import ulps_apart
+from ..report.readings import in_words, relative_pair
+from .marks import subject_of, ulps_apart
 from .steps import place_of_step
 
 _BY_ELEMENT = frozenset(("elementwise", "absolute", "quantile"))
@@ -15,7 +15,7 @@ _NEAR_THE_LIMIT = 0.5
 
 
 def headline(report: Report, in_full: bool = False) -> list[str]:
-    subject = report.setup.subject
+    subject = subject_of(report)
     worst = report.worst_output
     unchecked = sum(node.unchecked is not None for node in report.nodes)
     lines = [report.undefined] if report.undefined else []
@@ -86,20 +86,16 @@ def _figures(output: OutputResult, report: Report) -> str:
 
 
 def _broken(name: str, found: Soundness, report: Report) -> str:
-    subject, when = report.setup.subject, " at its worst step" if report.steps[1:] else ""
+    subject, when = subject_of(report), " at its worst step" if report.steps[1:] else ""
     if found.error > found.limit:
-        error, limit = relative(found.error), relative(found.limit)
-        return f"{name} is off by {error}{when} in {subject}, where noise stays under {limit}."
+        error, limit = relative_pair(found.error, found.limit)
+        return f"{name} is off by {error}{when} in {subject}, over its limit of {limit}."
     if (lost := found.lost) and found.part_error <= found.part_limit:
         where = name if lost.column is None else f"column {lost.column} of {name}"
-        return (
-            f"{percent(lost.share)} of the values of {where} become 0 in {subject}, where noise does that to "
-            f"{percent(lost.limit)} at most."
-        )
-    return (
-        f"A {found.part} of {name} is off by {relative(found.part_error)} in {subject}, where noise stays under "
-        f"{relative(found.part_limit)}."
-    )
+        share, limit = relative_pair(lost.share, lost.limit)
+        return f"{share} of the values of {where} become 0 in {subject}, over the limit of {limit}."
+    error, limit = relative_pair(found.part_error, found.part_limit)
+    return f"A {found.part} of {name} is off by {error} in {subject}, over its limit of {limit}."
 
 
 def _element(index: tuple[int, ...], report: Report) -> str:
@@ -114,7 +110,7 @@ def _element(index: tuple[int, ...], report: Report) -> str:
 
 
 def _failure(output: OutputResult, report: Report, in_full: bool) -> Iterator[str]:
-    subject, has_faults = report.setup.subject, bool(report.faults or report.truth)
+    subject, has_faults = subject_of(report), bool(report.faults or report.truth)
     right = "the library" if report.truth else "float64"
     if output.too_tight:
         yield output.too_tight

@@ -9,6 +9,7 @@ from ..report import Report
 from ..report.readings import in_words
 from .findings import Paragraph
 from .headline import headline
+from .marks import subject_of
 
 
 class Replays(NamedTuple):
@@ -41,7 +42,7 @@ def hunt_paragraphs(hunt: Hunt, report: Report, replays: Replays) -> Iterator[Pa
 
 
 def _answer(hunt: Hunt, report: Report) -> str:
-    seeds, subject = hunt.seeds, report.setup.subject
+    seeds, subject = hunt.seeds, subject_of(report)
     judged = seeds.tried - len(seeds.undefined)
     among = counted(judged, "seed") + (" with a float64 answer" if seeds.undefined else "")
     if seeds.failing:

@@ -21,7 +21,8 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def error_text(value: float | None) -> str:
-    return "-" if value is None else relative(value)
+    """For a column of eight."""
+    return "-" if value is None else relative(value, room=7)
 
 
 def error_cell(nodes: Sequence[NodeResult]) -> str:
@@ -125,7 +126,12 @@ def share_cell(nodes: Sequence[NodeResult], report: Report) -> str:
 def tree_title(report: Report) -> str:
     if not has_shares(report):
         return "Where the error grows"
-    return "Faults, and the noise once they are cured" if report.faults else "Where the noise comes from"
+    return "Faults, and the noise that is left" if report.faults else "Where the noise comes from"
+
+
+def subject_of(report: Report) -> str:
+    """What ran, such as "float16 on WebGPU". The user knows whether the file or a flag chose the format."""
+    return report.setup.subject.replace(" as stored", "")
 
 
 def kinds_of(report: Report) -> list[list[Culprit]]:

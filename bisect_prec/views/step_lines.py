@@ -8,7 +8,7 @@ from rich.text import Text
 from ..base.phrases import number, printable
 from ..report import Report
 from .marks import BARS, plain
-from .steps import both_texts, curve_of, generated, is_decoding, mark_of, marked, token_text
+from .steps import both_texts, curve_of, generated, is_decoding, mark_of, marked, tick_of, token_text
 
 _AXIS, _WIDEST_BAR, _PROMPT_END = 10, 4, 60
 _KEY = "[a→b]: after the right text so far, the model picks b where a is right."
@@ -26,7 +26,7 @@ def plot_lines(report: Report, width: int, rows: int) -> list[Text]:
     worst = ", worst prompt" if report.steps[-1].sample else ""
     lines = [Text.assemble(("Error against step", "bold"), (f"  {curve.measure}{worst}, log scale", "dim"))]
     for row in reversed(range(rows)):
-        label = number(10.0 ** (curve.high if row else curve.low), 1) if row in (0, rows - 1) else ""
+        label = tick_of(curve.high if row else curve.low, report) if row in (0, rows - 1) else ""
         cells = ((" " + BARS)[min(max(level - 8 * row, 0), 8)] * each for level in levels)
         lines.append(Text.assemble((f"{label:>{_AXIS - 1}} ", "dim"), *zip(cells, styles, strict=True)))
     # A step can fail and keep its token, so the row of marks shows one thing or the other.
@@ -36,9 +36,9 @@ def plot_lines(report: Report, width: int, rows: int) -> list[Text]:
     if any(markers):
         cells = (marker.ljust(each) for marker in markers)
         lines.append(Text.assemble((f"{label:>{_AXIS - 1}} ", "dim"), *zip(cells, styles, strict=True)))
-    end = f"{last:,}".rjust(max(each * len(levels) - 1, 3)) if last else ""
+    final = f"{last:,}".rjust(max(each * len(levels) - 1, 3)) if last else ""
     legend = [f"{marker} {mark}" for mark, marker in _MARKERS.items() if mark in map(mark_of, curve.columns)]
-    axis = f"{'step':>{_AXIS - 1}} 0{end}"
+    axis = f"{'step':>{_AXIS - 1}} 0{final}"
     start, key = _AXIS + 4, "  ".join(legend)
     if axis[start : start + len(key) + 2].isspace():
         axis = axis[:start] + key + axis[start + len(key) :]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..base.phrases import counted, number, percent, printable, relative
 from ..report import Report, StepResult
+from .marks import error_text
 
 _MOST_DECADES = 6
 
@@ -53,6 +54,12 @@ def curve_of(report: Report, most: int) -> Curve:
     high = min(math.floor(max(powers)) + 1, 12)
     low = min(max(math.floor(min(powers)), high - _MOST_DECADES), high - 1)
     return Curve("KL divergence" if is_decoding(report) else "relative error", columns, errors, low, high)
+
+
+def tick_of(power: int, report: Report) -> str:
+    """On the curve's axis."""
+    error = float(f"1e{power}")
+    return number(error, 1) if is_decoding(report) else error_text(error)
 
 
 def place_of_step(step: StepResult, report: Report) -> str:

@@ -29,6 +29,8 @@ Item = Group | int
 _FIGURE, _SHARE, _BAR = 8, 6, 6
 # A part with less of the error than this is not worth a row of a folded tree.
 _SMALL = 0.02
+# Rows that are left over go to the other top modules, unless there are too many of those and they have less than this.
+_NOTHING = 0.001
 
 
 class _Row(NamedTuple):
@@ -85,7 +87,8 @@ def _choose_rows(root: Group, report: Report, marks: dict[str, str], most: int |
     marked = [firsts[mark] for mark in dict.fromkeys(marks.values()) if mark in firsts.keys() - {"fault 1", "shows it"}]
     heavy = sorted((item for item in parents if weight[item] >= _SMALL), key=lambda item: -weight[item])
     shown: set[Item] = set()
-    for item in (*marked, *heavy, *root.children[:most]):
+    others = [child for child in root.children if len(root.children) < most or weight[child] >= _NOTHING]
+    for item in [*marked, *heavy, *others[:most]] or root.children[:most]:
         path = set()
         while item is not root:
             path.add(item)

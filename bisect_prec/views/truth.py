@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ..base.phrases import counted, listed, number, relative
 from ..report import ColumnHarm, Gap, Report, Truth
+from .marks import subject_of
 
 _COLUMNS = 3
 _SCALING = ("Scaler", "Add", "Sub", "Mul", "Div")
@@ -45,7 +46,7 @@ def truth_sentences(report: Report) -> Iterator[tuple[str, str]]:
 
 
 def _gaps(truth: Truth, report: Report) -> str:
-    subject, export, run = report.setup.subject, truth.export, truth.run
+    subject, export, run = subject_of(report), truth.export, truth.run
     text = f"Run in float64, the model {_distance(export, 'the library')}."
     text += f" Run in {subject}, it {_distance(run, 'that float64 run')}."
     if report.verdict == "pass" and min(export.ratio, run.ratio) > 1:
@@ -69,7 +70,7 @@ def _split(truth: Truth, examined: int, report: Report) -> str:
     parts = {
         "wrong even in float64": truth.by_export,
         "broken by rounding the inputs": truth.by_inputs,
-        f"broken by arithmetic in {report.setup.subject}": truth.by_arithmetic,
+        f"broken by arithmetic in {subject_of(report)}": truth.by_arithmetic,
     }
     counts = [f"{count:,} {'is' if count == 1 else 'are'} {what}" for what, count in parts.items() if count]
     tested = " that were tested" if examined < len(report.failing_rows or ()) else ""

@@ -102,9 +102,7 @@ def test_a_pass_states_the_noise_and_leaves_out_inner_crossings(cli, tmp_path):
     fault = unary("cube = Pow(x, three) y = Tanh(cube)", [50, 0.3], {}, None, "", three=3)
     done = cli(*save(tmp_path, fault.model, fault.feeds), "--precision", "float16")
     got, exact = (np.tanh(x**3).astype("f8") for x in (np.float16([9, 0.3]), np.float32([9, 0.3]).astype("f8")))
-    assert (
-        f": {np.linalg.norm(got - exact) / np.linalg.norm(exact):.1e} off, limit 3%".replace("e-0", "e-") in done.words
-    )
+    assert f": {np.linalg.norm(got - exact) / np.linalg.norm(exact):.4%} off, limit 3%" in done.words
     assert done.code == 0 and "rossing" not in done.out
 
 

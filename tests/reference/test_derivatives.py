@@ -268,7 +268,7 @@ def test_a_large_weight_is_never_copied_whole(stored, transposed, monkeypatch):
 
 
 def test_large_packed_weights_go_a_block_at_a_time(monkeypatch):
-    monkeypatch.setattr(products, "PART", 64)
+    monkeypatch.setattr(products, "_TILE", 64)
     monkeypatch.setattr(products, "_shares", products._shares.__wrapped__)
     assert check(ms("MatMulNBits", normal(3, 32), unsigned(7, 2, 8), scales(7, 2), K=32, N=7, block_size=16))
 

@@ -13,6 +13,7 @@ from ...report import Report
 from ..findings import CULPRIT_LABELS, findings, place_of
 from ..headline import headline
 from ..links import Links
+from ..marks import subject_of
 from ..terms import TERMS
 from .data import page_data
 from .escape import escaped
@@ -30,7 +31,7 @@ def render_html(report: Report) -> str:
         policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; base-uri 'none'; "
         "form-action 'none'",
         title=escaped(title),
-        subject=escaped(report.setup.subject),
+        subject=escaped(subject_of(report)),
         version=escaped(report.setup.version),
         verdict=report.verdict,
         headline=escaped(" ".join(headline(report))),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...base.phrases import number
 from ...report import Report
-from ..steps import about_step, both_texts, curve_of, generated, is_decoding, mark_of, token_text
+from ..steps import about_step, both_texts, curve_of, generated, is_decoding, mark_of, tick_of, token_text
 from ..terms import TERMS
 from .escape import escaped
 
@@ -30,7 +30,7 @@ def _plot(report: Report) -> Iterator[str]:
     for power in range(curve.low, curve.high + 1):
         at = y((power - curve.low) / (curve.high - curve.low))
         yield f'<line class="rule" x1="{left}%" x2="99%" y1="{at}" y2="{at}"/>'
-        yield f'<text class="dim" x="{left - 1}%" y="{at + 4}" text-anchor="end">{number(10.0**power, 1)}</text>'
+        yield f'<text class="dim" x="{left - 1}%" y="{at + 4}" text-anchor="end">{tick_of(power, report)}</text>'
     for place, (step, error) in enumerate(zip(curve.columns, curve.errors, strict=True)):
         top, bar = min(y(curve.height(error)), _BOTTOM - 1), width * (0.85 if width > 1 else 1.05)
         yield (

@@ -92,7 +92,7 @@ def wrong_attention():
 @pytest.mark.parametrize(
     ("make", "cause", "words"),
     [
-        (pooled_sum, "overflow", "its sum of 112,"),
+        (pooled_sum, "overflow", "its largest sum of 112,"),
         (long_product, "absorption", "works in float16"),
         (cubic_resize, "kernel", "in float32"),
         (wrong_attention, "kernel", "float32 kernel is wrong too"),
