@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...base.numerics.casts import FEW
 from ...base.numerics.formats import Array
 from ...graph.evaluate import Rule, Run, Step
 from ...graph.export import bytes_of
@@ -24,7 +25,7 @@ _STRETCH_BYTES, _STEP_BYTES = 128 << 20, 1 << 10
 # A loop with more steps than this counts as having no derivative.
 _MOST_STEPS = 20_000
 # Stacked directions make larger temporaries, which are held to this many elements.
-_MOST_STACKED = 1 << 23
+_MOST_STACKED = 1 << 22
 
 Cotangents = list[Array | None]
 
@@ -46,19 +47,16 @@ class Backward:
         self._stack: tuple[int, ...] = ()
         self._largest, size = 0, 0
         while self._run.position < len(case.model.graph.nodes):
-            if size > _STRETCH_BYTES:
+            # The last nodes are not worth running all the others again.
+            is_nearly_over = self._run.position > 0.95 * len(case.model.graph.nodes)
+            if size > _STRETCH_BYTES * (2 if is_nearly_over else 1):
                 self._checkpoints.append(self._run.copy())
                 self._steps, self._results, size, self.dtype = [], {}, 0, np.float32
             steps = self._advance(self._run)
             self._steps += steps
             for step in steps:
                 self._note_size(step)
-                weights = (
-                    x for name, x in zip(step.node.inputs, step.inputs, strict=True) if name in case.model.weights
-                )
-                size += (_STEP_BYTES if fed_back else 0) + sum(
-                    x.nbytes for x in (*step.outputs, *weights) if isinstance(x, np.ndarray)
-                )
+                size += (_STEP_BYTES if fed_back else 0) + sum(map(_own_bytes, step.outputs))
         self.outputs: Values = self._run.outputs
 
     def _note_size(self, step: Step) -> None:
@@ -69,14 +67,26 @@ class Backward:
     def _advance(self, run: Run) -> list[Step]:
         self._case.progress("Following the error back", run.position, len(self._case.model.graph.nodes))
         if isinstance(run, SteppedRun):
-            call = list(run.call(self._rule))
+            call = list(map(self._without_weights, run.call(self._rule)))
             self._results[run.step - 1] = run.last
             return call
         steps: list[Step] = []
         for step in run.steps(self._rule, run.position + 1):
             if len(steps) < _MOST_STEPS:
-                steps.append(step)
-        return steps if steps[-1] is step else [step._replace(path=None)]
+                steps.append(self._without_weights(step))
+        return steps if steps[-1].key == step.key else [step._replace(path=None)]
+
+    def _without_weights(self, step: Step) -> Step:
+        """A large one stays in its file until the step is visited, so that a stretch can be long."""
+        weights = self._case.model.weights
+        for slot, (name, x) in enumerate(zip(step.node.inputs, step.inputs, strict=True)):
+            if name in weights and x.size > FEW and not step.node.bodies and x is weights[name].read():
+                step = step._replace(inputs=[*step.inputs[:slot], None, *step.inputs[slot + 1 :]])
+        return step
+
+    def _with_weights(self, step: Step) -> Step:
+        weights, pairs = self._case.model.weights, zip(step.node.inputs, step.inputs, strict=True)
+        return step._replace(inputs=[weights[name].read() if x is None and name in weights else x for name, x in pairs])
 
     def seed(self, direction: int, value: Array, cotangent: Array) -> None:
         """Add to the cotangent of an output, or of an input of the step that is being visited."""
@@ -115,7 +125,8 @@ class Backward:
                 if step.node.bodies:
                     loops.append((step, self._enter(step)))
                     continue
-                visit = Visit(step, [[held.pop(id(x), None) for x in step.outputs] for held in self._held], self)
+                cotangents = [[held.pop(id(x), None) for x in step.outputs] for held in self._held]
+                visit = Visit(self._with_weights(step), cotangents, self)
                 yield visit
                 self._pull(visit)
             for loop in reversed(loops):
@@ -230,6 +241,10 @@ class Visit:
         if self._pulled is None or self._pulled[0] != direction:
             self._pulled = direction, self.pullback(self.cotangents[direction])
         return self._pulled[1]
+
+
+def _own_bytes(value: Value) -> int:
+    return value.nbytes if isinstance(value, np.ndarray) else 0
 
 
 def _place(run: Run) -> int:

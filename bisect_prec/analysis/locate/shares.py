@@ -28,8 +28,8 @@ from .leaders import search_effects
 from .trace import trace
 
 _DIRECTIONS = 8
-# A model with no more rounding nodes than this has every one measured.
-_SMALL = 40
+# A model with no more rounding nodes than this has every one measured, unless it has faults and a long stream.
+_SMALL, _FEW_CALLS = 40, 100
 _LEADERS, _MOST_RUNS = 5, 100
 
 
@@ -84,7 +84,7 @@ def shares_of(case: Case, plan: Plan, nodes: Sequence[NodeResult], budget: Budge
         return _norm(case.attempt(lambda: start.finish(lambda node: own if node in chosen else case.reference)))
 
     order = sorted(sources, key=lambda node: (-estimates.get(node, 0), -shares.local.get(node, 0), node.index))
-    count = _runs_for(len(order), thorough or not shares.is_linear, has_faults)
+    count = _runs_for(len(order), case.program.count, thorough or not shares.is_linear, has_faults)
     found: dict[Group | int, float] = {}
     try:
         # A run can show a leader to be smaller than its estimate, so that another takes its place.
@@ -124,9 +124,9 @@ def _plan_and_sources(case: Case, plan: Plan, fixed: set[Node]) -> tuple[Plan, s
     return plan.but(moving, Variant.EXACT), sources
 
 
-def _runs_for(rounding: int, thorough: bool, has_faults: bool) -> int:
+def _runs_for(rounding: int, calls: int, thorough: bool, has_faults: bool) -> int:
     """How many leaders get a run of their own. Without a fault, the first of them will be named."""
-    if rounding <= _SMALL:
+    if rounding <= _SMALL and (thorough or not has_faults or calls <= _FEW_CALLS):
         return _SMALL
     if thorough:
         return _LEADERS

@@ -20,9 +20,9 @@ from .products import noisy_product
 _IN_FLOAT32 = ("Add", "Sub", "Mul", "Div", "Sqrt")
 EXACT_UP_TO = 1 << 20
 """In multiplications. A product of up to so many is summed term by term, in about 20 ms."""
-_TERMS_AT_ONCE = 1 << 22
+_TERMS_AT_ONCE = 1 << 20
 # From so many totals side by side, a loop over the terms is faster than numpy's 16-bit arithmetic.
-_WIDE_ROW = 4096
+_WIDE_ROW = 1024
 
 
 class Inner(NamedTuple):

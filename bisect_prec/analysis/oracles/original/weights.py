@@ -59,11 +59,13 @@ class Stored:
         assert self.to_real
         return self.to_real(self.codes)
 
-    @cached_property
+    @property
     def steps(self) -> Array:
+        return self.own_steps() if self.own_steps else self._to_neighbours
+
+    @cached_property
+    def _to_neighbours(self) -> Array:
         assert self.to_real
-        if self.own_steps:
-            return self.own_steps()
         step_type = np.float32 if self.codes.itemsize == 1 else np.float64
         neighbours = self.to_real(self.flipped(np.True_))
         return in_parts(lambda a, b: distances(a, b).astype(step_type), neighbours, self.values)
