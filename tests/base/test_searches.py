@@ -150,3 +150,14 @@ def test_slicing_reaches_the_one_element_and_keeps_shared_axes_equal():
     sliced = slice_values({"x": x, "w": w}, accepts)
     assert (sliced["x"].tolist(), sliced["w"].shape) == ([[1]], (1, 1))
     assert len(accepts.calls) <= 2 * (6 + 9 + 5)
+
+
+def test_a_settled_range_is_not_narrowed():
+    tried = []
+
+    def fails(position):
+        tried.append(position)
+        return position >= 700
+
+    assert find_boundary(fails, 0, 1024, is_settled=lambda low, high: high - low <= 256) == (512, 768)
+    assert tried == [512, 768]

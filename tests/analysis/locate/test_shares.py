@@ -110,3 +110,11 @@ def test_an_output_without_axes_has_shares():
     model = parse("g (float[64] x) => (float y) { t = Tanh(x) s = ReduceSum<keepdims = 0>(t) y = Exp(s) }")
     report = analyze(model, normal(64, scale=0.3), precision="float16", rank=True)
     assert sum(node.share for node in report.nodes) == pytest.approx(1)
+
+
+def test_directions_give_the_same_shares_stacked_and_apart(monkeypatch):
+    model, x, _ = network()
+    stacked = analyze(model, x, precision="float16", rank=True)
+    monkeypatch.setattr(backward, "_MOST_STACKED", 0)
+    apart = analyze(model, x, precision="float16", rank=True)
+    assert [node.share for node in apart.nodes] == pytest.approx([node.share for node in stacked.nodes], rel=1e-6)
