@@ -236,9 +236,9 @@ class Case:
         case, declared = self.in_full, partial(as_declared, model=model, narrow=narrow_io)
 
         def telling(node: Node) -> Engine:
-            self.progress("Running", node.index, len(model.nodes))
+            self.progress("Running a changed model", node.index, len(model.nodes))
             return rule(node)
 
-        self.progress("Running", 0, None)
+        self.progress("Running a changed model", 0, None)
         running = rule if isinstance(rule, Fusing) else telling
         return case.attempt(lambda: case.program.as_deployed(model, case.batch.feeds, running, declared))

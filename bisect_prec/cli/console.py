@@ -62,7 +62,7 @@ class Terminal:
             self._news.clear()
         if isinstance(stage, News) or time.monotonic() < self._next:
             return
-        text = f"{stage}: {done:,} of {total:,}" if total else f"{stage}: {done:,}" if done else stage
+        text = f"{stage}: {done:,} of {total:,}" if total else f"{stage}: {done:,} so far" if done else stage
         on_screen = sys.stderr.isatty()
         self._write(f"\r{text:{self._width}}" if on_screen else f"{text}\n")
         self._width = len(text) if on_screen else 0

@@ -148,7 +148,8 @@ def _diagnosis(report: Report, culprit: Culprit) -> Iterator[Paragraph]:
         yield Paragraph("  code", code)
     yield Paragraph("  cause", f"{culprit.cause}: {culprit.evidence}")
     if culprit.fused_into and culprit.fused_into not in culprit.evidence:
-        yield Paragraph("", f"onnxruntime's optimiser turns this node into {culprit.fused_into}.")
+        # The operator's domain, such as com.ms.internal.nhwc, is onnxruntime's own affair.
+        yield Paragraph("", f"onnxruntime runs this node inside its own {culprit.fused_into.rpartition('.')[2]}.")
     if culprit.first_straw and report.faults and not report.noise:
         yield Paragraph("", f"The outputs already fail after {culprit.first_straw}, but by far less.")
     if not report.doubt:

@@ -138,9 +138,9 @@ def _speed(how: Quantized, device: str) -> Iterator[Paragraph]:
     low, high = how.speed_range
     text = (
         f"{_milliseconds(how.seconds_after)} for a {how.timed}, where the original takes "
-        f"{_milliseconds(how.seconds_before)}: {how.seconds_before / how.seconds_after:.1f}x the speed on {device} "
-        f"({low:.1f}x to {high:.1f}x in half of the timings)."
+        f"{_milliseconds(how.seconds_before)}: {how.seconds_before / how.seconds_after:.1f}x the speed on {device}"
     )
+    text += "." if f"{low:.1f}" == f"{high:.1f}" else f" (mostly {low:.1f}x to {high:.1f}x)."
     if how.seconds_given:
         text += f" The model that was given takes {_milliseconds(how.seconds_given)}."
     yield Paragraph("Speed", text)
