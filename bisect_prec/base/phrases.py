@@ -49,7 +49,7 @@ def relative(error: float, room: int = 11) -> str:
     """A relative error, always in percent: 108%, 0.00017% or, where that needs more room than there is, 1.7e-4%."""
     if not 0 < (share := 100 * error) < math.inf:
         return number(share)
-    in_full = number(share, 2) if share >= 1e-3 else f"{Decimal(f'{share:.2g}'):f}"
+    in_full = number(share, 2) if share >= 1e-3 else f"{Decimal(f'{share:.1e}'):f}"
     forms = in_full, _scientific(share, 2), _scientific(share, 1)
     return f"{next((form for form in forms if len(form) < room), forms[-1])}%"
 

@@ -204,7 +204,8 @@ def _headroom(node: NodeResult) -> str:
         return f": beyond {fmt.name}'s largest, {number(fmt.largest)}"
     if magnitude < fmt.smallest_normal:
         return f": all below {fmt.name}'s smallest normal, {number(fmt.smallest_normal)}"
-    return f": {percent(magnitude / fmt.largest)} of {fmt.name}'s largest"
+    share = magnitude / fmt.largest
+    return f": {percent(share) if share >= 1e-4 else 'under 0.01%'} of {fmt.name}'s largest"
 
 
 def gauge_of(node: NodeResult) -> Gauge | None:
