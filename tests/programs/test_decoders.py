@@ -283,6 +283,17 @@ def test_drafted_tokens_count_only_if_one_pass_agrees(is_causal, monkeypatch):
     assert [step.l2 for step in drafted.steps] == pytest.approx([step.l2 for step in stepped.steps])
 
 
+def test_a_rejected_draft_uses_up_no_recording(monkeypatch, tmp_path):
+    model = decoder(decoder_weights())
+    next(node for node in model.graph.node if node.op_type == "Softmax").input[0] = "scores"
+    calls = open_analysis(model, DATA, Settings(decode=4)).case.calls()
+    for step, call in enumerate(calls):
+        np.savez(tmp_path / f"{step}.npz", **{name: np.float32(x) for name, x in call.expected.items()})
+    monkeypatch.setattr("bisect_prec.analysis.steps.draft._LEAST_BYTES", 0)
+    report = analyze(model, DATA, decode=4, against=str(tmp_path))
+    assert (report.verdict, len(report.steps)) == ("pass", 4)
+
+
 def test_text_has_the_same_positions_in_all_three_streams():
     model = decoder(decoder_weights())
     (streams,) = parse(

@@ -39,6 +39,7 @@ class Draft(NamedTuple):
     in_one_pass: Expected
     by_step: Expected
     got: list[Got]
+    """Empty if the backend has not run yet."""
 
 
 class Drafter:
@@ -75,10 +76,12 @@ class Drafter:
         feeds, rows = course.feeds | {program.tokens: course.feeds[program.tokens].copy()}, []
         run = program.start(self._model, feeds)
         steps, got = backend_steps(self._study, replace(course, feeds=feeds)), list[Got]()
+        # Another implementation's steps cannot be taken again, as they must be if the draft is wrong.
+        at_once = 0 if self._study.backend.implementation else 1
         for step in range(program.count):
             self._progress("Choosing the tokens", step, program.count)
             drafting = in_background(partial(run.call_unwatched, self._session))
-            got += (Got(each.values) for each in islice(steps, 1))
+            got += (Got(each.values) for each in islice(steps, at_once))
             drafting.result()
             goes_on = program.follow(feeds, step, run.last)
             rows.append(run.row_of(run.last[program.logits]))

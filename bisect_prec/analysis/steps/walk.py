@@ -158,9 +158,8 @@ def _from_rows(expected: Expected) -> Iterator[_Right]:
 def _pairs(found: Walk, sample: int, drafter: Drafter, progress: Progress) -> Iterator[_Pair]:
     if draft := drafter.drafted(found.courses[sample]):
         found.courses[sample], found.in_one_pass = draft.course, {sample: draft.in_one_pass}
-        rights, gots = _from_rows(draft.by_step), iter(draft.got)
-    else:
-        rights, gots = _in_float64(found, sample), backend_steps(found.study, found.courses[sample])
+    rights = _from_rows(draft.by_step) if draft else _in_float64(found, sample)
+    gots = iter(draft.got) if draft and draft.got else backend_steps(found.study, found.courses[sample])
     course, backend, mask = found.courses[sample], found.study.backend, found.study.mask
     program = course.program
     assert isinstance(program, Stepped)
