@@ -92,8 +92,9 @@ def find_faults(
     for kind in found.kinds:
         runs = (each.run(found.plan(kind.faults), None, base) for each, base in zip(cases, baselines, strict=True))
         kind.harm = [replace(harm, outputs=None) for harm in runs] if len(found.kinds) > 1 else [traced.outcome]
-    # One that does no harm once the others are cured was only their consequence.
-    found.kinds = [kind for kind in found.kinds if any(harm.fails for harm in kind.harm)] or found.kinds
+    # One that does no harm once the others are cured was only their consequence. One that was not found may hide it.
+    if found.is_complete:
+        found.kinds = [kind for kind in found.kinds if any(harm.fails for harm in kind.harm)] or found.kinds
     found.kinds = list(_by_harm(found.kinds))
     return found
 

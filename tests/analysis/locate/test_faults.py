@@ -144,3 +144,16 @@ def test_a_search_that_is_cut_short_has_found_the_most_harmful(seed, monkeypatch
     assert len(report.faults) < 12 and [fault.node for fault in report.faults[:3]] == [faulty[i] for i in largest]
     harms = [fault.harm for fault in report.faults[:3]]
     assert harms == pytest.approx(gains[largest] / np.linalg.norm(gains), rel=0.25)
+
+
+def test_a_fault_that_was_not_reached_does_not_hide_one_that_was_found(monkeypatch):
+    """The first column is lost to a cancellation and then again to an underflow, and the second to another."""
+    far, tiny, huge = np.zeros(16, "f4"), np.ones(16, "f4"), np.ones(16, "f4")
+    far[0], tiny[1], huge[0] = 2000, 1e-4, 1e4
+    body = """first = Add(x, far) a = Sub(first, far)
+        b = Mul(a, tiny) second = Mul(b, tiny) c = Div(second, tiny) d = Div(c, tiny)
+        e = Div(d, huge) third = Div(e, huge) f = Mul(third, huge) y = Mul(f, huge)"""
+    model = parse(f"g (float[N, 16] x) => (float[N, 16] y) {{ {body} }}", far=far, tiny=tiny, huge=huge)
+    monkeypatch.setattr("bisect_prec.base.search.budget.time", SimpleNamespace(monotonic=itertools.count().__next__))
+    report = analyze(model, normal(64, 16), precision="float16", budget=1)
+    assert {fault.node for fault in report.faults} == {"first", "second"}
