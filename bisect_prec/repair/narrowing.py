@@ -29,8 +29,9 @@ _SEARCHED_COPIES = 2
 
 
 class Narrowing:
-    def __init__(self, widening: Widening, report: Report, seconds: float) -> None:
-        """The report is of the model to convert."""
+    def __init__(self, widening: Widening, report: Report, seconds: float, is_one_file: bool = True) -> None:
+        """The report is of the model to convert. A folder is proved as it is saved, and not on this file."""
+        self._is_one_file = is_one_file
         self._widening, self._case, self._report = widening, widening.case, report
         self._costs = units.costs_of(self._case.model, widening.candidates)
         self._budget, self._notes = Budget("Trying sets of nodes", seconds, self._case.progress), list[str]()
@@ -132,7 +133,7 @@ class Narrowing:
 
     def _prove_ahead(self, written: Written) -> None:
         """Most files load, so the proof need not wait for that."""
-        if self._data:
+        if self._data and self._is_one_file:
             with suppress(InputError):  # it does not load
                 self._data.proof_of(written.trial)
 

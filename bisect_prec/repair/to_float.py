@@ -48,9 +48,8 @@ def to_float(analysis: Analysis, output: Output, rewrite: bool = False, narrow_i
     changed, rewrites, declined = _rewritten(original) if rewrite else (original, (), ())
     found = changed.without_shares.report
     traced = changed.case_of(found)
-    repair = Narrowing(
-        Widening(traced, narrow, batches=partial(changed.cases, traced)), found, analysis.settings.budget
-    )
+    widening = Widening(traced, narrow, batches=partial(changed.cases, traced))
+    repair = Narrowing(widening, found, analysis.settings.budget, is_one_file=not output.like)
     # The data is judged by the original, also if that was rewritten.
     result = fix(repair, _divided(original, report), output)
     if can_double and not result.path:
