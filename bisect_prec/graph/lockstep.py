@@ -38,6 +38,7 @@ def read_ahead(steps: Iterator[Step]) -> Iterator[Step]:
     """The same steps and the same error after them, run in bursts.
 
     A heavy burst runs while the one before it is read. Light ones at least keep their code in the processor's cache.
+    Close it when done. Left to a collection, it might be closed by the very thread that it waits for.
     """
     burst = _next_burst(steps)
     while not burst.is_last:

@@ -1,10 +1,12 @@
 """Reading ahead changes neither the steps, nor their order, nor where an error comes."""
 
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from bisect_prec.base.numerics import parallel
 from bisect_prec.base.numerics.parallel import beside, in_background
 from bisect_prec.graph import lockstep
 from bisect_prec.graph.evaluate import Step
@@ -46,3 +48,22 @@ def test_work_beside_is_done_once_and_its_error_reaches_the_caller():
         result()
     with pytest.raises(ZeroDivisionError):
         in_background(lambda: 1 / 0).result()
+
+
+def test_work_that_was_queued_without_a_thread_is_not_done_again_later(monkeypatch):
+    queued, done = [], []
+
+    def submit(*task):
+        queued.append(task)
+        raise RuntimeError("can't start new thread")
+
+    def work():
+        done.append(1)
+
+    monkeypatch.setattr(parallel, "_pool", SimpleNamespace(submit=submit))
+    monkeypatch.setattr(parallel, "_HELPERS", 1)
+    with beside(work) as result:
+        result()
+    (run, task), *others = queued
+    run(task)
+    assert (done, others) == ([1], [])

@@ -4,7 +4,8 @@ The probes just before and at the node run in step. They differ by that node's r
 everything after it is float64, so every change seen here is that rounding, magnified or damped.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -53,7 +54,7 @@ class Ripple:
 def follow(start: Run, before: Rule, after: Rule, origin: Node, reference: Engine, at: Iteration = ()) -> Ripple:
     ripple, baseline, changed, largest = Ripple(), start.copy(), start.copy(), -1.0
 
-    def changed_steps() -> Iterator[Step]:
+    def changed_steps() -> Generator[Step, None, None]:
         try:
             yield from read_ahead(changed.steps(after))
             ripple.outputs = changed.outputs
@@ -61,14 +62,15 @@ def follow(start: Run, before: Rule, after: Rule, origin: Node, reference: Engin
             ripple.raised = error
 
     infinite: set[str] = set()
-    for old, new in in_step(baseline.steps(before), changed_steps()):
-        if old and old.node is origin:
-            error = ripple.changes[old.iteration] = _change(old, new) if new else -1.0
-            if old.iteration == at if at else ripple.origin is None or error > largest:
-                largest, ripple.origin, ripple.result = error, old, new.outputs if new else []
-        if old and new and not old.node.bodies and not all(map(same_memory, old.outputs, new.outputs)):
-            with np.errstate(all="ignore"):
-                _record(ripple, old, new, infinite, reference)
+    with closing(changed_steps()) as steps:
+        for old, new in in_step(baseline.steps(before), steps):
+            if old and old.node is origin:
+                error = ripple.changes[old.iteration] = _change(old, new) if new else -1.0
+                if old.iteration == at if at else ripple.origin is None or error > largest:
+                    largest, ripple.origin, ripple.result = error, old, new.outputs if new else []
+            if old and new and not old.node.bodies and not all(map(same_memory, old.outputs, new.outputs)):
+                with np.errstate(all="ignore"):
+                    _record(ripple, old, new, infinite, reference)
     ripple.baseline = baseline.outputs
     return ripple
 

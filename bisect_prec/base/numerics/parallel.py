@@ -47,11 +47,7 @@ def on_all_cores(work: Callable[[_Part], _Result], parts: Iterable[_Part]) -> li
             except BaseException as error:
                 errors[place] = error
 
-    helpers = []
-    with contextlib.suppress(RuntimeError):  # the system may allow no more threads
-        for _ in range(min(_HELPERS, len(pending) - 1)):
-            # numpy keeps its error state in the context.
-            helpers.append(_pool.submit(contextvars.copy_context().run, _run_if_wanted, weakref.ref(take_parts)))
+    helpers = [_offer(take_parts) for _ in range(min(_HELPERS, len(pending) - 1))]
     take_parts()
     wait([helper for helper in helpers if not helper.cancel()])
     if errors:
@@ -59,10 +55,26 @@ def on_all_cores(work: Callable[[_Part], _Result], parts: Iterable[_Part]) -> li
     return results
 
 
-def _run_if_wanted(task: "weakref.ref[Callable[[], None]]") -> None:
-    """A cancelled task waits in the pool's queue, and must not keep its arrays alive there."""
-    if work := task():
-        work()
+def _offer(work: Callable[[], _Result]) -> Future[_Result]:
+    """To the pool, which may never get to it. The caller holds the work until it has cancelled it or waited for it."""
+    # A cancelled task waits in the pool's queue, and must not keep its arrays alive there.
+    future, task = Future[_Result](), weakref.ref(work)
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel() and (wanted := task()):
+            _settle(future, wanted)
+
+    # The system may allow no more threads. The task is in the queue even then, for those that exist.
+    with contextlib.suppress(RuntimeError):
+        _pool.submit(contextvars.copy_context().run, run)  # numpy keeps its error state in the context
+    return future
+
+
+def _settle(future: Future[_Result], work: Callable[[], _Result]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 @contextlib.contextmanager
@@ -71,10 +83,7 @@ def beside(work: Callable[[], _Result], is_worth_a_thread: bool = True) -> Itera
 
     A core that has such work takes no parts from `on_all_cores`, so there are never more threads than cores.
     """
-    begun: Future[_Result] | None = None
-    if is_worth_a_thread and _HELPERS:
-        with contextlib.suppress(RuntimeError):  # the system may allow no more threads
-            begun = _pool.submit(contextvars.copy_context().run, work)
+    begun = _offer(work) if is_worth_a_thread and _HELPERS else None
 
     def result() -> _Result:
         return work() if begun is None or begun.cancel() else begun.result()
@@ -88,18 +97,11 @@ def beside(work: Callable[[], _Result], is_worth_a_thread: bool = True) -> Itera
 
 def in_background(work: Callable[[], _Result]) -> Future[_Result]:
     """For work that only waits, as for another process. An exit does not wait for it."""
-    future: Future[_Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
+    future = Future[_Result]()
     try:
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=_settle, args=(future, work), daemon=True).start()
     except RuntimeError:  # the system may allow no more threads
-        run()
+        _settle(future, work)
     return future
 
 
