@@ -24,6 +24,8 @@ _SHOWING = frozenset("LogSoftmax ReduceLogSumExp ReduceMax ReduceMin MaxPool Glo
 _LEAST_SHARE = 1 / 32
 # The other entries of a mask constant are this much smaller.
 _GAP = 1e-4
+# A table with more rows than this is a vocabulary.
+_FEW_ROWS = 4096
 # From here on float32's values are 32 apart, so adding a mask wipes out the score.
 _SWALLOWING = 2.0**28
 
@@ -55,7 +57,7 @@ class Mask:
 def find_masks(flow: Flow, least: float) -> Iterator[Mask]:
     """Among the constants beyond `least`. A table's entry, a temperature or a bound that binds is none."""
     for node in flow.model.nodes:
-        if node.is_size or node.op in PRODUCTS:
+        if node.is_size or node.op in PRODUCTS or _reads_an_embedding(node, flow):
             continue
         for slot in range(len(node.inputs)):
             value = flow.extreme(node, slot) if flow.is_float(constant_name(node, slot)) else 0.0
@@ -63,6 +65,12 @@ def find_masks(flow: Flow, least: float) -> Iterator[Mask]:
                 mask = Mask(node, slot, value)
                 if _follow(flow, mask):
                     yield mask
+
+
+def _reads_an_embedding(node: Node, flow: Flow) -> bool:
+    """Such a table would be read whole for nothing. One of masks is square."""
+    table = flow.model.weights.get(node.inputs[0]) if node.op == "Gather" else None
+    return table is not None and len(table.shape) == 2 and table.shape[0] > max(table.shape[1], _FEW_ROWS)
 
 
 def _has_one_level(values: Array | None, extreme: float) -> bool:
