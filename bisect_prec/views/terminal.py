@@ -144,13 +144,20 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int) -> 
     if not rows:
         return []
     widths = [max(len(row[column]) for row in (header, *rows)) + 2 for column in range(1, len(header))]
-    names = [plain(row[0]).plain for row in (header, *rows)]
-    room = max(min(width - sum(widths), max(map(len, names))), 10)
-    lines = []
-    for name, row in zip(names, (header, *rows), strict=True):
-        line = Text(_shortened(name, room), "bold" if row is header else "")
+    names = [plain(row[0]).plain for row in rows]
+    room = max(min(width - sum(widths), max(map(len, (header[0], *names)))), 10)
+
+    def figures(row: Sequence[str]) -> str:
+        return "".join(cell.rjust(w) for cell, w in zip(row[1:], widths, strict=True))
+
+    # The title may reach into the next column, whose heading is shorter than its figures.
+    title, headings = Text(header[0], "bold"), f" {figures(header).lstrip()}"
+    title.truncate(room + sum(widths) - len(headings), overflow="ellipsis", pad=True)
+    lines = [title.append(headings)]
+    for name, row in zip(names, rows, strict=True):
+        line = Text(_shortened(name, room))
         line.truncate(room, pad=True)
-        lines.append(line.append("".join(cell.rjust(w) for cell, w in zip(row[1:], widths, strict=True))))
+        lines.append(line.append(figures(row)))
     return lines
 
 

@@ -232,3 +232,11 @@ def test_the_screen_is_the_same_without_the_details_of_a_saved_report(cli, tmp_p
     fault = FAULTS[name]
     command = *save(tmp_path, fault.model, fault.feeds), *flags_of(fault.options)
     assert cli(*command) == cli(*command, "--json", tmp_path / "report.json")
+
+
+def test_a_table_keeps_the_start_of_its_title_beside_wide_figures(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    model = parse("g (float[4, 64] x) => (float[4, 64] y) { y = Neg(x) }")
+    done = cli(*save(tmp_path, model, {"x": normal(4, 64, scale=1e-3)}), "--precision", "int8", "--all")
+    (title,) = (line for line in done.out.splitlines() if "codes cover" in line)
+    assert title.startswith("Worst quantised") and len(title) <= 80
