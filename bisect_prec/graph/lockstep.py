@@ -1,6 +1,7 @@
 """Two runs of one model side by side, with the second a little ahead on another core."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ _MOST_STEPS, _MOST_ELEMENTS = 256, 1 << 22
 _HEAVY_STEP = 1 << 14
 
 
+Steps = Generator[Step, None, None]
+
+
 class _Burst(NamedTuple):
     steps: list[Step]
     is_heavy: bool = False
@@ -21,24 +25,25 @@ class _Burst(NamedTuple):
     error: Exception | None = None
 
 
-def in_step(first: Iterator[Step], second: Iterator[Step]) -> Iterator[tuple[Step | None, Step | None]]:
+def in_step(first: Iterator[Step], second: Steps) -> Iterator[tuple[Step | None, Step | None]]:
     """Pair the steps of two runs. Where they take different branches or trip counts, one side is None."""
-    a, b = next(first, None), next(second, None)
-    while a or b:
-        take_a = a is not None and (b is None or a.key <= b.key)
-        take_b = b is not None and (a is None or b.key <= a.key)
-        yield (a if take_a else None), (b if take_b else None)
-        if take_a:
-            a = next(first, None)
-        if take_b:
-            b = next(second, None)
+    # Left to a collection, a run that reads ahead might be closed by the very thread that it waits for.
+    with closing(second):
+        a, b = next(first, None), next(second, None)
+        while a or b:
+            take_a = a is not None and (b is None or a.key <= b.key)
+            take_b = b is not None and (a is None or b.key <= a.key)
+            yield (a if take_a else None), (b if take_b else None)
+            if take_a:
+                a = next(first, None)
+            if take_b:
+                b = next(second, None)
 
 
 def read_ahead(steps: Iterator[Step]) -> Iterator[Step]:
     """The same steps and the same error after them, run in bursts.
 
     A heavy burst runs while the one before it is read. Light ones at least keep their code in the processor's cache.
-    Close it when done. Left to a collection, it might be closed by the very thread that it waits for.
     """
     burst = _next_burst(steps)
     while not burst.is_last:

@@ -1,5 +1,6 @@
 """Reading ahead changes neither the steps, nor their order, nor where an error comes."""
 
+import inspect
 import threading
 from types import SimpleNamespace
 
@@ -67,3 +68,14 @@ def test_work_that_was_queued_without_a_thread_is_not_done_again_later(monkeypat
     (run, task), *others = queued
     run(task)
     assert (done, others) == ([1], [])
+
+
+@pytest.mark.parametrize("failing", ["the first run", "the reader"])
+def test_an_error_closes_the_run_that_reads_ahead(failing):
+    ahead = lockstep.read_ahead(steps([1 << 30] * 50, []))
+    with pytest.raises(ValueError, match=failing) as held:
+        for _ in lockstep.in_step(steps([1, 1], [], ValueError("the first run")), ahead):
+            if failing == "the reader":
+                raise ValueError(failing)
+    # The traceback still holds every frame, as one in a cycle does.
+    assert held.tb and inspect.getgeneratorstate(ahead) == inspect.GEN_CLOSED

@@ -4,8 +4,6 @@ The probes just before and at the node run in step. They differ by that node's r
 everything after it is float64, so every change seen here is that rounding, magnified or damped.
 """
 
-from collections.abc import Generator
-from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,7 +14,7 @@ from ...base.numerics.formats import Array, is_float
 from ...base.numerics.sizes import typical_size
 from ...errors import NodeError
 from ...graph.evaluate import Engine, Iteration, Rule, Run, Step
-from ...graph.lockstep import in_step, read_ahead
+from ...graph.lockstep import Steps, in_step, read_ahead
 from ...graph.model import Node, Value, Values
 from ...graph.roles import is_quantized
 from ...reference.registry import has_trait, operator_of
@@ -54,7 +52,7 @@ class Ripple:
 def follow(start: Run, before: Rule, after: Rule, origin: Node, reference: Engine, at: Iteration = ()) -> Ripple:
     ripple, baseline, changed, largest = Ripple(), start.copy(), start.copy(), -1.0
 
-    def changed_steps() -> Generator[Step, None, None]:
+    def changed_steps() -> Steps:
         try:
             yield from read_ahead(changed.steps(after))
             ripple.outputs = changed.outputs
@@ -62,15 +60,14 @@ def follow(start: Run, before: Rule, after: Rule, origin: Node, reference: Engin
             ripple.raised = error
 
     infinite: set[str] = set()
-    with closing(changed_steps()) as steps:
-        for old, new in in_step(baseline.steps(before), steps):
-            if old and old.node is origin:
-                error = ripple.changes[old.iteration] = _change(old, new) if new else -1.0
-                if old.iteration == at if at else ripple.origin is None or error > largest:
-                    largest, ripple.origin, ripple.result = error, old, new.outputs if new else []
-            if old and new and not old.node.bodies and not all(map(same_memory, old.outputs, new.outputs)):
-                with np.errstate(all="ignore"):
-                    _record(ripple, old, new, infinite, reference)
+    for old, new in in_step(baseline.steps(before), changed_steps()):
+        if old and old.node is origin:
+            error = ripple.changes[old.iteration] = _change(old, new) if new else -1.0
+            if old.iteration == at if at else ripple.origin is None or error > largest:
+                largest, ripple.origin, ripple.result = error, old, new.outputs if new else []
+        if old and new and not old.node.bodies and not all(map(same_memory, old.outputs, new.outputs)):
+            with np.errstate(all="ignore"):
+                _record(ripple, old, new, infinite, reference)
     ripple.baseline = baseline.outputs
     return ripple
 

@@ -1,7 +1,5 @@
 """One pass with the reference and the backend in step, measuring every node's error."""
 
-from collections.abc import Generator
-from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +8,7 @@ from ...base import thresholds
 from ...base.phrases import counted
 from ...errors import NodeError
 from ...graph.evaluate import Run, Step
-from ...graph.lockstep import in_step, read_ahead
+from ...graph.lockstep import Steps, in_step, read_ahead
 from ...graph.model import Node
 from ...judge.judgement import Outcome
 from ...report import Crossing, NodeResult
@@ -54,7 +52,7 @@ def _by_nodes(case: Case) -> Trace:
         if crossing is None and result.crosses:
             crossing = Crossing(node.name, detail or describe_crossing(result), result.iteration)
 
-    def see(exact: Step | None, rounded: Step | None) -> None:
+    for exact, rounded in in_step(case.reference_steps(), _until_it_raises(case, subject, raised)):
         if (
             raised
             and (node := model.by_name[raised[0].node])
@@ -68,10 +66,6 @@ def _by_nodes(case: Case) -> Trace:
                 record(node, _as_broken(known, meter.measure(exact, rounded)), _other_path(exact, rounded))
             else:
                 record(node, meter.measure(exact, rounded, known))
-
-    with closing(_until_it_raises(case, subject, raised)) as steps:
-        for pair in in_step(case.reference_steps(), steps):
-            see(*pair)
     outcome = Outcome({}, raised=raised[0]) if raised else case.assess(subject.outputs)
     nodes = [results.get(node) or outline(node, model) for node in model.nodes]
     if crossing:
@@ -79,7 +73,7 @@ def _by_nodes(case: Case) -> Trace:
     return Trace(nodes, outcome, crossing, _suspect(case, nodes, outcome))
 
 
-def _until_it_raises(case: Case, run: Run, raised: list[NodeError]) -> Generator[Step, None, None]:
+def _until_it_raises(case: Case, run: Run, raised: list[NodeError]) -> Steps:
     try:
         yield from read_ahead(run.steps(lambda node: case.emulation))
     except NodeError as error:
