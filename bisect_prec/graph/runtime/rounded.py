@@ -101,11 +101,7 @@ class RoundedKernels:
 
     def kept(self, node: Node, slot: int, value: Array) -> Array | None:
         """An input as it is read, if it is a weight whose rounded copy is held."""
-        rounder = self._reads(node, slot)
-        if self.is_rounded(value, rounder):
-            return value
-        kept = self.kernels.rounded_weight(node.inputs[slot], value, rounder)
-        return None if kept is None else self.mark_rounded(kept, rounder)
+        return _kept(self.kernels, node.inputs[slot], self._marking(self._reads(node, slot)), value)
 
     def _on_kernel(self, node: Node, inputs: list[Value]) -> list[Value]:
         double = self._writes(node, 0) is FLOAT64 if node.outputs[0] else False
@@ -179,10 +175,15 @@ def _reader_of(
 
 def _shared_weight(kernels: Kernels, name: str, marking: Marking, value: Array) -> Array:
     """One that several nodes read, as every layer does a table of rotations."""
+    kept = _kept(kernels, name, marking, value)
+    return marking.round(value) if kept is None else kept
+
+
+def _kept(kernels: Kernels, name: str, marking: Marking, value: Array) -> Array | None:
     if marking.has_marked(value):
         return value
     kept = kernels.rounded_weight(name, value, marking.rounder)
-    return marking.round(value) if kept is None else marking.mark(kept)
+    return None if kept is None else marking.mark(kept)
 
 
 def _is_small_weight(model: Model, name: str) -> bool:
