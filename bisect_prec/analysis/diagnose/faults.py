@@ -146,8 +146,10 @@ class _Search:
             self._idle_rounds += is_new or finding.node in suspects
             in_order += is_new
             if is_new and in_order == _IN_ORDER and outcome.fails and not self._exhaustive:
+                plan = self.found.plan()
                 self._add_the_most_harmful(case, outcome)
-                outcome = case.run(self.found.plan())
+                if self.found.plan() != plan:
+                    outcome = case.run(self.found.plan())
             suspects = self._suspects_after(finding, case)
         return self._without_harmless_repeats(case, outcome)
 
@@ -162,7 +164,8 @@ class _Search:
     def _add_the_most_harmful(self, case: Case, whole: Outcome) -> None:
         """Without bisecting: the nodes whose error alone should break the outputs, from the largest down."""
         effects, misses = estimated_effects(case.by_nodes, self.found.plan()), 0
-        harmful = [node for node, effect in effects.items() if effect > plain_limits(case).whole]
+        least = plain_limits(case).whole
+        harmful = [node for node, effect in effects.items() if effect > least]
         for node in sorted(harmful, key=lambda node: -effects[node]):
             if node.index in dict(self.found.plan().variants):
                 continue

@@ -163,7 +163,10 @@ def _harmful_end(layout: Layout, weight: Array) -> float | None:
 
 
 def _has_one_scale(stored: Stored) -> bool:
-    return not is_float(stored.codes) and np.allclose(stored.steps, stored.steps.flat[0], atol=0)
+    if is_float(stored.codes):
+        return False
+    steps = stored.steps
+    return np.allclose(steps, steps.flat[0], atol=0)
 
 
 class _WithOtherWeight:
