@@ -135,7 +135,7 @@ def timings(job: dict[str, Any], models: Sequence[Any], calls: Sequence[Values])
     sessions = []
     for model, held in models:
         # As a user's session, but its threads leave the cores to the next one when a call ends.
-        options = session_options(job["level"], job["libraries"], threads=1 if job["is_light"] else 0)
+        options = session_options(job["level"], job["libraries"], threads=0)
         options.enable_cpu_mem_arena = options.enable_mem_pattern = True
         options.add_session_config_entry("session.force_spinning_stop", "1")
         sessions.append(_created(job, model, held, options))

@@ -58,12 +58,13 @@ def test_effects_agree_with_numpy_and_shares_add_up():
     assert all(0.6 < each.effect / wanted[each.node] < 1.4 and each.measured for each in report.ranking[:3])
 
 
-def test_checkpoints_change_no_share(monkeypatch):
+@pytest.mark.parametrize(("limit", "value", "rel"), [("_STRETCH_BYTES", 30_000, 1e-3), ("_MOST_STACKED", 0, 1e-6)])
+def test_checkpoints_and_directions_taken_apart_change_no_share(limit, value, rel, monkeypatch):
     model, x, _ = network()
     whole = analyze(model, x, precision="float16", rank=True)
-    monkeypatch.setattr(backward, "_STRETCH_BYTES", 30_000)
+    monkeypatch.setattr(backward, limit, value)
     pieces = analyze(model, x, precision="float16", rank=True)
-    assert [node.share for node in pieces.nodes] == pytest.approx([node.share for node in whole.nodes], rel=1e-3)
+    assert [node.share for node in pieces.nodes] == pytest.approx([node.share for node in whole.nodes], rel=rel)
 
 
 def test_a_pass_has_shares_only_with_rank():
@@ -110,11 +111,3 @@ def test_an_output_without_axes_has_shares():
     model = parse("g (float[64] x) => (float y) { t = Tanh(x) s = ReduceSum<keepdims = 0>(t) y = Exp(s) }")
     report = analyze(model, normal(64, scale=0.3), precision="float16", rank=True)
     assert sum(node.share for node in report.nodes) == pytest.approx(1)
-
-
-def test_directions_give_the_same_shares_stacked_and_apart(monkeypatch):
-    model, x, _ = network()
-    stacked = analyze(model, x, precision="float16", rank=True)
-    monkeypatch.setattr(backward, "_MOST_STACKED", 0)
-    apart = analyze(model, x, precision="float16", rank=True)
-    assert [node.share for node in apart.nodes] == pytest.approx([node.share for node in stacked.nodes], rel=1e-6)
